@@ -1,0 +1,3 @@
+from hpcjobs.cli.main import main
+
+main()

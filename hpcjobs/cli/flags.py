@@ -1,0 +1,53 @@
+"""The flags that several commands share."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import click
+
+from hpcjobs.spec.options import OPTIONS
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _all_of(*decorators: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def setting_flags(leave_out: Collection[str] = ()) -> Decorator:
+    """Add a flag for each setting that has one, and `--set`. Values stay text until the settings parse them."""
+    flags = [
+        click.option(
+            f"--{option.name.replace('_', '-')}",
+            help=option.help,
+            **({"metavar": option.flag} if option.flag else {"is_flag": True}),  # type: ignore[arg-type]
+        )
+        for option in OPTIONS.values()
+        if option.flag is not None and option.name not in leave_out
+    ]
+    assign = click.option(
+        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Set a parameter or any setting."
+    )
+    return _all_of(*flags, assign)
+
+
+def given(flags: dict[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in flags.items() if value is not None and value is not False}
+
+
+target_and_script_args = _all_of(
+    click.argument("target"),
+    click.argument("script_args", nargs=-1, metavar="[-- SCRIPT ARGS]"),
+    click.option("--local", is_flag=True, help="Run on this machine, even where there is Slurm."),
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print a list of runs as JSON, and nothing else.")
+after_queueing = _all_of(
+    click.option("--wait", is_flag=True, help="Wait until the run has ended."),
+    click.option("--follow", is_flag=True, help="Print the run's log until it has ended."),
+    as_json,
+)

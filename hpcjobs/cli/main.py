@@ -1,0 +1,66 @@
+"""The `hpcjobs` command: it finds a subcommand, and turns expected failures into a message and a status."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from hpcjobs.errors import HpcjobsError, InputError, did_you_mean
+
+# Each is the module of that name. The summaries are here so that `--help` imports none of them.
+COMMANDS = {
+    "submit": "Start a run from a template, a job file or a script.",
+    "status": "Show where runs stand.",
+    "logs": "Print a run's output.",
+    "wait": "Wait until runs have ended.",
+    "cancel": "Save and end runs.",
+    "resume": "Continue a failed, cancelled or stopped run.",
+    "rehearse": "Check in a minute that a script resumes exactly.",
+    "templates": "List the built-in jobs.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            raise click.UsageError(f"No such command {name!r}.{did_you_mean(name, COMMANDS)}", ctx)
+        command: click.Command = getattr(importlib.import_module(f"hpcjobs.cli.{name}"), name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HpcjobsError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+        except BrokenPipeError:  # `hpcjobs logs RUN | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except OSError as error:
+            click.echo(f"Error: {error.filename or 'a file operation failed'}: {error.strerror}.", err=True)
+            ctx.exit(1)
+
+
+@click.group("hpcjobs", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="hpcjobs")
+def main() -> None:
+    """Train on Slurm and end as if nothing had interrupted you.
+
+    \b
+      hpcjobs submit onset --nodes 2 --gpus 4
+      hpcjobs submit train.py --gpus 4 -- --lr 3e-4
+      hpcjobs status
+
+    RUN is a run's id, a unique prefix of it, its name, a Slurm job id, or `last`.
+    """

@@ -1,0 +1,14 @@
+import click
+
+from hpcjobs.cli.output import exit_unless_completed, report_ending, wait_for
+from hpcjobs.runs import index
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Give up after this long.")
+def wait(runs: tuple[str, ...], timeout: float | None) -> None:
+    """Wait until runs have ended. The exit status is 0 only if all of them completed."""
+    statuses = wait_for([index.find(run) for run in runs], timeout=timeout)
+    report_ending(statuses)
+    exit_unless_completed(statuses)

@@ -1,0 +1,93 @@
+"""Where each sample lies in a WebDataset shard, so that any of them can be read without the others."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tarfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcjobs import files
+from hpcjobs.errors import InputError
+
+# WebDataset's rule: a sample's key runs to the first dot of the file's name.
+_MEMBER = re.compile(r"((?:.*/|)[^./]+)\.([^/]*)")
+_METADATA = re.compile(r"__[^/]*__($|/)")
+
+
+@dataclass(frozen=True)
+class TarIndex:
+    keys: np.ndarray  # one for each sample
+    firsts: np.ndarray  # each sample's first member, and then the number of members
+    extensions: np.ndarray  # these three have one entry for each member
+    offsets: np.ndarray
+    sizes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def read(self, descriptor: int, sample: int) -> dict[str, Any]:
+        members = slice(self.firsts[sample], self.firsts[sample + 1])
+        offsets, sizes = self.offsets[members].tolist(), self.sizes[members].tolist()
+        start, length = offsets[0], offsets[-1] + sizes[-1] - offsets[0]
+        raw = os.pread(descriptor, length, start)
+        if len(raw) != length:
+            raise InputError(f"A shard ends within sample {self.keys[sample]}; was it changed while in use?")
+        fields = zip(self.extensions[members].tolist(), offsets, sizes, strict=True)
+        return {"__key__": str(self.keys[sample])} | {
+            extension: raw[offset - start : offset - start + size] for extension, offset, size in fields
+        }
+
+
+def index_of(path: str, cache: Path) -> TarIndex:
+    """Return a shard's index. Scanning its headers is slow, so the result is kept in `cache`."""
+    try:
+        stat = os.stat(path)
+    except OSError as error:
+        raise InputError(f"Cannot read the shard {path}: {error.strerror}. Shards must be local files.") from None
+    identity = os.fsencode(f"{os.path.realpath(path)}:{stat.st_size}:{stat.st_mtime_ns}")
+    cached = cache / f"{hashlib.sha256(identity).hexdigest()[:32]}.npz"
+    with (
+        contextlib.suppress(OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile),
+        np.load(cached) as stored,
+    ):
+        return TarIndex(**stored)
+    index = _scan(path)
+    with contextlib.suppress(OSError):
+        temporary = files.temporary_beside(files.make_folder(cache) / cached.name)
+        with temporary.open("wb") as file:
+            np.savez(file, **vars(index))
+        temporary.replace(cached)
+    return index
+
+
+def _scan(path: str) -> TarIndex:
+    keys: list[str] = []
+    offsets: list[int] = []
+    firsts, extensions, sizes = [], [], []
+    try:
+        with tarfile.open(path, "r:") as archive:
+            for member in archive:
+                match = _MEMBER.fullmatch(member.name)
+                if not member.isreg() or match is None or _METADATA.match(member.name):
+                    continue
+                if not keys or keys[-1] != match[1]:
+                    keys.append(match[1])
+                    firsts.append(len(offsets))
+                extensions.append(match[2].lower())
+                offsets.append(member.offset_data)
+                sizes.append(member.size)
+    except tarfile.TarError as error:
+        raise InputError(
+            f"{path} is not a whole, uncompressed tar file ({error}). Unpack compressed shards first: "
+            "they cannot be read from the middle."
+        ) from None
+    firsts.append(len(offsets))
+    return TarIndex(
+        np.array(keys, str), np.array(firsts), np.array(extensions, str), np.array(offsets), np.array(sizes)
+    )

@@ -1,0 +1,89 @@
+"""Find the node's devices. Only a throwaway process touches CUDA, which would not survive a fork."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.spec.job import JobSpec
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: str  # cuda, rocm or cpu
+    has_bf16: bool = True
+    notices: list[str] = field(default_factory=list)
+
+
+def choose_devices(spec: JobSpec, ranks: int, fork: bool) -> tuple[Devices, bool]:
+    """Return the devices for this node's ranks, and whether those may still be forked."""
+    devices = Devices("cpu")
+    if spec.device != "cpu" and (spec.gpus or spec.device != "auto"):
+        found = _probe_in_fork() if fork else {"count": 0}
+        if not found["count"] and (found := _probe_afresh())["count"]:
+            fork = False
+        devices = judge(found, spec, ranks)
+    if devices.kind == "cpu":
+        # Keeps a script's own `torch.cuda.is_available()` in line with where its Trainer runs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return devices, fork
+
+
+def judge(found: dict[str, Any], spec: JobSpec, ranks: int) -> Devices:
+    if found["count"] >= ranks:
+        if spec.device not in ("auto", found["kind"]):
+            raise HpcjobsError(f"--device is {spec.device}, but torch is built for {found['kind']}; drop --device")
+        return Devices(found["kind"], found["has_bf16"])
+    if spec.scheduler == "local" and spec.device == "auto":
+        return Devices("cpu", notices=["This machine has no GPU that torch can use, so the ranks run on its CPUs."])
+    raise HpcjobsError(
+        f"the job needs {ranks} GPUs a node, but torch sees {found['count']} ({found['why']}). Install a torch "
+        "built for these GPUs or load their driver's module in `setup`; --device cpu runs without them"
+    )
+
+
+def _probe() -> dict[str, Any]:
+    try:
+        import torch
+
+        if not (torch.version.cuda or torch.version.hip):
+            return {"count": 0, "why": f"torch {torch.__version__} is built without GPU support"}
+        torch.zeros(1, device="cuda")
+        count = torch.cuda.device_count()
+        # is_bf16_supported() says yes to older cards too, which only emulate it.
+        has_bf16 = bool(torch.version.hip) or all(torch.cuda.get_device_capability(i)[0] >= 8 for i in range(count))
+        kind = "rocm" if torch.version.hip else "cuda"
+        return {"count": count, "kind": kind, "has_bf16": has_bf16, "why": "the others are hidden from it"}
+    except Exception as error:
+        return {"count": 0, "why": str(error).strip().partition("\n")[0][:200]}
+
+
+def _answer(output: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(output.splitlines()[-1]))
+    except (IndexError, ValueError):
+        return {"count": 0, "why": "asking it crashed the process"}
+
+
+def _probe_in_fork() -> dict[str, Any]:
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        os.write(writer, json.dumps(_probe()).encode())
+        os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        output = pipe.read()
+    os.waitpid(pid, 0)
+    return _answer(output)
+
+
+def _probe_afresh() -> dict[str, Any]:
+    return _answer(subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE).stdout)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_probe()))

@@ -1,0 +1,123 @@
+"""The environment that ranks run in: torchrun's variables, a rendezvous port and thread counts."""
+
+import contextlib
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcjobs.launcher.protocol import Message
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.snapshot import FrozenCode
+from hpcjobs.spec.job import JobSpec
+
+
+@dataclass(frozen=True)
+class Layout:
+    node: int
+    nodes: int
+    ranks_per_node: int
+    emulated: bool  # every "node" is this machine
+
+    @classmethod
+    def of_this_node(cls, nodes: int, ranks_per_node: int) -> "Layout":
+        local_node = os.environ.pop("HPCJOBS_LOCAL_NODE", None)
+        return cls(int(local_node or os.environ["SLURM_PROCID"]), nodes, ranks_per_node, local_node is not None)
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def rank(self, local_rank: int) -> int:
+        return self.node * self.ranks_per_node + local_rank
+
+
+def usable_cpus() -> int:
+    """Return the CPUs that this process can really use, which may be fewer than Slurm advertises."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, int(quota) // int(period))
+    return max(cpus, 1)
+
+
+def threads_per_rank(cpus: int, ranks_sharing: int, asked_for: int | None) -> int:
+    return max(1, min(cpus // ranks_sharing, asked_for or cpus))
+
+
+def prepare_for_torch(run: RunFolder, spec: JobSpec, layout: Layout, code: FrozenCode) -> None:
+    """Set what torch, its libraries and imports read once, as they load."""
+    sharing = layout.world_size if layout.emulated else layout.ranks_per_node
+    # A sum's order follows the thread count, so it must not change with the node that an attempt gets.
+    threads = run.settle(
+        f"threads for {sharing} ranks of {spec.cpus} CPUs",
+        threads_per_rank(usable_cpus(), sharing, spec.cpus),
+    )
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    if spec.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if entries := os.environ.get("PYTHONPATH"):
+        # Python made these absolute in the run folder, but they were written for the user's folder.
+        meant = [code.import_path(os.path.join(spec.workdir, entry)) for entry in entries.split(os.pathsep)]
+        os.environ["PYTHONPATH"] = os.pathsep.join(meant)
+        sys.path[1:1] = meant
+
+
+@contextlib.contextmanager
+def reserve_port() -> Iterator[int]:
+    """Hold a free port, so that the kernel gives it to no other job on this node.
+
+    The socket never listens, and so does not keep rank 0 from binding the same port.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere the second bind would fail
+            holder.close()
+        yield port
+
+
+def _local_dir(spec: JobSpec) -> str:
+    named = os.path.expandvars(spec.local_dir or "")
+    if named and "$" not in named:
+        return named
+    conventional = (os.environ.get(name) for name in ("SLURM_TMPDIR", "L_SCRATCH"))
+    return next(filter(None, conventional), None) or tempfile.gettempdir()
+
+
+def torchrun_variables(run: RunFolder, spec: JobSpec, layout: Layout, start: Message) -> dict[str, str]:
+    variables = {
+        "MASTER_ADDR": start["host"],
+        "MASTER_PORT": start["port"],
+        "WORLD_SIZE": layout.world_size,
+        "ROLE_WORLD_SIZE": layout.world_size,
+        "LOCAL_WORLD_SIZE": layout.ranks_per_node,
+        "GROUP_RANK": layout.node,
+        "NODE_RANK": layout.node,
+        "GROUP_WORLD_SIZE": layout.nodes,
+        "TORCHELASTIC_RUN_ID": run.id,
+        "TORCHELASTIC_RESTART_COUNT": start["attempt"] - 1,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "HPCJOBS_RUN_DIR": run.path,
+        "HPCJOBS_ATTEMPT": start["attempt"],
+        "HPCJOBS_SCRATCH": spec.scratch,
+        "HPCJOBS_LOCAL_DIR": _local_dir(spec),
+        "PWD": spec.workdir,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def rank_variables(layout: Layout, local_rank: int) -> dict[str, str]:
+    rank = layout.rank(local_rank)
+    variables = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
+    if not layout.emulated:
+        # Scripts written for one srun task a GPU read these.
+        variables |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank}
+        variables |= {"SLURM_NTASKS": layout.world_size, "SLURM_NTASKS_PER_NODE": layout.ranks_per_node}
+    return {name: str(value) for name, value in variables.items()}

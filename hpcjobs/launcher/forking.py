@@ -1,0 +1,57 @@
+"""Whether ranks may be forked, and what to import before they are."""
+
+import ast
+import contextlib
+import importlib
+import re
+import sys
+from pathlib import Path
+
+from hpcjobs.runs.snapshot import FrozenCode
+
+# Importing any of these loads torch.
+_TORCH = {"torch", "lightning", "pytorch_lightning"}
+_SETS_VARIABLES = re.compile(
+    r"environ\[[^\n]*\] [+|]?= |environ\.(setdefault|update|pop)\(|putenv\(|load_dotenv\(|dotenv=True"
+)
+
+
+def may_fork(start_method: str, script: Path) -> bool:
+    if start_method != "auto":
+        return start_method == "fork"
+    return sys.platform == "linux" and not sets_variables_before_torch(script.read_bytes())
+
+
+def sets_variables_before_torch(source: bytes) -> bool:
+    """Return whether a script counts on setting variables that torch has yet to read."""
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return False  # the rank will show the error
+    has_set = False
+    for statement in statements:
+        imported = {
+            name.partition(".")[0]
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for name in [getattr(node, "module", None) or alias.name for alias in node.names]
+        }
+        has_set = has_set or bool(_SETS_VARIABLES.search(ast.unparse(statement)))
+        # Any package might import torch in its turn.
+        if has_set and imported - sys.stdlib_module_names - {"dotenv"}:
+            return True
+        if imported & _TORCH:
+            return False
+    return False
+
+
+def preload(code: FrozenCode) -> None:
+    """Import once what every rank would import for itself. None of it starts CUDA or a thread pool."""
+    pattern = re.compile(rb"^\s*(?:import|from)\s+(torch|lightning|pytorch_lightning)\b", re.MULTILINE)
+    used = set(pattern.findall(code.script.read_bytes()))
+    if not used - {b"torch"}:
+        used.update(name for source in code.sources for name in pattern.findall(source.read_bytes()))
+    # The first optimizer that a script builds imports torch._dynamo, which takes as long as torch itself.
+    for name in [*sorted(used), *([b"torch._dynamo"] if used else [])]:
+        with contextlib.suppress(Exception):  # the rank will meet the same error, and show it in its place
+            importlib.import_module(name.decode())

@@ -1,0 +1,149 @@
+"""The rank processes of one attempt on one node."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from hpcjobs.launcher import environment, processes
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.logs import LogWriter
+from hpcjobs.training.assignment import Assignment
+from hpcjobs.training.board import Board, Ending
+
+# A rank that has raised may close its loggers, but not wait for ever on peers that are gone.
+WIND_DOWN_SECONDS = 10
+
+
+@dataclass
+class _Process:
+    local_rank: int
+    pid: int
+    output: int | None
+    log: LogWriter
+    running: bool = True
+    blameless: bool = False  # its fault is reported already, or we killed it
+
+
+class Ranks:
+    def __init__(self, run: RunFolder, layout: environment.Layout, report: Callable[..., None]) -> None:
+        self._run, self._layout, self._report = run, layout, report
+        self.board = Board.create(layout.ranks_per_node)
+        self._processes: list[_Process] = []
+        self._aborting = False
+
+    def start(self, assignment: Assignment, shared_env: Mapping[str, str], fork: bool) -> bool:
+        """Start the ranks. Like fork, this returns in both: True in a forked rank, False in the launcher."""
+        for local_rank in range(self._layout.ranks_per_node):
+            reader, writer = os.pipe()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            # Held back until the rank has handlers of its own.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
+            pid = os.fork()
+            if pid == 0:
+                os.close(reader)
+                self._become_rank(writer, {**shared_env, **environment.rank_variables(self._layout, local_rank)})
+                if fork:
+                    return True
+                os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.training", assignment.to_json()])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGUSR1})
+            os.close(writer)
+            log = LogWriter(self._run.rank_log(assignment.attempt, self._layout.rank(local_rank)))
+            self._processes.append(_Process(local_rank, pid, reader, log))
+        return False
+
+    def _become_rank(self, output: int, env: Mapping[str, str]) -> None:
+        processes.die_with_parent()
+        for sibling in self._processes:
+            if sibling.output is not None:
+                os.close(sibling.output)
+        # At the level of descriptors, so that C libraries and loader workers are captured too.
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        os.environ.update(env)
+
+    @property
+    def all_finished(self) -> bool:
+        return all(slot.ending == Ending.FINISHED for slot in self.board.slots)
+
+    def ask_to_stop(self) -> None:
+        if not self.board.stop:
+            self.board.stop = True
+            # For scripts with a handler of their own, which torchrun would call too.
+            for process in self._running():
+                os.kill(process.pid, signal.SIGTERM)
+
+    def abort(self) -> None:
+        self._aborting = True
+
+    def _running(self) -> list[_Process]:
+        return [process for process in self._processes if process.running]
+
+    def poll(self) -> bool:
+        """Report on ranks that have ended, and carry out an abort; return whether any still runs."""
+        statuses = processes.reap()
+        for process in self._running():
+            slot = self.board.slots[process.local_rank]
+            if slot.ending == Ending.FAILED:
+                self._blame(process, "error", slot.error.decode(errors="replace"), slot.ended_at)
+            if process.pid in statuses:
+                process.running = False
+                self._judge_exit(process, statuses[process.pid])
+            elif self._aborting and not slot.saving and not self._winding_down(process):
+                process.blameless = True
+                os.kill(process.pid, signal.SIGKILL)
+        return bool(self._running())
+
+    def _winding_down(self, process: _Process) -> bool:
+        slot = self.board.slots[process.local_rank]
+        return slot.ending != Ending.NONE and time.time() - slot.ended_at < WIND_DOWN_SECONDS
+
+    def _judge_exit(self, process: _Process, status: int) -> None:
+        slot = self.board.slots[process.local_rank]
+        if slot.ending == Ending.STOPPED:
+            self._report("rank_stopped")
+        elif slot.ending != Ending.NONE:
+            return  # how the interpreter then shut down is no verdict on the script
+        elif status < 0:
+            self._blame(process, "killed", f"was killed by {processes.signal_name(-status)}", time.time())
+        elif status > 0:
+            self._blame(process, "error", f"exited with status {status}", time.time())
+        else:  # the script called os._exit(0)
+            slot.ending = Ending.STOPPED if self.board.stop else Ending.FINISHED
+
+    def _blame(self, process: _Process, fault: str, detail: str, when: float) -> None:
+        if not process.blameless:
+            process.blameless = True
+            self._report("fault", fault=fault, rank=self._layout.rank(process.local_rank), detail=detail, time=when)
+
+    def copy_output(self, timeout: float, also_wake_on: int | None = None) -> bool:
+        """Move what the ranks have written to their logs; return whether there was anything."""
+        outputs = {process.output: process for process in self._processes if process.output is not None}
+        watched = [*outputs, *([] if also_wake_on is None else [also_wake_on])]
+        readable = [outputs[fd] for fd in select.select(watched, [], [], timeout)[0] if fd in outputs]
+        for process in readable:
+            assert process.output is not None
+            if chunk := os.read(process.output, 65536):
+                process.log.feed(chunk)
+            else:
+                os.close(process.output)
+                process.output = None
+        return bool(readable)
+
+    def clean_up(self) -> None:
+        """Leave nothing behind: no loader worker, no helper that a script started, no unlogged line."""
+        processes.kill_descendants()
+        while self.copy_output(timeout=0):
+            pass
+        for process in self._processes:
+            process.log.close()
+            if process.output is not None:
+                with contextlib.suppress(OSError):
+                    os.close(process.output)
+        self.board.close()

@@ -1,0 +1,35 @@
+"""The names of a run's checkpoints, which the login node reads without torch."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcjobs.runs.folder import RunFolder
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    fit: int  # which call of `Trainer.fit`, from 0
+    step: int
+    final: bool = False
+
+    def path(self, run: RunFolder) -> Path:
+        return run.checkpoints / f"fit{self.fit}-step{self.step:09}{'-final' * self.final}.ckpt"
+
+
+def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
+    """Return the checkpoints, oldest first."""
+    matches = (re.fullmatch(r"fit(\d+)-step(\d+)(-final)?", path.stem) for path in run.checkpoints.glob("*.ckpt"))
+    return sorted(Checkpoint(int(match[1]), int(match[2]), bool(match[3])) for match in matches if match)
+
+
+def progress_mark(run: RunFolder) -> int:
+    """Return a number that changes when anything is saved, by us or by a script without a Trainer."""
+    newest = 0
+    for path in run.checkpoints.rglob("*"):
+        unfinished = any(part.startswith(".") for part in path.relative_to(run.checkpoints).parts)
+        with contextlib.suppress(FileNotFoundError):
+            if not unfinished and path.is_file():
+                newest = max(newest, path.stat().st_mtime_ns)
+    return newest

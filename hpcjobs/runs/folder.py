@@ -1,0 +1,140 @@
+"""The one owner of a run folder's paths."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar, cast
+
+from hpcjobs import files
+from hpcjobs.errors import InputError
+from hpcjobs.spec.job import JobSpec
+
+FORMAT = 1
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def new(cls, home: Path, name: str) -> "RunFolder":
+        """Return the folder for a new run, without creating it."""
+        slug = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40] or "run"
+        return cls(home / "runs" / f"{slug}-{os.urandom(3).hex()}")
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def home(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def spec_file(self) -> Path:
+        return self.path / "spec.json"
+
+    @property
+    def batch_script(self) -> Path:
+        return self.path / "job.sbatch"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def code_record(self) -> Path:
+        return self.path / "code.json"
+
+    @property
+    def code_diff(self) -> Path:
+        return self.path / "code.diff"
+
+    @property
+    def packages(self) -> Path:
+        return self.path / "packages.txt"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def outputs(self) -> Path:
+        return self.path / "outputs"
+
+    def job_log(self, job_id: str) -> Path:
+        return self.logs / f"job-{job_id}.log"
+
+    def attempt_logs(self, attempt: int) -> Path:
+        return self.logs / f"attempt-{attempt:03}"
+
+    def rank_log(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank-{rank}.log"
+
+    def metrics(self, attempt: int) -> Path:
+        return self.path / "metrics" / f"attempt-{attempt:03}.jsonl"
+
+    def attempt(self, attempt: int) -> Path:
+        return self.path / "attempts" / f"{attempt:03}"
+
+    def last_claimed_attempt(self) -> int:
+        return max((int(path.name) for path in self.path.glob("attempts/[0-9]*")), default=0)
+
+    def progress(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "progress.json"
+
+    def data_prepared(self, attempt: int, call: int) -> Path:
+        return self.attempt(attempt) / f"prepared-{call}"
+
+    def life(self, life: int) -> Path:
+        """Return the folder that `resume` claims, which keeps the files that it replaced."""
+        return self.path / "resumes" / f"{life:03}"
+
+    def current_life(self) -> int:
+        return max((int(path.name) for path in self.path.glob("resumes/[0-9]*")), default=0)
+
+    def rehearsal_pass(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / "rehearsal" / name)
+
+    def trace(self, rank: int) -> Path:
+        return self.path / "trace" / f"rank-{rank}.jsonl"
+
+    def writers_of(self, folder: str) -> Path:
+        """Return where runs sign in when their scripts write checkpoints to `folder`."""
+        return self.home / "writers" / _digest(os.path.realpath(folder))
+
+    def settle(self, question: str, answer: T) -> T:
+        """Return the first answer that any rank of any attempt gave to `question`."""
+        folder = self.path / "settled" / _digest(question)
+        if not folder.exists():
+            files.claim(folder, {"question": question, "answer": answer})
+        settled = files.claimed_value(folder)
+        return cast(T, settled["answer"]) if settled else answer
+
+    def write_spec(self, spec: JobSpec) -> None:
+        files.write_json(self.spec_file, {"format": FORMAT, **dataclasses.asdict(spec)})
+
+    def read_spec(self) -> JobSpec:
+        stored = files.read_json(self.spec_file)
+        if stored is None:
+            raise InputError(f"{self.spec_file} is gone or unreadable; was scratch purged?")
+        if stored["format"] > FORMAT:
+            raise InputError(f"Run {self.id} was made by a newer hpcjobs; upgrade to open it.")
+        names = {field.name for field in dataclasses.fields(JobSpec)}
+        return JobSpec(**{name: value for name, value in stored.items() if name in names})
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,0 +1,164 @@
+"""What a run's events add up to.
+
+The clocks of login and compute nodes disagree, so nothing here relies on the order of two writers'
+events. Events name their attempt and their life instead: a run starts in life 0, and each
+`hpcjobs resume` begins the next.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from hpcjobs import files
+from hpcjobs.runs.events import Event, read_events
+from hpcjobs.runs.folder import RunFolder
+
+
+class State(str, Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    RESTARTING = "restarting"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    STOPPED = "stopped"
+
+    @property
+    def ended(self) -> bool:
+        return self not in (State.PENDING, State.RUNNING, State.RESTARTING)
+
+
+class Cause(str, Enum):
+    """Why an attempt ended."""
+
+    FINISHED = "finished"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    TIME_LIMIT = "time_limit"
+    NODE_LOST = "node_lost"
+    RANK_KILLED = "rank_killed"
+    SIGNALLED = "signalled"  # asked to stop, though Slurm leaves us the allocation
+    SCRIPT_ERROR = "script_error"
+    CANNOT_LAUNCH = "cannot_launch"
+
+
+@dataclass
+class Attempt:
+    number: int
+    life: int = 0
+    job_id: str | None = None
+    hosts: list[str] = field(default_factory=list)
+    world_size: int | None = None
+    checkpoint_mark: int = 0  # of the newest checkpoint when it began
+    started_at: float = 0
+    seconds: float = 0  # known once it has ended
+    cause: Cause | None = None
+    detail: str = ""
+    made_progress: bool = False
+    first_step: int | None = None
+    last_step: int = 0
+    metrics: dict[str, float | None] = field(default_factory=dict)
+
+
+@dataclass
+class History:
+    events: list[Event]
+    attempts: list[Attempt]
+    life: int
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "History":
+        events = read_events(run)
+        attempts = _attempts(events)
+        for attempt in attempts:
+            progress = files.read_json(run.progress(attempt.number)) or {}
+            attempt.last_step = max(attempt.last_step, progress.get("step", 0))
+            attempt.metrics = progress.get("metrics", {})
+        return cls(events, attempts, run.current_life())
+
+    def all(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event["event"] == kind]
+
+    def in_this_life(self, *kinds: str) -> list[Event]:
+        return [event for event in self.events if event["event"] in kinds and event.get("life") == self.life]
+
+    @property
+    def job_ids(self) -> list[str]:
+        """Return this life's jobs, oldest first."""
+        return list(dict.fromkeys(e["job_id"] for e in self.in_this_life("submitted", "allocation_started")))
+
+    @property
+    def last_started_job(self) -> str | None:
+        started = self.in_this_life("allocation_started")
+        return started[-1]["job_id"] if started else None
+
+    @property
+    def cancel_requested(self) -> bool:
+        return bool(self.in_this_life("cancel_requested"))
+
+    @property
+    def ending(self) -> tuple[State, str] | None:
+        # The supervisor's own word outranks what an onlooker gathered from the scheduler.
+        endings = self.in_this_life("ended") or self.in_this_life("end_observed")
+        return (State(endings[0]["state"]), endings[0]["reason"]) if endings else None
+
+    @property
+    def step(self) -> int:
+        trained = [attempt for attempt in self.attempts if attempt.first_step is not None or attempt.last_step]
+        if not trained:
+            return 0
+        # An attempt that only walks through finished fits has not gone back.
+        if trained[-1].first_step is None:
+            return max(attempt.last_step for attempt in trained)
+        return trained[-1].last_step
+
+    @property
+    def steps_redone(self) -> int:
+        redone = reached = 0
+        for attempt in self.attempts:
+            if attempt.first_step is not None:
+                redone += max(0, reached - attempt.first_step)
+                reached = attempt.last_step
+        return redone
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        return {name: value for attempt in self.attempts for name, value in attempt.metrics.items()}
+
+    @property
+    def notices(self) -> list[str]:
+        return list(dict.fromkeys(event["text"] for event in self.all("notice")))
+
+    @property
+    def exactness(self) -> str | None:
+        """Return how the result compares with an uninterrupted run's; None until a Trainer fits."""
+        if any(event.get("inexact") for event in self.all("notice")):
+            return "inexact"
+        fits = self.all("fit_started")
+        if not fits:
+            return None
+        return "bitwise" if all(event["deterministic"] for event in fits) else "state"
+
+
+def _attempts(events: list[Event]) -> list[Attempt]:
+    attempts: dict[int, Attempt] = {}
+    for event in events:
+        if "attempt" not in event:
+            continue
+        attempt = attempts.setdefault(event["attempt"], Attempt(event["attempt"]))
+        match event["event"]:
+            case "attempt_started":
+                attempt.life, attempt.job_id, attempt.hosts = event["life"], event["job_id"], event["hosts"]
+                attempt.world_size, attempt.checkpoint_mark = event["world_size"], event["checkpoint_mark"]
+                attempt.started_at = event["time"]
+            case "fit_started":
+                if attempt.first_step is None:
+                    attempt.first_step = event["step"]
+                attempt.last_step = max(attempt.last_step, event["step"])
+            case "checkpoint_saved":
+                attempt.last_step = max(attempt.last_step, event["step"])
+            case "attempt_ended":
+                attempt.cause, attempt.detail = Cause(event["cause"]), event["detail"]
+                attempt.made_progress = event["made_progress"]
+                attempt.seconds = event["time"] - attempt.started_at if attempt.started_at else 0
+                attempt.last_step = max(attempt.last_step, event["step"])
+    return [attempts[number] for number in sorted(attempts)]

@@ -1,0 +1,35 @@
+"""Record what a run was made from: its commit, its uncommitted changes and its packages."""
+
+import importlib.metadata
+import platform
+import subprocess
+
+from hpcjobs import files
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.snapshot import CONFIG, SOURCE
+
+
+def record_code(run: RunFolder, root: str, copied: list[str]) -> None:
+    commit = _git(root, "rev-parse", "HEAD")
+    files.write_json(run.code_record, {"root": root, "commit": commit and commit.strip(), "files": copied})
+    if commit:
+        frozen_kinds = (f"*{suffix}" for suffix in SOURCE + CONFIG)
+        diff = _git(root, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", *frozen_kinds)
+        files.write_text(run.code_diff, diff or "")
+
+
+def record_packages(run: RunFolder) -> None:
+    """Call this inside the job, whose environment may not be the one that submitted."""
+    versions = {f"{package.name}=={package.version}" for package in importlib.metadata.distributions()}
+    lines = [f"# Python {platform.python_version()}", *sorted(versions, key=str.lower)]
+    files.write_text(run.packages, "\n".join(lines) + "\n")
+
+
+def _git(root: str, *arguments: str) -> str | None:
+    try:
+        result = subprocess.run(
+            ["git", "-C", root, *arguments], capture_output=True, errors="surrogateescape", timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return result.stdout if result.returncode == 0 else None

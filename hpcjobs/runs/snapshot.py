@@ -1,0 +1,142 @@
+"""Freeze a project, so that an edit while the job waits changes nothing.
+
+Source and small config files are copied. Everything else is linked, so that paths built from
+`__file__` still find data and weights.
+"""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpcjobs import files
+from hpcjobs.errors import InputError
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.spec.job import JobSpec
+
+SOURCE = (".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh")
+CONFIG = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
+MAX_CONFIG_BYTES = 1024 * 1024
+MAX_FILES = 20_000
+MAX_BYTES = 500 * 1024 * 1024
+# A folder that shows no source within this many entries is data, and is linked unread.
+SURVEY_ENTRIES = 2_000
+_NEVER_CODE = {"node_modules", "site-packages", "lightning_logs", "wandb", "mlruns", "outputs", "multirun"}
+
+
+def freeze(spec: JobSpec, target: Path, home: Path) -> list[str]:
+    """Build the frozen tree at `target`; return the copied files' relative paths."""
+    root, script = Path(spec.code), Path(spec.script)
+    copied: list[str] = []
+    size = 0
+    pending = [root]
+    while pending:
+        folder = pending.pop()
+        frozen = files.make_folder(target / folder.relative_to(root))
+        for entry in os.scandir(folder):
+            path = Path(entry.path)
+            if entry.name == "__pycache__" or path == home:
+                continue
+            if path in script.parents or (_may_enter(entry) and _holds_code(path, home)):
+                pending.append(path)
+            elif path == script or _is_copied(entry):
+                size += (frozen / entry.name).write_bytes(path.read_bytes())
+                (frozen / entry.name).chmod(entry.stat().st_mode & 0o755)
+                copied.append(str(path.relative_to(root)))
+            else:
+                (frozen / entry.name).symlink_to(path)
+            if len(copied) > MAX_FILES or size > MAX_BYTES:
+                raise InputError(
+                    f"{root} holds over {MAX_FILES} source files or {MAX_BYTES >> 20} MiB of them, "
+                    "too much to freeze; name a smaller folder with --set code=FOLDER."
+                )
+    return sorted(copied)
+
+
+def _may_enter(entry: os.DirEntry[str]) -> bool:
+    if not entry.is_dir(follow_symlinks=False) or entry.name.startswith(".") or entry.name in _NEVER_CODE:
+        return False
+    is_environment = any(os.path.exists(f"{entry.path}/{sign}") for sign in ("pyvenv.cfg", "conda-meta"))
+    return not is_environment and os.access(entry.path, os.R_OK | os.X_OK)
+
+
+def _is_copied(entry: os.DirEntry[str]) -> bool:
+    if not entry.name.endswith(SOURCE + CONFIG) or not os.path.isfile(entry) or not os.access(entry, os.R_OK):
+        return False
+    return entry.name.endswith(SOURCE) or entry.stat().st_size <= MAX_CONFIG_BYTES
+
+
+def _breadth_first(folder: Path, home: Path) -> Iterator[os.DirEntry[str]]:
+    pending = deque([str(folder)])
+    while pending:
+        with os.scandir(pending.popleft()) as entries:
+            for entry in entries:
+                yield entry
+                if entry.path != str(home) and _may_enter(entry):
+                    pending.append(entry.path)
+
+
+def _holds_code(folder: Path, home: Path) -> bool:
+    if (folder / "__init__.py").exists():
+        return True
+    names = []
+    for entry in itertools.islice(_breadth_first(folder, home), SURVEY_ENTRIES):
+        if entry.name.endswith(SOURCE):
+            return True
+        names.append(entry.name)
+    return len(names) < SURVEY_ENTRIES and any(name.endswith(CONFIG) for name in names)
+
+
+class FrozenCode:
+    """Maps paths in the live project to a run's frozen copy of it."""
+
+    def __init__(self, run: RunFolder, spec: JobSpec) -> None:
+        self._spec = spec
+        self._root = run.code
+        self._copied = set((files.read_json(run.code_record) or {}).get("files", []))
+
+    @property
+    def script(self) -> Path:
+        return self._root / Path(self._spec.script).relative_to(self._spec.code)
+
+    @property
+    def sources(self) -> list[Path]:
+        return [self._root / name for name in sorted(self._copied) if name.endswith(".py")]
+
+    def _relative(self, path: str) -> str:
+        return os.path.relpath(os.path.join(self._spec.workdir, path), self._spec.code)
+
+    def import_path(self, entry: str) -> str:
+        """Return the frozen twin of an entry of `sys.path`, or the entry itself if it has none."""
+        relative = self._relative(entry)
+        is_frozen = relative == "." or any(name.startswith(f"{relative}/") for name in self._copied)
+        return os.path.normpath(self._root / relative) if is_frozen else entry
+
+    def argument(self, argument: str) -> str:
+        """Point an argument that names a frozen config, alone or after `=`, at the frozen copy."""
+        key, equals, value = argument.partition("=")
+        for prefix, path in (("", argument), (key + equals, value)):
+            if path.endswith(CONFIG) and self._relative(path) in self._copied:
+                return prefix + str(self._root / self._relative(path))
+        return argument
+
+    def changed_configs(self) -> list[str]:
+        """Return the configs that the source mentions by name, and whose live copy has changed."""
+        live = Path(self._spec.code)
+        changed = [
+            name
+            for name in sorted(self._copied)
+            if name.endswith(CONFIG) and _content(live / name) != _content(self._root / name)
+        ]
+        if not changed:
+            return []
+        source = b"".join(_content(path) or b"" for path in self.sources)
+        return [name for name in changed if os.fsencode(Path(name).stem) in source]
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None

@@ -1,0 +1,86 @@
+"""What the rest of hpcjobs needs from a scheduler."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import Cause
+from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.resources import NodeKind
+
+
+class Phase(Enum):
+    QUEUED = auto()
+    RUNNING = auto()
+    ENDING = auto()  # the scheduler is done with it, but its processes may still be saving
+    CANCELLED = auto()
+    OVER = auto()
+
+
+@dataclass(frozen=True)
+class Job:
+    phase: Phase
+    state: str  # in the scheduler's own words
+    reason: str = ""
+
+    @property
+    def alive(self) -> bool:
+        return self.phase not in (Phase.CANCELLED, Phase.OVER)
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What the scheduler has in mind for the job that we are in."""
+
+    cause: Cause | None = None  # None while the allocation is ours to keep
+    requeued: bool = False  # the scheduler will start this job again by itself
+    ended: bool = False  # it is too late to requeue
+
+
+class Allocation(Protocol):
+    """The scheduler as seen from inside a job."""
+
+    job_id: str
+    hosts: list[str]
+    ranks_per_node: int
+    rendezvous_host: str
+    notices: list[str]
+    can_requeue: bool
+    has_queue: bool  # without one, the run goes on right here
+    warning_seconds: float | None  # from a preemption's signal to the kill
+
+    def launch(self, command: Sequence[str], env: Mapping[str, str]) -> list[subprocess.Popen[bytes]]:
+        """Start `command` once a node. The processes' stdin reaches, and their stdout carries, every node."""
+
+    def seconds_left(self) -> float: ...
+
+    def fate(self, terminated: bool) -> Fate:
+        """`terminated` tells whether the supervisor has had a SIGTERM."""
+
+    def nodes_answer(self) -> bool: ...
+
+    def requeue(self) -> bool:
+        """Put this job back in the queue; return whether that took effect."""
+
+
+class Scheduler(Protocol):
+    """The scheduler as seen from the login node. Queries raise SchedulerError when it does not answer."""
+
+    def node_kinds(self, partition: str | None) -> list[NodeKind]: ...
+
+    def submit(self, run: RunFolder, after: str | None = None) -> str:
+        """Queue the run's script, to start once job `after` has ended in any way; return the job's id."""
+
+    def jobs(self, wanted: Sequence[tuple[RunFolder, str]]) -> dict[tuple[RunFolder, str], Job]:
+        """Look up runs' jobs by id, leaving out those that the scheduler no longer knows."""
+
+    def ask_to_cancel(self, job_id: str) -> None:
+        """Tell the job's supervisor to save and end the run, taking as long as the save needs."""
+
+    def cancel(self, job_id: str) -> None: ...
+
+    def allocation(self, spec: JobSpec) -> Allocation:
+        """Return the allocation that this process runs in."""

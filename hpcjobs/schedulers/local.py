@@ -1,0 +1,115 @@
+"""This machine as a scheduler: a job is a detached process, and its id is that process's."""
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import Cause
+from hpcjobs.schedulers.base import Allocation, Fate, Job, Phase
+from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.resources import NodeKind
+
+# The first shell returns at once, so the job is nobody's child. The second names the log by its own id.
+_DETACH = """bash -c 'exec bash "$0" >>"$1$$$2" 2>&1' "$@" >/dev/null 2>&1 & echo $!"""
+
+
+class Local:
+    def node_kinds(self, partition: str | None) -> list[NodeKind]:
+        return [NodeKind(cpus=os.cpu_count() or 1, mem=0, gpus=1)] if _has_gpu_driver() else []
+
+    def submit(self, run: RunFolder, after: str | None = None) -> str:
+        log_start, _, log_end = str(run.job_log("\0")).partition("\0")
+        return subprocess.check_output(
+            ["bash", "-c", _DETACH, "bash", str(run.batch_script), log_start, log_end],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            text=True,
+        ).strip()
+
+    def jobs(self, wanted: Sequence[tuple[RunFolder, str]]) -> dict[tuple[RunFolder, str], Job]:
+        return {(run, job_id): Job(Phase.RUNNING, "RUNNING") for run, job_id in wanted if _serves(job_id, run)}
+
+    def ask_to_cancel(self, job_id: str) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(job_id), signal.SIGUSR2)
+
+    def cancel(self, job_id: str) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(job_id), signal.SIGKILL)
+
+    def allocation(self, spec: JobSpec) -> Allocation:
+        return LocalAllocation(spec)
+
+
+def _serves(pid: str, run: RunFolder) -> bool:
+    """Process ids are reused, so the command line must name the run too."""
+    try:
+        process = psutil.Process(int(pid))
+        # The command line is empty for an instant during exec.
+        command = process.cmdline()
+        return any(run.id in word for word in command) or (not command and process.status() == "running")
+    except psutil.Error:
+        return False
+
+
+def _has_gpu_driver() -> bool:
+    return any(os.path.exists(device) for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+
+
+def _count_gpus() -> int:
+    if not _has_gpu_driver():
+        return 0
+    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    answer = subprocess.run(count, capture_output=True, text=True).stdout.split()
+    return int(answer[-1]) if answer else 0
+
+
+class LocalAllocation:
+    has_queue = False
+    can_requeue = False
+    warning_seconds: float | None = None
+
+    def __init__(self, spec: JobSpec) -> None:
+        self.job_id = str(os.getpid())
+        self.rendezvous_host = "127.0.0.1"
+        self.notices: list[str] = []
+        nodes, self.ranks_per_node = spec.nodes, spec.ranks_per_node
+        gpus = _count_gpus() if spec.gpus and spec.device != "cpu" else 0
+        if gpus:
+            # Ranks cannot share a GPU, and emulated nodes would all start from the first one.
+            nodes, self.ranks_per_node = 1, min(gpus, spec.world_size)
+            if gpus < spec.world_size:
+                self.notices.append(f"This machine has {gpus} of the {spec.world_size} GPUs asked for; using those.")
+        self.hosts = [socket.gethostname()] * nodes
+
+    def launch(self, command: Sequence[str], env: Mapping[str, str]) -> list[subprocess.Popen[bytes]]:
+        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return [
+            subprocess.Popen(
+                command,
+                env={**loopback, **env, "HPCJOBS_LOCAL_NODE": str(node)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            for node in range(len(self.hosts))
+        ]
+
+    def seconds_left(self) -> float:
+        return math.inf
+
+    def fate(self, terminated: bool) -> Fate:
+        return Fate(Cause.CANCELLED if terminated else None)
+
+    def nodes_answer(self) -> bool:
+        return True
+
+    def requeue(self) -> bool:
+        return False

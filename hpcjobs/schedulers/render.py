@@ -1,0 +1,86 @@
+"""Render a run's batch script. A dry run and a real submit both print and use this very text."""
+
+import re
+import shlex
+from pathlib import Path
+
+import jinja2
+
+from hpcjobs.errors import InputError
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.spec import places
+from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.values import format_walltime
+
+BASE_TEMPLATE = "base.sbatch.j2"
+
+
+def render(spec: JobSpec, run: RunFolder) -> str:
+    own = Path(spec.template) if spec.template else None
+    if own and not own.is_file():
+        raise InputError(f"The sbatch template {own} does not exist; check the `template` setting.")
+    if own and own.name == BASE_TEMPLATE:
+        raise InputError(f"{own} has the name of the template that it would extend; rename it.")
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([places.templates_folder(), *([own.parent] if own else [])]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(shell=_shell_word, directive=_directive_value)
+    try:
+        script = environment.get_template(own.name if own else BASE_TEMPLATE).render(
+            spec=spec, run_id=run.id, run_dir=str(run.path), directives=_directives(spec, run)
+        )
+    except jinja2.TemplateError as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise InputError(f"The sbatch template {own}{line} cannot be rendered: {error}.") from None
+    if "hpcjobs.supervisor" not in script:
+        raise InputError(f'{own} never starts the job; begin it with {{% extends "{BASE_TEMPLATE}" %}}.')
+    return script
+
+
+def _directives(spec: JobSpec, run: RunFolder) -> dict[str, str | bool]:
+    """Return sbatch's options by long name; True stands for a switch."""
+    further = dict(spec.sbatch)
+    gpus = ":".join(filter(None, ["gpu", spec.gpu_model, str(spec.gpus)])) if spec.gpus else None
+    directives = {
+        "job-name": spec.name,
+        "nodes": spec.nodes,
+        "ntasks-per-node": 1,
+        "gres": ",".join(filter(None, [gpus, further.pop("gres", None)])) or None,
+        "cpus-per-task": spec.cpus and spec.cpus * spec.ranks_per_node,
+        "mem": None if spec.mem is None else f"{spec.mem}M",
+        "time": format_walltime(spec.time),
+        "partition": spec.partition,
+        "account": spec.account,
+        "qos": spec.qos,
+        "constraint": spec.constraint,
+        "mail-user": spec.mail,
+        "mail-type": spec.mail and "END,FAIL",
+        "chdir": run.path,
+        "output": run.job_log("%j").relative_to(run.path),
+        "open-mode": "append",
+        "requeue" if spec.requeue else "no-requeue": True,
+        **{name: {"true": True, "": True, "false": None}.get(v.lower(), v) for name, v in further.items()},
+    }
+    return {name: value is True or str(value) for name, value in directives.items() if value is not None}
+
+
+def _directive_value(text: str) -> str:
+    """Quote for an #SBATCH line, which is not shell: it has quotes and backslashes, but no variables."""
+    if not text.isprintable():
+        raise InputError(f"{text!r} holds a control character, which an #SBATCH line cannot; rename it.")
+    if re.fullmatch(r"[\w@%+=:,./-]+", text):
+        return text
+    return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def _shell_word(text: str) -> str:
+    """Quote for bash, on one line: sbatch refuses a script that holds a carriage return."""
+    if text.isprintable() and not re.search(r"[$`\\~\u2018-\u201f]", text):
+        return shlex.quote(text)
+    # In this form shellcheck, too, takes `$` and its kin as the plain text that they are.
+    raw = text.encode(errors="surrogateescape")
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in raw) + "'"

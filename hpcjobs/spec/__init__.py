@@ -1,0 +1,1 @@
+"""Job files, site profiles and flags, resolved to one validated `JobSpec`."""

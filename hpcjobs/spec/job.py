@@ -1,0 +1,58 @@
+"""The resolved description of a job, as stored in its run folder."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """The settings of `options.py` after merging, with paths absolute and placeholders filled.
+
+    Older run folders lack newer fields, so every new field needs a default.
+    """
+
+    name: str
+    script: str
+    code: str
+    workdir: str
+    scratch: str
+    python: str
+    seed: int
+    scheduler: str
+    args: list[str] = field(default_factory=list)
+    params: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    nodes: int = 1
+    gpus: int = 0
+    gpu_model: str | None = None
+    cpus: int | None = None
+    mem: int | None = None  # megabytes
+    time: int = 4 * 3600  # seconds
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    mail: str | None = None
+    sbatch: dict[str, str] = field(default_factory=dict)
+    setup: list[str] = field(default_factory=list)
+    template: str | None = None
+    local_dir: str | None = None
+    host_suffix: str = ""
+    requeue: bool = True
+    device: str = "auto"
+    deterministic: bool = False
+    checkpoint_every: str = "auto"
+    keep_checkpoints: int = 3
+    max_restarts: int = 3
+    max_attempts: int = 500
+    start_method: str = "auto"
+    rehearsal: bool = False
+    # Resources that the user left to us. They are worked out again when a resume changes the others.
+    defaulted: list[str] = field(default_factory=list)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(self.gpus, 1)
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node

@@ -1,0 +1,146 @@
+"""Every setting, once. Job files, site profiles, flags and the reference page all come from here."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hpcjobs.spec import values
+
+Written = str | list[str] | dict[str, str]
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    parse: Callable[[Any], Any]
+    help: str
+    shape: type = str
+    flag: str | None = None  # the flag's metavar; empty for a switch, None where there is no flag
+    is_path: bool = False  # relative to the file that names it
+
+
+# These would break supervision or repeat a setting. Each maps to the setting to use, if there is one.
+_OUR_SBATCH_OPTIONS = {
+    "job-name": "name",
+    "cpus-per-task": "cpus",
+    "cpus-per-gpu": "cpus",
+    "gpus-per-node": "gpus",
+    "gpus-per-task": "gpus",
+    "mail-user": "mail",
+    "no-requeue": "requeue",
+    **{name: name for name in ("nodes", "gpus", "mem", "time", "partition", "account", "qos")},
+    **{name: name for name in ("constraint", "requeue")},
+    **dict.fromkeys(("ntasks", "ntasks-per-node", "output", "error", "open-mode", "chdir")),
+    **dict.fromkeys(("array", "wrap", "wait", "test-only", "clusters")),
+}
+
+
+def _sbatch(written: dict[str, str]) -> dict[str, str]:
+    options = {}
+    for key, value in written.items():
+        name = key.removeprefix("--").replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z-]+", name):
+            raise ValueError(f"has {key!r}, which is not the long name of an sbatch option")
+        if name in _OUR_SBATCH_OPTIONS:
+            ours = _OUR_SBATCH_OPTIONS[name]
+            fix = f"use the setting {ours!r}" if ours else "remove it"
+            raise ValueError(f"may not set --{name}, which hpcjobs manages; {fix}")
+        options[name] = value and values.line(value)
+    return options
+
+
+def _env(written: dict[str, str]) -> dict[str, str]:
+    for name in written:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"has {name!r}, which is not a valid name for a variable")
+        if re.search(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$", name.upper()):
+            raise ValueError(
+                f"has {name}, which looks like a secret and would be stored in the run folder; "
+                "export it in your shell instead, and the job inherits it"
+            )
+    return written
+
+
+def _params(written: dict[str, str]) -> dict[str, str]:
+    for name in written:
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
+            raise ValueError(f"has {name!r}; name parameters with letters, digits, '_', '.' and '-'")
+        if canonical(name) in OPTIONS or name in BUILT_IN_PLACEHOLDERS:
+            raise ValueError(f"has {name!r}, a name that hpcjobs already uses; rename the parameter")
+    return written
+
+
+_ALL = [
+    Option("name", values.line, "The run's name. Default: the name of the target's file.", flag="TEXT"),
+    Option("script", values.path, "The Python script to run.", is_path=True),
+    Option("args", list, "The script's arguments. Those after `--` are added to them.", list),
+    Option("params", _params, "Values for `{{ placeholders }}`, which `--set` can change.", dict),
+    Option("inputs", list, "Parameters that name paths, which must exist when you submit.", list),
+    Option("env", _env, "Environment variables for the job.", dict),
+    Option("description", values.line, "One line about the job, shown by `hpcjobs templates`."),
+    Option("code", values.path, "The folder to freeze. Default: the script's project.", is_path=True),
+    Option("nodes", values.whole_number(1), "Number of nodes. Default: 1.", flag="N"),
+    Option(
+        "gpus",
+        values.gpus,
+        "GPUs per node, one rank each, like 4 or a100:4. 0 is one CPU rank a node. "
+        "Default: 1 where the partition has any.",
+        flag="N",
+    ),
+    Option("cpus", values.whole_number(1), "CPUs per rank. Default: one GPU's share of a node.", flag="N"),
+    Option("mem", values.megabytes, "Memory per node, like 64G. Default: the GPUs' share.", flag="SIZE"),
+    Option(
+        "time",
+        values.walltime,
+        "Length of each allocation: 12:00:00, 2-00:00:00, 90m, 12h or minutes. The run takes as many "
+        "as it needs. Default: 4h, or the partition's limit.",
+        flag="TIME",
+    ),
+    Option("partition", values.line, "Slurm partition.", flag="NAME"),
+    Option("account", values.line, "Slurm account.", flag="NAME"),
+    Option("qos", values.line, "Slurm quality of service.", flag="NAME"),
+    Option("constraint", values.line, "Node features that the job needs.", flag="TEXT"),
+    Option("mail", values.line, "Address that Slurm mails when a job ends or fails.", flag="ADDRESS"),
+    Option("sbatch", _sbatch, "Further sbatch options by long name; `true` for a switch.", dict),
+    Option("setup", list, "Shell lines to run first: `module load`, `conda activate`, `source`.", list),
+    Option(
+        "python",
+        values.line,
+        "The interpreter. Default: the one that submits, or `python` if `setup` activates an environment.",
+    ),
+    Option("template", values.path, "Your own sbatch template, which may extend ours.", is_path=True),
+    Option("site", values.line, "A site profile's name or path. Default: $HPCJOBS_SITE.", flag="NAME"),
+    Option("scratch", values.path, "Shared scratch folder. Default: found by convention.", is_path=True),
+    Option("local_dir", values.line, "Node-local folder. Its variables are expanded on the node."),
+    Option("host_suffix", values.line, "Added to the first node's name to form the rendezvous address."),
+    Option("requeue", values.boolean, "`false` continues in new jobs instead of requeueing. Default: true."),
+    Option(
+        "device",
+        values.one_of("auto", "cuda", "rocm", "cpu"),
+        "auto, cuda, rocm or cpu. Default: $HPCJOBS_DEVICE, or auto.",
+        flag="KIND",
+    ),
+    Option("seed", values.whole_number(0, 2**32 - 1), "The run's seed. Default: a random one.", flag="N"),
+    Option("deterministic", values.boolean, "Use deterministic GPU kernels.", flag=""),
+    Option(
+        "checkpoint_every",
+        values.interval_text,
+        "auto, a time like 10m, or a count like 50steps. Default: auto.",
+        flag="INTERVAL",
+    ),
+    Option("keep_checkpoints", values.whole_number(2), "Checkpoints to keep for resuming. Default: 3."),
+    Option("max_restarts", values.whole_number(0), "Restarts in a row without progress. Default: 3."),
+    Option("max_attempts", values.whole_number(1), "Attempts before the run stops. Default: 500."),
+    Option(
+        "start_method",
+        values.one_of("auto", "fork", "spawn"),
+        "How ranks start: auto, fork or spawn. Default: auto.",
+    ),
+]
+OPTIONS = {option.name: option for option in _ALL}
+BUILT_IN_PLACEHOLDERS = ("run_dir", "run_id", "scratch", "name", "seed")
+
+
+def canonical(key: str) -> str:
+    return key.replace("-", "_")

@@ -1,0 +1,120 @@
+"""From merged settings to a `JobSpec`: check paths, fill placeholders, choose defaults."""
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.spec import places
+from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.resources import RESOURCES
+from hpcjobs.spec.settings import Settings
+
+_PLACEHOLDER = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
+_FIELDS = {field.name for field in dataclasses.fields(JobSpec)}
+
+
+def scratch_of(settings: Settings) -> Path:
+    return Path(settings.values.get("scratch") or places.find_scratch())
+
+
+def resolve(settings: Settings, script_args: Sequence[str], run_dir: Path, scheduler: str) -> JobSpec:
+    """Return the spec of a new run. Resources that nobody set are listed in its `defaulted`."""
+    given = {
+        "seed": int.from_bytes(os.urandom(4), "little") >> 1,
+        "python": _default_python(settings.values.get("setup", [])),
+        **spec_fields(settings.values),
+        "scratch": str(scratch_of(settings)),
+    }
+    script = Path(given["script"])
+    if not script.is_file():
+        nearby = (path.name for path in script.parent.glob("*.py"))
+        hint = did_you_mean(script.name, nearby) or " Check its path."
+        raise InputError(f"The script {script} does not exist.{hint}")
+    if "code" in given and not script.is_relative_to(given["code"]):
+        raise InputError(f"{settings.where['code']}: code must be a folder that holds the script {script}.")
+
+    known = {key: str(given[key]) for key in ("name", "seed", "scratch")}
+    known |= {"run_dir": str(run_dir), "run_id": run_dir.name}
+    params = _fill_params(settings, known)
+    known |= params
+    given |= {
+        "params": params,
+        "args": [*(_fill(arg, known, settings.where["args"]) for arg in given.get("args", [])), *script_args],
+        "env": {
+            name: text if name in settings.literal_env else _fill(text, known, settings.where["env"])
+            for name, text in given.get("env", {}).items()
+        },
+        "code": given.get("code") or str(_project_root(script)),
+        "defaulted": [name for name in RESOURCES if name not in given],
+    }
+    return JobSpec(**given, workdir=os.getcwd(), scheduler=scheduler)
+
+
+def spec_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in values.items() if name in _FIELDS}
+    if "gpus" in fields:
+        fields["gpus"], fields["gpu_model"] = fields["gpus"]
+    return fields
+
+
+def _default_python(setup: Sequence[str]) -> str:
+    activates = any(re.search(r"\bactivate\b", line) for line in setup)
+    return "python" if activates else sys.executable
+
+
+def _project_root(script: Path) -> Path:
+    """Return the script's git checkout, else the current folder if the script is in it, else its own."""
+    too_wide = (Path.home(), *Path.home().parents)
+    checkouts = [folder for folder in script.parents if (folder / ".git").exists()]
+    for folder in (*checkouts[:1], Path.cwd()):
+        if folder not in too_wide and script.is_relative_to(folder):
+            return folder
+    return script.parent
+
+
+def _fill(text: str, known: Mapping[str, str], where: str) -> str:
+    def value_of(match: re.Match[str]) -> str:
+        if match[1] not in known:
+            hint = did_you_mean(match[1], known) or " Define it under `params`, above its use."
+            raise InputError(f"{where}: {match[0]} is not defined.{hint}")
+        return known[match[1]]
+
+    return _PLACEHOLDER.sub(value_of, text)
+
+
+def _fill_params(settings: Settings, built_in: Mapping[str, str]) -> dict[str, str]:
+    written = settings.values.get("params", {})
+    inputs = settings.values.get("inputs", [])
+    for name in inputs:
+        if name not in written:
+            raise InputError(f"{settings.where['inputs']}: {name!r} is not one of the `params`.")
+    params: dict[str, str] = {}
+    for name, text in written.items():
+        if name in settings.literal_params:
+            params[name] = settings.literal_params[name]
+        else:
+            params[name] = _fill(text, {**built_in, **params}, settings.where["params"])
+        if name in inputs and params[name]:
+            params[name] = _existing_path(name, params[name])
+    return params
+
+
+def _existing_path(name: str, text: str) -> str:
+    """Return the path, or brace pattern of paths, with `~` and variables expanded."""
+    if os.path.exists(text):
+        return text
+    import braceexpand
+
+    expanded = os.path.expanduser(os.path.expandvars(text))
+    try:
+        missing = next((path for path in braceexpand.braceexpand(expanded) if not os.path.exists(path)), None)
+    except ValueError:
+        missing = expanded
+    if missing is not None:
+        raise InputError(f"The {name} path {missing!r} does not exist; give another with --set {name}=PATH.")
+    return expanded

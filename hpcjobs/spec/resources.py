@@ -1,0 +1,42 @@
+"""Defaults for the resources that the user did not name, from what the partition has."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from hpcjobs.spec.job import JobSpec
+
+RESOURCES = ("gpus", "cpus", "mem", "time")
+DEFAULT_TIME = 4 * 3600
+CPU_RANK_CPUS = 4
+# Sites keep some of a node's memory for the system, and reject a request for all of it.
+USABLE_MEMORY = 0.95
+
+
+@dataclass(frozen=True)
+class NodeKind:
+    """One kind of node in the partition."""
+
+    cpus: int
+    mem: int  # megabytes
+    gpus: int
+    gpu_models: tuple[str, ...] = ()
+    time_limit: int | None = None  # seconds
+
+
+def with_defaults(spec: JobSpec, kinds: list[NodeKind]) -> JobSpec:
+    """Fill in `spec.defaulted` so that the request fits every kind of node that could serve it."""
+    gpus = int(any(kind.gpus for kind in kinds)) if "gpus" in spec.defaulted else spec.gpus
+    fitting = [
+        kind for kind in kinds if kind.gpus >= gpus and (not spec.gpu_model or spec.gpu_model in kind.gpu_models)
+    ]
+    cpus = mem = None
+    if fitting and gpus:
+        cpus = max(1, min(kind.cpus // kind.gpus for kind in fitting))
+        # Slurm takes only one way of asking for memory.
+        if not {"mem-per-cpu", "mem-per-gpu"} & spec.sbatch.keys():
+            mem = int(min(kind.mem * gpus / kind.gpus for kind in fitting) * USABLE_MEMORY) or None
+    elif fitting:
+        cpus = min(CPU_RANK_CPUS, *(kind.cpus for kind in fitting))
+    time = min([DEFAULT_TIME, *(kind.time_limit for kind in kinds if kind.time_limit)])
+    defaults: dict = {"gpus": gpus, "cpus": cpus, "mem": mem, "time": time}
+    return dataclasses.replace(spec, **{name: defaults[name] for name in spec.defaulted})

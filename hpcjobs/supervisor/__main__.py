@@ -1,0 +1,12 @@
+import sys
+from pathlib import Path
+
+from hpcjobs.supervisor.signals import Signals
+
+# Before the slower imports: a signal's default action would end us without a word.
+signals = Signals()
+
+from hpcjobs.runs.folder import RunFolder  # noqa: E402
+from hpcjobs.supervisor.supervisor import Supervisor  # noqa: E402
+
+sys.exit(Supervisor(RunFolder(Path(sys.argv[1])), signals).supervise())

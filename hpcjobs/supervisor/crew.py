@@ -1,0 +1,69 @@
+"""The node launchers of an allocation, as the supervisor sees them."""
+
+import contextlib
+import os
+import selectors
+import subprocess
+import sys
+from typing import IO, Any, cast
+
+from hpcjobs.launcher.protocol import Message, decode, encode
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.schedulers.base import Allocation
+
+
+class Crew:
+    """Launchers outlive an attempt, so a restart forks fresh ranks without importing torch again."""
+
+    def __init__(self, run: RunFolder, allocation: Allocation, seed: int) -> None:
+        self.size = len(allocation.hosts)
+        # Python reads this only as it starts. Without it, a set's order would differ between attempts.
+        env = {"PYTHONHASHSEED": str(seed), **os.environ}
+        layout = [str(self.size), str(allocation.ranks_per_node)]
+        self._processes = allocation.launch([sys.executable, "-m", "hpcjobs.launcher", str(run.path), *layout], env)
+        self._selector = selectors.DefaultSelector()
+        for process in self._processes:
+            self._selector.register(cast(IO[bytes], process.stdout), selectors.EVENT_READ, bytearray())
+        # Each node's latest word that it can start an attempt.
+        self.ready: dict[int, Message] = {}
+
+    @property
+    def intact(self) -> bool:
+        return len(self._selector.get_map()) == len(self._processes)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        for process in self._processes:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(cast(IO[bytes], process.stdin).fileno(), encode(kind, **fields))
+
+    def receive(self, timeout: float) -> list[Message]:
+        messages = []
+        for key, _ in self._selector.select(timeout):
+            chunk = os.read(key.fd, 65536)
+            if not chunk:
+                self._selector.unregister(key.fileobj)
+            *lines, rest = bytes(key.data + chunk).split(b"\n")
+            key.data[:] = rest
+            for line in lines:
+                if message := decode(line):
+                    messages.append(message)
+                else:  # a site's task prolog, say
+                    print(line.decode(errors="replace"), flush=True)
+        self.ready.update({message["node"]: message for message in messages if message["kind"] == "ready"})
+        return messages
+
+    def dismiss(self, patience: float) -> None:
+        """End the launchers. They leave when their input ends."""
+        for process in self._processes:
+            cast(IO[bytes], process.stdin).close()
+        for process in self._processes:
+            # srun takes its tasks with it when it is terminated, but not when it is killed.
+            for end in (process.terminate, process.kill):
+                try:
+                    process.wait(patience)
+                except subprocess.TimeoutExpired:
+                    end()
+                    patience = 2
+            process.wait()
+            cast(IO[bytes], process.stdout).close()
+        self._selector.close()

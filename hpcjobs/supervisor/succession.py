@@ -1,0 +1,70 @@
+"""Which job carries the run: never two at once, and always a next one where requeue is not to be had."""
+
+import contextlib
+import time
+
+from hpcjobs import files
+from hpcjobs.errors import HpcjobsError, SchedulerError
+from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
+from hpcjobs.schedulers.base import Job, Phase, Scheduler
+
+
+class Succession:
+    def __init__(self, run: RunFolder, scheduler: Scheduler, job_id: str, events: EventWriter) -> None:
+        self._run, self._scheduler, self._job_id, self._events = run, scheduler, job_id, events
+        self._successor: str | None = None
+
+    def _look_up(self, job_id: str) -> Job | None:
+        """Wait out a controller that is down, and a job that is still shutting down."""
+        while True:
+            with contextlib.suppress(SchedulerError):
+                job = self._scheduler.jobs([(self._run, job_id)]).get((self._run, job_id))
+                if job is None or job.phase is not Phase.ENDING:
+                    return job
+            time.sleep(2)
+
+    def rival(self) -> str | None:
+        """Return the job that claimed the latest attempt, if it is another one and still alive."""
+        owner = files.claimed_value(self._run.attempt(self._run.last_claimed_attempt()))
+        if owner is None or owner["job_id"] == self._job_id:
+            return None
+        job = self._look_up(owner["job_id"])
+        return str(owner["job_id"]) if job and job.alive else None
+
+    def claim_attempt(self) -> int | None:
+        """Return the number of a new attempt that is ours alone, or None if a rival has the run."""
+        while True:
+            number = self._run.last_claimed_attempt() + 1
+            if self.rival():
+                return None
+            if files.claim(self._run.attempt(number), {"job_id": self._job_id}):
+                return number
+
+    def predecessor_was_cancelled(self, history: History) -> bool:
+        previous = history.last_started_job
+        if previous in (None, self._job_id):
+            return False
+        job = self._look_up(str(previous))
+        return job is not None and job.phase is Phase.CANCELLED
+
+    def ensure_successor(self) -> str | None:
+        """Have a job wait in the queue for this one to end; return why not, if that fails."""
+        with contextlib.suppress(SchedulerError):
+            known = self._scheduler.jobs([(self._run, self._successor)] if self._successor else [])
+            if not any(job.alive for job in known.values()):
+                self._successor = None
+        if self._successor is None:
+            try:
+                self._successor = self._scheduler.submit(self._run, after=self._job_id)
+            except HpcjobsError as error:
+                return str(error)
+            self._events.write("submitted", job_id=self._successor, after=self._job_id)
+        return None
+
+    def withdraw_successor(self) -> None:
+        # Only a courtesy: a job that finds its run ended exits at once.
+        if self._successor:
+            with contextlib.suppress(SchedulerError):
+                self._scheduler.cancel(self._successor)

@@ -1,0 +1,1 @@
+"""Inside a rank: run the script, and make its training stop, save and resume exactly."""

@@ -1,0 +1,24 @@
+"""What a launcher tells a rank, beyond torchrun's variables."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Assignment:
+    run_dir: str
+    attempt: int
+    device: str  # cuda, rocm or cpu
+    has_bf16: bool
+    notices: list[str]
+    warning_seconds: float | None  # from a preemption's signal to the kill; None without Slurm
+    rehearsal_pass: str | None
+    board: int  # a file descriptor
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Assignment":
+        return cls(**json.loads(text))

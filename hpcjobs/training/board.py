@@ -1,0 +1,78 @@
+"""Memory that a node's launcher and ranks share.
+
+A rank pays nothing to write to it, what it wrote outlasts a `kill -9`, and a script that installs
+its own signal handlers cannot miss a stop.
+"""
+
+import ctypes
+import mmap
+import os
+import tempfile
+from enum import IntEnum
+from typing import Any
+
+ERROR_BYTES = 400
+
+
+class Ending(IntEnum):
+    NONE = 0
+    FINISHED = 1  # the script ran to its end
+    STOPPED = 2  # it left early, as it was asked to
+    FAILED = 3
+
+
+class Slot(ctypes.Structure):
+    """One rank's part of the board."""
+
+    _fields_ = (
+        ("stop", ctypes.c_bool),  # the one field that the launcher writes
+        ("signalled", ctypes.c_bool),
+        ("listening", ctypes.c_bool),  # it would save if it were asked to stop
+        ("saving", ctypes.c_bool),
+        ("ending", ctypes.c_int),
+        ("ended_at", ctypes.c_double),
+        ("step", ctypes.c_int64),
+        ("stop_seconds", ctypes.c_double),  # how long stopping would take, by measurement
+        ("error", ctypes.c_char * ERROR_BYTES),
+    )
+
+
+class Board:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        memory = mmap.mmap(descriptor, 0)
+        self.slots: list[Slot] = list((Slot * (len(memory) // ctypes.sizeof(Slot))).from_buffer(memory))
+
+    @classmethod
+    def create(cls, ranks: int) -> "Board":
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("hpcjobs-board")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        os.ftruncate(descriptor, ranks * ctypes.sizeof(Slot))
+        os.set_inheritable(descriptor, True)
+        return cls(descriptor)
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    @property
+    def stop(self) -> bool:
+        return bool(self.slots[0].stop)
+
+    @stop.setter
+    def stop(self, value: bool) -> None:
+        for slot in self.slots:
+            slot.stop = value
+
+    @property
+    def signalled(self) -> bool:
+        return any(slot.signalled for slot in self.slots)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "step": max(slot.step for slot in self.slots),
+            "listening": any(slot.listening for slot in self.slots),
+            "stop_seconds": max(slot.stop_seconds for slot in self.slots),
+        }

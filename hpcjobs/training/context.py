@@ -1,0 +1,62 @@
+"""What a script may ask about the run that it is in."""
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcjobs import files
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.spec import places
+from hpcjobs.training.rank import Rank
+
+
+@dataclass(frozen=True)
+class Context:
+    rank: int
+    local_rank: int
+    world_size: int
+    attempt: int  # from 1
+    run_dir: Path
+    scratch: Path
+    local_dir: Path  # on this node's own disk
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        """A folder that lasts for the whole run. A file saved there counts as progress."""
+        state = Rank.current.state if Rank.current else RunFolder(self.run_dir)
+        return files.make_folder(state.checkpoints)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether to save and exit now. The script is then started again.
+
+        Once torch.distributed is initialized, all ranks get the same answer, so all of them must ask
+        at the same points, such as once a step.
+        """
+        rank = Rank.current
+        if rank is None:
+            return False
+        rank.slot.listening = True
+        stop = rank.asked_to_stop
+        if "torch" in sys.modules:
+            from hpcjobs.training.channel import Channel
+
+            stop = bool(Channel().vote(stop).result()[0])
+        rank.told_script_to_stop |= stop
+        return stop
+
+
+def context() -> Context:
+    """Return this process's place in its run. Outside hpcjobs, the run folder is the current one."""
+    env = os.environ
+    return Context(
+        rank=int(env.get("RANK", 0)),
+        local_rank=int(env.get("LOCAL_RANK", 0)),
+        world_size=int(env.get("WORLD_SIZE", 1)),
+        attempt=int(env.get("HPCJOBS_ATTEMPT", 1)),
+        run_dir=Path(env.get("HPCJOBS_RUN_DIR") or Path.cwd()),
+        scratch=Path(env.get("HPCJOBS_SCRATCH") or places.find_scratch()),
+        local_dir=Path(env.get("HPCJOBS_LOCAL_DIR") or tempfile.gettempdir()),
+    )

@@ -1,0 +1,56 @@
+"""Copy a checkpoint out of the way of training, so that it can be written while training goes on."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        is_ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+        if is_ordinary and not (value.is_quantized or value.is_nested or value.is_meta):
+            yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+class HostCopy:
+    """Keeps its buffers from one save to the next: faulting in new memory costs more than the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: list[torch.Tensor] = []
+
+    def has_room_for(self, checkpoint: dict[str, Any]) -> bool:
+        needed = sum(tensor.nbytes for tensor in _tensors(checkpoint)) - sum(b.nbytes for b in self._buffers)
+        return bool(needed < 0.8 * psutil.virtual_memory().available)
+
+    def of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return a deep copy. It is valid until the next call."""
+        spare: dict[Any, list[torch.Tensor]] = {}
+        for buffer in self._buffers:
+            spare.setdefault(_form(buffer), []).append(buffer)
+        copies: dict[Any, torch.Tensor] = {}
+        memo: dict[int, Any] = {}
+        for tensor in _tensors(checkpoint):
+            # Tied weights are distinct tensors over the same memory, and stay tied in the copy.
+            view = (tensor.device, tensor.data_ptr(), _form(tensor))
+            if view not in copies:
+                reusable = spare.get(_form(tensor))
+                buffer = reusable.pop() if reusable else _new_buffer(tensor)
+                copies[view] = buffer.copy_(tensor.detach())
+            memo[id(tensor)] = copies[view]
+        self._buffers = list(copies.values())
+        return copy.deepcopy(checkpoint, memo)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _new_buffer(like: torch.Tensor) -> torch.Tensor:
+    # This keeps the strides: an optimizer's state must come back in its parameter's memory format.
+    return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)

@@ -1,0 +1,157 @@
+"""The allocation decides a Trainer's devices. The script keeps its strategy and its options."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.training.lightning.internals import is_a
+from hpcjobs.training.patching import around
+from hpcjobs.training.rank import Rank
+
+_OLD_PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+@dataclass
+class _Request:
+    """What the script asked of one Trainer."""
+
+    given: dict[str, Any]
+    adapted: dict[str, Any]
+    devices: int | None  # over all nodes; None for "whatever there is"
+    has_fit: bool = False
+    alone: bool = False
+
+
+# In either package, as a script may use both.
+_fitted_on: list[int | None] = []
+
+
+def requested_devices(devices: Any, num_nodes: int) -> int | None:
+    if isinstance(devices, str):
+        devices = [part for part in devices.split(",") if part.strip()] if "," in devices else devices.strip()
+    if devices in (None, "auto", "-1", -1):
+        return None
+    return (int(devices) if isinstance(devices, int | str) else len(devices)) * num_nodes
+
+
+def usable_precision(precision: Any, on_gpu: bool, has_bf16: bool) -> Any:
+    name = _OLD_PRECISION_NAMES.get(str(precision), str(precision))
+    if not on_gpu:
+        # Lightning would pick bfloat16, which most CPUs emulate at a tenth of the speed.
+        return "32-true" if name.startswith(("16-", "transformer-engine")) else precision
+    return precision if has_bf16 else {"bf16-mixed": "16-mixed", "bf16-true": "32-true"}.get(name, precision)
+
+
+def install(rank: Rank, trainer_class: Any) -> None:
+    @around(trainer_class, "__init__")
+    def _(init: Callable[..., None], trainer: Any, *args: Any, **given: Any) -> None:
+        adapted = _adapted(rank, given)
+        init(trainer, *args, **adapted)
+        devices = requested_devices(given.get("devices"), given.get("num_nodes") or 1)
+        trainer._hpcjobs_request = _Request(given, adapted, devices)
+
+    @around(trainer_class, "fit")
+    def _(fit: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+        request = trainer._hpcjobs_request
+        if others := {count for count in _fitted_on if request.devices and count} - {request.devices}:
+            counts = ",".join(map(str, sorted({request.devices, *others})))
+            raise HpcjobsError(
+                f"This script fits on different numbers of devices ({counts}), but one job has one layout, "
+                f"which would falsify the comparison. Fit once, and compare runs: --sweep gpus={counts}."
+            )
+        if request.alone:
+            _connect(trainer, request.adapted)
+        _fitted_on.append(request.devices)
+        request.has_fit, request.alone = True, False
+        fit(trainer, *args, **kwargs)
+
+    def evaluate(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        request = trainer._hpcjobs_request
+        if request.devices != 1 or request.has_fit or not _fitted_on or rank.world_size == 1:
+            return run(trainer, *args, **kwargs)
+        if not request.alone:
+            request.alone = True
+            own_device = [rank.local_rank] if rank.on_gpu else 1
+            _connect(trainer, {**request.adapted, "devices": own_device, "num_nodes": 1, "strategy": "auto"})
+        with _as_if_no_other_ranks():
+            return run(trainer, *args, **kwargs)
+
+    for name in ("validate", "test", "predict"):
+        around(trainer_class, name)(evaluate)
+
+
+def _connect(trainer: Any, arguments: dict[str, Any]) -> None:
+    connector = type(trainer._accelerator_connector)
+    accepted = inspect.signature(connector).parameters
+    trainer._accelerator_connector = connector(**{k: v for k, v in arguments.items() if k in accepted})
+
+
+@contextlib.contextmanager
+def _as_if_no_other_ranks() -> Iterator[None]:
+    """torchmetrics and prepare_data would wait for ranks that may not be making this call."""
+    with mock.patch.object(torch.distributed, "is_initialized", lambda: False):
+        yield
+
+
+def _adapted(rank: Rank, given: dict[str, Any]) -> dict[str, Any]:
+    adapted = {
+        **given,
+        "accelerator": "cuda" if rank.on_gpu else "cpu",
+        "devices": rank.world_size // rank.nodes,
+        "num_nodes": rank.nodes,
+        "strategy": _adapted_strategy(rank, given.get("strategy") or "auto"),
+    }
+    if plugins := given.get("plugins"):
+        listed = plugins if isinstance(plugins, list | tuple) else [plugins]
+        adapted["plugins"] = [plugin for plugin in listed if not is_a(plugin, "ClusterEnvironment")]
+    precision = given.get("precision")
+    usable = usable_precision(precision, rank.on_gpu, rank.assignment.has_bf16)
+    if usable != precision:
+        adapted["precision"] = usable
+        rank.notice(f"This {'GPU' if rank.on_gpu else 'CPU'} lacks precision {precision}; using {usable}.")
+    if rank.spec.deterministic:
+        adapted |= {"deterministic": True, "benchmark": False}
+    return adapted
+
+
+def _adapted_strategy(rank: Rank, strategy: Any) -> Any:
+    """The ranks exist already, so a strategy must neither start its own nor choose their devices."""
+    if isinstance(strategy, str):
+        for starter in ("ddp_spawn", "ddp_fork", "ddp_notebook"):
+            strategy = strategy.replace(starter, "ddp")
+        return "auto" if strategy == "single_device" else strategy
+    if is_a(strategy, "SingleDeviceStrategy"):
+        return "auto"
+    strategy._accelerator = None
+    if is_a(strategy, "ParallelStrategy"):
+        strategy.cluster_environment = strategy.parallel_devices = None
+    if is_a(strategy, "DDPStrategy"):
+        strategy._start_method = "popen"
+        if not rank.on_gpu and strategy._process_group_backend == "nccl":
+            strategy._process_group_backend = "gloo"
+    return strategy
+
+
+def describe(rank: Rank, trainer: Any, batch_size: int | None) -> None:
+    request = trainer._hpcjobs_request
+    text = f"{rank.world_size} rank(s) on {rank.nodes} node(s), on {rank.assignment.device}"
+    if batch_size:
+        text += f"; the global batch size is {batch_size * rank.world_size * trainer.accumulate_grad_batches}"
+    wanted = request.given.get("accelerator")
+    overridden = request.devices not in (None, rank.world_size) or (request.given.get("num_nodes") or 1) not in (
+        1,
+        rank.nodes,
+    )
+    if overridden or (wanted in ("cpu", "gpu", "cuda", "mps") and (wanted != "cpu") != rank.on_gpu):
+        asked = [
+            f"{key}={request.given[key]!r}" for key in ("accelerator", "devices", "num_nodes") if key in request.given
+        ]
+        rank.notice(f"The script's {', '.join(asked)} gave way to the allocation: {text}.")
+    else:
+        rank.say(f"training with {text}")

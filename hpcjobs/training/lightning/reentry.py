@@ -1,0 +1,57 @@
+"""Re-enter Lightning's fit loop just after a training batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hpcjobs.training.lightning.internals import is_a
+
+
+def forget_restart(trainer: Any) -> None:
+    """Keep the counters that Lightning has loaded, but not its ideas about what to skip or repeat."""
+    fit_loop = trainer.fit_loop
+    fit_loop._combined_loader_states_to_load = []  # rank 0's; each rank has its own with us
+    loops = [fit_loop]
+    while loops:
+        loop = loops.pop()
+        loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+        loops += [child for child in vars(loop).values() if is_a(child, "_Loop")]
+
+
+def reenter(trainer: Any, restore: Callable[[], None]) -> None:
+    """Do what `Trainer._run_stage` would have gone on to do. `restore` runs after the start-up hooks."""
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    trainer.strategy.barrier("run-stage")
+    trainer.lightning_module.zero_grad()
+    torch.set_grad_enabled(True)
+    with torch.autograd.set_detect_anomaly(trainer._detect_anomaly):
+        fit_loop.on_run_start()
+        _wake_callbacks(trainer)
+        restore()
+        with trainer.profiler.profile("run_training_epoch"):
+            epoch_loop.on_advance_end(fit_loop._data_fetcher)
+            _run_until_done(epoch_loop, [epoch_loop.advance, epoch_loop.on_advance_end], fit_loop._data_fetcher)
+        fit_loop.on_advance_end()
+        fit_loop._restarting = False
+        _run_until_done(fit_loop, [fit_loop.on_advance_start, fit_loop.advance, fit_loop.on_advance_end])
+        fit_loop.on_run_end()
+
+
+def _run_until_done(loop: Any, stages: list[Callable[..., None]], *args: Any) -> None:
+    try:
+        while not loop.done:
+            for stage in stages:
+                stage(*args)
+    except StopIteration:
+        pass
+
+
+def _wake_callbacks(trainer: Any) -> None:
+    """Two of Lightning's callbacks build what they need in the epoch's first hook, which has gone by."""
+    groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    for callback in trainer.callbacks:
+        if is_a(callback, "ProgressBar", "StochasticWeightAveraging"):
+            callback.on_train_epoch_start(trainer, trainer.lightning_module)
+    for group, as_loaded in groups:  # building a scheduler steps it once
+        group.update(as_loaded)

@@ -1,0 +1,117 @@
+"""A rank's part in a rehearsal: a short fit, sent elsewhere, that leaves a trace of its state."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from hpcjobs import files
+from hpcjobs.runs.traces import INTERRUPTED
+from hpcjobs.training import generators
+from hpcjobs.training.digests import digest
+from hpcjobs.training.lightning.internals import internal, is_a, package_of
+from hpcjobs.training.patching import around
+from hpcjobs.training.rank import Rank
+
+# Short epochs, so that a few steps cover validation and an epoch's end too.
+STEPS_AN_EPOCH, STEPS, EVALUATION_BATCHES = 4, 10, 2
+# After the first step, on an epoch's last batch, and in the middle of a later epoch.
+INTERRUPT_AFTER = (1, STEPS_AN_EPOCH, STEPS_AN_EPOCH + 2)
+
+
+def install(rank: Rank, package: str) -> None:
+    """Send Lightning's loggers and checkpoints to the pass's own folder."""
+    folder = str(files.make_folder(rank.state.outputs))
+    os.environ.update(WANDB_MODE="offline", WANDB_DIR=folder)
+
+    def redirected(logger: Any) -> Any:
+        if is_a(logger, "TensorBoardLogger", "CSVLogger"):
+            logger._root_dir = logger._save_dir = folder
+        elif is_a(logger, "WandbLogger"):
+            logger._save_dir = logger._wandb_init["dir"] = folder
+            logger._wandb_init["mode"] = "offline"
+        else:
+            return internal(package, "loggers.logger.DummyLogger")()
+        return logger
+
+    @around(internal(package, "Trainer"), "__init__")
+    def _(init: Callable[..., None], trainer: Any, **given: Any) -> None:
+        init(trainer, **{**given, "default_root_dir": folder})
+        trainer.loggers = [redirected(logger) for logger in trainer.loggers]
+        for stage in ("val", "test", "predict"):
+            if getattr(trainer, f"limit_{stage}_batches"):
+                setattr(trainer, f"limit_{stage}_batches", EVALUATION_BATCHES)
+
+    # A module's configure_callbacks adds its callbacks later than the Trainer's own.
+    @around(internal(package, "callbacks.ModelCheckpoint"), "setup")
+    def _(setup: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
+        if callback.dirpath and not str(callback.dirpath).startswith(folder):
+            callback.dirpath = os.path.join(folder, digest(str(callback.dirpath)))
+        setup(callback, *args, **kwargs)
+
+
+class Rehearser:
+    def __init__(self, rank: Rank, trainer: Any, fit: int) -> None:
+        self._rank, self._trainer, self._fit = rank, trainer, fit
+        self._of_batch: dict[str, str] = {}
+
+    def shorten(self) -> None:
+        """This comes after the optimizers are made, so schedules keep their real length."""
+        trainer, of_batch = self._trainer, self._of_batch
+        trainer.limit_train_batches = STEPS_AN_EPOCH * trainer.accumulate_grad_batches
+        trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
+        trainer._val_check_time_interval = trainer.fit_loop._combined_loader = None
+
+        class Tracer(internal(package_of(trainer), "Callback")):  # type: ignore[misc]
+            def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+                of_batch["batch"] = digest(batch)
+
+            def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
+                of_batch["loss"] = digest(outputs.get("loss") if isinstance(outputs, dict) else outputs)
+
+        trainer.callbacks.append(Tracer())
+
+    def steer(self, steps_done: int) -> None:
+        if steps_done >= STEPS:
+            self._trainer.fit_loop.epoch_loop.max_steps = self._trainer.global_step
+        elif steps_done in INTERRUPT_AFTER and self._rank.state.id.endswith(INTERRUPTED):
+            self._rank.take_note()
+
+    def record_batch(self) -> None:
+        trainer = self._trainer
+        batch = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        self._record(
+            f"step {trainer.global_step} (epoch {trainer.current_epoch}, batch {batch}) of fit {self._fit + 1}",
+            **self._of_batch,
+            random=digest(generators.capture()),
+            learning_rates=[float(group.get("lr") or 0) for opt in trainer.optimizers for group in opt.param_groups],
+            optimizer=digest([optimizer.state_dict().get("state") for optimizer in trainer.optimizers]),
+        )
+
+    def record_end(self) -> None:
+        self._record(f"the end of fit {self._fit + 1}")
+
+    def _record(self, at: str, **items: Any) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        record = {
+            "at": at,
+            **items,
+            "weights": digest(module.state_dict()),
+            "metrics": {name: digest(value) for name, value in trainer._logger_connector._callback_metrics.items()},
+            "callbacks": {
+                callback.state_key: digest(_without_paths(callback.state_dict()))
+                for callback in trainer.callbacks
+                if self._rank.number == 0  # only its callbacks' state is saved
+            },
+            "attributes": {
+                name: digest(value) for name, value in vars(module).items() if isinstance(value, int | float)
+            },
+        }
+        files.append_text(self._rank.state.trace(self._rank.number), json.dumps(record) + "\n")
+
+
+def _without_paths(state: Any) -> Any:
+    """Each pass has its own folder."""
+    if isinstance(state, dict):
+        return [(_without_paths(key), _without_paths(value)) for key, value in state.items()]
+    return None if isinstance(state, str) and os.path.isabs(state) else state

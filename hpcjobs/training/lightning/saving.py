@@ -1,0 +1,119 @@
+"""Our checkpoints are Lightning's own, with every rank's state added under one more key."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.folder import FORMAT
+from hpcjobs.training.channel import Channel
+from hpcjobs.training.lightning import outputs
+from hpcjobs.training.lightning.fits import Fits
+from hpcjobs.training.lightning.internals import internal, package_of
+from hpcjobs.training.lightning.rank_state import live_objects
+from hpcjobs.training.packing import pack, unpack
+
+KEY = "hpcjobs"
+
+
+@dataclass
+class Saved:
+    path: str
+    final: bool
+    global_step: int
+    world_size: int
+    resized: bool
+    own_state: dict[str, Any]  # rank 0's, after a change of world size
+    gradients: dict[str, torch.Tensor]
+
+
+class Saver:
+    def __init__(self, fits: Fits, trainer: Any) -> None:
+        self._fits, self._rank, self._store, self._trainer = fits, fits.rank, fits.store, trainer
+
+    @property
+    def _strategy_saves_itself(self) -> bool:
+        """Sharded strategies do, with all ranks. They get a plain save, in the foreground."""
+        base = internal(package_of(self._trainer), "strategies.Strategy")
+        return type(self._trainer.strategy).save_checkpoint is not base.save_checkpoint
+
+    def save(self, checkpoint: Checkpoint, own_state: dict[str, Any], channel: Channel, background: bool) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        self._store.wait()
+        began = time.monotonic()
+        outputs.flush_loggers(trainer)
+        ours = {
+            "format": FORMAT,
+            "ranks": channel.to_first_rank(pack(own_state, live_objects(trainer))),
+            # With manual optimization a script may carry gradients from one step into the next.
+            "gradients": {
+                name: parameter.grad
+                for name, parameter in module.named_parameters()
+                if not module.automatic_optimization and parameter.grad is not None
+            },
+        }
+        connector = trainer._checkpoint_connector
+        content = {**connector.dump_checkpoint(False), KEY: ours}
+        if self._strategy_saves_itself:
+            ours["ranks"] = channel.from_first_rank(ours["ranks"])
+            temporary = channel.from_first_rank(self._store.temporary_for(checkpoint))
+            trainer.strategy.save_checkpoint(content, str(temporary))
+            channel.wait_for_all()
+            if self._rank.number == 0:
+                self._store.publish(checkpoint, temporary, began)
+        elif self._rank.number == 0:
+            self._store.save(checkpoint, content, began, background)
+        channel.wait_for_all()
+
+    def load(self, fit: int, channel: Channel, restore: Callable[[str], None]) -> Saved | None:
+        """Have Lightning `restore` the fit's newest sound checkpoint, if there is one; return our part."""
+        newest = channel.from_first_rank(self._store.newest_sound(fit) if self._rank.number == 0 else None)
+        if newest is None:
+            return None
+        path = str(newest.path(self._rank.state))
+        self._with_full_load(restore, path)
+        loaded = self._trainer._checkpoint_connector._loaded_checkpoint
+        ours = loaded[KEY]
+        if ours["format"] > FORMAT:
+            raise HpcjobsError(f"{path} was saved by a newer hpcjobs; upgrade to resume from it.")
+        resized = len(ours["ranks"]) != self._rank.world_size
+        packed = ours["ranks"][0 if resized else self._rank.number]
+        own_state = unpack(packed, live_objects(self._trainer), self._trainer.strategy.root_device)
+        return Saved(
+            path,
+            newest.final,
+            loaded["global_step"],
+            len(ours["ranks"]),
+            resized,
+            own_state,
+            ours["gradients"],
+        )
+
+    def _with_full_load(self, restore: Callable[[str], None], path: str) -> None:
+        if self._strategy_saves_itself:
+            with mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
+                return restore(path)
+        # The file is the run's own, and `weights_only` refuses ordinary hyper-parameters.
+        content = torch.load(path, map_location="cpu", weights_only=False)
+        with mock.patch.object(self._trainer.strategy, "load_checkpoint", lambda *_, **__: content):
+            return restore(path)
+
+    def ensure_loaded(self, saved: Saved) -> None:
+        """A learning-rate finder in `on_fit_start` puts its own checkpoint in the place of ours."""
+        if self._trainer.global_step != saved.global_step:
+            self._with_full_load(self._trainer._checkpoint_connector.restore, saved.path)
+
+    def as_in_first_attempt(self, fit: int, path: Any = None, *rest: Any) -> tuple[Any, ...]:
+        """Return the script's `ckpt_path`, unless that is only what an earlier attempt at this fit left.
+
+        Scripts that resume "if last.ckpt exists" would otherwise do so, inexactly, after a crash
+        that came before our first checkpoint.
+        """
+        first = self._rank.state.settle(f"fit {fit} starts from", path and str(path))
+        wrote_it = path is not None and outputs.written_by_this_run(self._rank, str(path))
+        return (first if wrote_it else path, *rest)

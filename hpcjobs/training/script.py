@@ -1,0 +1,115 @@
+"""Run the user's script as `python script.py` would, from the frozen code and under the run's seed."""
+
+import faulthandler
+import importlib.machinery
+import io
+import os
+import random
+import signal
+import sys
+import traceback
+import types
+from pathlib import Path
+
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.snapshot import FrozenCode
+from hpcjobs.training import workers
+from hpcjobs.training.assignment import Assignment
+from hpcjobs.training.board import Ending
+from hpcjobs.training.import_hooks import when_imported
+from hpcjobs.training.rank import STOP_SIGNALS, Rank
+from hpcjobs.training.seeds import script_seed
+
+
+def run_rank(assignment: Assignment) -> int:
+    """Return the process's exit status."""
+    rank = Rank.current = Rank(assignment, RunFolder(Path(assignment.run_dir)))
+    for number in STOP_SIGNALS:
+        signal.signal(number, rank.take_note)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    faulthandler.enable()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
+
+    code = FrozenCode(rank.run, rank.spec)
+    try:
+        _prepare(rank, code)
+        _execute(code.script)
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            return _fail(rank, request)
+    except BaseException as error:
+        return _fail(rank, error)
+    rank.record_ending(Ending.STOPPED if _left_early(rank) else Ending.FINISHED)
+    return 0
+
+
+def _prepare(rank: Rank, code: FrozenCode) -> None:
+    os.chdir(rank.spec.workdir)
+    sys.argv = [str(code.script), *map(code.argument, rank.spec.args)]
+    sys.path[:] = [str(code.script.parent), *map(code.import_path, sys.path[1:])]
+    workers.shield_future_children()
+    for text in rank.assignment.notices:
+        rank.notice(text)
+    if rank.number == 0 and (changed := code.changed_configs()):
+        rank.notice(
+            f"{', '.join(changed)} changed after the submit. The script sees the change if it opens the file "
+            "from its working directory, and the frozen copy if it gets the path from an argument or __file__."
+        )
+
+    # A spawned rank imports nothing before the script does, which may set variables first.
+    seed = script_seed(rank.spec.seed)
+    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    random.seed(seed)
+    when_imported("numpy.random", lambda module: module.seed(seed))
+    when_imported("torch", lambda _: _set_up_torch(rank, visible_gpus))
+    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
+        when_imported(package, lambda module: _adapt(rank, module))
+
+
+def _set_up_torch(rank: Rank, visible_gpus: str | None) -> None:
+    from hpcjobs.training.torch_setup import set_up_torch
+
+    set_up_torch(rank, visible_gpus)
+
+
+def _adapt(rank: Rank, package: types.ModuleType) -> None:
+    from hpcjobs.training.lightning.install import adapt
+
+    adapt(rank, package)
+
+
+def _execute(script: Path) -> None:
+    # Unlike runpy's, this module stays `__main__` to the end, so that its classes can be pickled.
+    module = types.ModuleType("__main__")
+    module.__file__ = str(script)
+    module.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(script))
+    sys.modules["__main__"] = module
+    exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), module.__dict__)
+
+
+def _left_early(rank: Rank) -> bool:
+    """Return whether a script that exited cleanly did so because it was asked to stop."""
+    handles_it_itself = signal.getsignal(signal.SIGTERM) != rank.take_note
+    return rank.told_script_to_stop or (rank.asked_to_stop and handles_it_itself)
+
+
+def _fail(rank: Rank, error: BaseException) -> int:
+    if isinstance(error, HpcjobsError):
+        print(f"hpcjobs: {error}", file=sys.stderr)
+        summary = f"stopped: {error}"
+    elif isinstance(error, SystemExit):
+        summary = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
+        print(f"hpcjobs: the script {summary}", file=sys.stderr)
+    else:
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        lines = str(error).strip().splitlines() or [""]
+        # An error from a loader worker quotes that worker's traceback, which ends with the real one.
+        summary = f"raised {lines[-1] if 'Original Traceback' in str(error) else f'{type(error).__name__}: {lines[0]}'}"
+    rank.record_ending(Ending.FAILED, summary.removesuffix(": "))
+    return 1

@@ -1,0 +1,160 @@
+"""Checkpoints that cannot hurt: one counts only when it is whole and on disk. Rank 0 alone writes."""
+
+import errno
+import os
+import shutil
+import threading
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import torch
+
+from hpcjobs import files
+from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.training.host_copy import HostCopy
+from hpcjobs.training.rank import Rank
+
+
+class Store:
+    def __init__(self, rank: Rank, on_saved: Callable[[float, float], None]) -> None:
+        """`on_saved` gets the seconds for which training stood still, and those that the save took in all."""
+        self._rank, self._run, self._on_saved = rank, rank.state, on_saved
+        self._host_copy = HostCopy()
+        self._writer: threading.Thread | None = None
+
+    def newest_sound(self, fit: int) -> Checkpoint | None:
+        """Return the checkpoint for a fit to go on from. Damaged ones are set aside."""
+        self.wait()
+        for leftover in self._run.checkpoints.glob(".fit*.tmp"):
+            _remove(leftover)
+        candidates = [checkpoint for checkpoint in list_checkpoints(self._run) if checkpoint.fit == fit]
+        while candidates:
+            path = (checkpoint := candidates.pop()).path(self._run)
+            if _is_sound(path):
+                return checkpoint
+            path.rename(path.with_suffix(".damaged"))
+            instead = f"step {candidates[-1].step}" if candidates else "the start of the fit"
+            self._rank.notice(f"The checkpoint of step {checkpoint.step} is damaged; going back to {instead}.")
+        return None
+
+    @property
+    def busy(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
+
+    def wait(self) -> None:
+        if self._writer:
+            self._writer.join()
+
+    def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, background: bool) -> None:
+        """Call `wait` before making `content`, if `began` is to leave out the wait for the save before."""
+        self.wait()
+        self._rank.slot.saving = True
+        if background and self._host_copy.has_room_for(content):
+            try:
+                content = self._host_copy.of(content)
+            except Exception:
+                pass  # whatever cannot be copied can still be saved where it is
+            else:
+                stall = time.monotonic() - began
+                self._writer = threading.Thread(target=self._write, args=(checkpoint, content, began, stall))
+                self._writer.start()
+                return
+        self._write(checkpoint, content, began, None)
+
+    def temporary_for(self, checkpoint: Checkpoint) -> Path:
+        files.make_folder(self._run.checkpoints)
+        return files.temporary_beside(checkpoint.path(self._run))
+
+    def _write(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, stall: float | None) -> None:
+        temporary = None
+        try:
+            temporary = self.temporary_for(checkpoint)
+            _torch_save(content, temporary)
+            self.publish(checkpoint, temporary, began, stall)
+        except Exception as error:
+            if temporary:
+                _remove(temporary)
+            self._rank.notice(f"A checkpoint could not be saved; the earlier ones are intact. {_advice(error)}")
+        finally:
+            self._rank.slot.saving = False
+
+    def publish(self, checkpoint: Checkpoint, temporary: Path, began: float, stall: float | None = None) -> None:
+        """Flush a file or folder that is completely written, make it visible, and drop old ones."""
+        for written in (*temporary.rglob("*"), temporary):
+            files.flush_to_disk(written)
+        path = checkpoint.path(self._run)
+        if path.is_dir():
+            _remove(path)
+        temporary.replace(path)
+        files.flush_to_disk(path.parent)
+        seconds = time.monotonic() - began
+        stall = seconds if stall is None else stall
+        self._rank.events.write(
+            "checkpoint_saved", **vars(checkpoint), name=path.name, seconds=seconds, stall_seconds=stall
+        )
+        self._on_saved(stall, seconds)
+        # A finished fit's last checkpoint stays: every later attempt takes that fit's result from it.
+        periodic = [other for other in list_checkpoints(self._run) if not other.final and other <= checkpoint]
+        for old in periodic[: -self._rank.spec.keep_checkpoints]:
+            _remove(old.path(self._run))
+
+
+class _Unbuffered:
+    """A loader worker that is forked during a save must not inherit a buffer that it could flush."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self._descriptor, rest) :]
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+def _torch_save(content: dict[str, Any], path: Path) -> None:
+    # The checksums are what `_is_sound` goes by, whatever the script prefers.
+    getattr(torch.serialization, "set_crc32_options", lambda _: None)(True)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    try:
+        torch.save(content, cast(BinaryIO, _Unbuffered(descriptor)))
+    finally:
+        os.close(descriptor)
+
+
+def _is_sound(path: Path) -> bool:
+    """torch.load takes flipped bits without a word, so check the archive's own checksums."""
+    if path.is_dir():
+        return True
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # a seek to a damaged offset
+            return False
+        raise  # the disk is at fault, which says nothing about the file
+    except Exception:
+        return False
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        # Renamed first, so that a folder which is half removed is never taken for a checkpoint.
+        shutil.rmtree(path.rename(files.temporary_beside(path.with_name(path.name.lstrip(".")))), ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _advice(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            return "The disk or your quota is full: free some space, and the next save will be kept."
+        cause = cause.__context__
+    return f"{type(error).__name__}: {error}"
