@@ -90,8 +90,9 @@ class Ranks:
         statuses = processes.reap()
         for process in self._running():
             slot = self.board.slots[process.local_rank]
-            if slot.ending == Ending.FAILED:
-                self._blame(process, "error", slot.error.decode(errors="replace"), slot.ended_at)
+            if slot.ending in (Ending.FAILED, Ending.LOST_PEER):
+                fault = "error" if slot.ending == Ending.FAILED else "lost_peer"
+                self._blame(process, fault, slot.error.decode(errors="replace"), slot.ended_at)
             if process.pid in statuses:
                 process.running = False
                 self._judge_exit(process, statuses[process.pid])

@@ -1,6 +1,5 @@
 """Why an attempt ended: the first cause, not the errors that it set off on other ranks."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,11 +8,6 @@ from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers.base import Fate
 from hpcjobs.supervisor.watch import Outcome
 
-# What a rank raises when some other process has died. None of it is a fault of the script.
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by|Dist(Network|Store)Error|gloo/transport|ncclRemoteError|ncclSystemError"
-    r"|NCCL communicator was aborted|DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"
-)
 _DETAILS = {
     Cause.FINISHED: "the script ran to its end",
     Cause.CANCELLED: "it was cancelled",
@@ -50,7 +44,7 @@ def find_cause(
     fault = min(outcome.faults, key=_blame_order, default=None)
     if fault and fault["fault"] == "launch":
         return Finding(Cause.CANNOT_LAUNCH, f"{hosts[fault['node']]}: {fault['detail']}")
-    if fault and _is_own_error(fault) and not _after_stop(outcome):
+    if fault and fault["fault"] == "error" and not _after_stop(outcome):
         return _from_fault(Cause.SCRIPT_ERROR, fault, hosts)
     if outcome.silent_nodes:
         if not nodes_answer():
@@ -61,14 +55,10 @@ def find_cause(
     return plainly(Cause.SIGNALLED)
 
 
-def _is_own_error(fault: Message) -> bool:
-    return fault["fault"] == "error" and not _LOST_PEER.search(fault["detail"])
-
-
 def _blame_order(fault: Message) -> tuple[bool, bool, bool, float]:
     # NCCL's watchdog aborts the peers of a rank that failed.
     killed = fault["fault"] == "killed" and "SIGABRT" not in fault["detail"]
-    return fault["fault"] != "launch", not killed, not _is_own_error(fault), fault["time"]
+    return fault["fault"] != "launch", not killed, fault["fault"] != "error", fault["time"]
 
 
 def _after_stop(outcome: Outcome) -> bool:

@@ -19,6 +19,7 @@ class Ending(IntEnum):
     FINISHED = 1  # the script ran to its end
     STOPPED = 2  # it left early, as it was asked to
     FAILED = 3
+    LOST_PEER = 4  # it raised, but only because another process died
 
 
 class Slot(ctypes.Structure):

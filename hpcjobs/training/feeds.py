@@ -120,8 +120,7 @@ class MapFeed(Feed):
             yield Seeded(index, derive(self._batch_seed, number)) if self.loader.num_workers else index
 
     def _made_here(self, batches: Iterator[Any]) -> Iterator[Any]:
-        ordering = {id(generator) for generator in generators_of(self.loader.sampler)}
-        own = [generator for generator in generators_of(self.loader.dataset) if id(generator) not in ordering]
+        own = generators_of(self.loader.dataset)
         for number in itertools.count(self._first):
             with generators.aside():
                 seed_batch(derive(self._batch_seed, number), own)

@@ -7,14 +7,12 @@ import os
 import random
 import signal
 import sys
-import traceback
 import types
 from pathlib import Path
 
-from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import FrozenCode
-from hpcjobs.training import workers
+from hpcjobs.training import failures, workers
 from hpcjobs.training.assignment import Assignment
 from hpcjobs.training.board import Ending
 from hpcjobs.training.import_hooks import when_imported
@@ -39,9 +37,11 @@ def run_rank(assignment: Assignment) -> int:
         _execute(code.script)
     except SystemExit as request:
         if request.code not in (None, 0):
-            return _fail(rank, request)
+            failures.report(rank, request)
+            return 1
     except BaseException as error:
-        return _fail(rank, error)
+        failures.report(rank, error)
+        return 1
     rank.record_ending(Ending.STOPPED if _left_early(rank) else Ending.FINISHED)
     return 0
 
@@ -94,22 +94,3 @@ def _left_early(rank: Rank) -> bool:
     """Return whether a script that exited cleanly did so because it was asked to stop."""
     handles_it_itself = signal.getsignal(signal.SIGTERM) != rank.take_note
     return rank.told_script_to_stop or (rank.asked_to_stop and handles_it_itself)
-
-
-def _fail(rank: Rank, error: BaseException) -> int:
-    if isinstance(error, HpcjobsError):
-        print(f"hpcjobs: {error}", file=sys.stderr)
-        summary = f"stopped: {error}"
-    elif isinstance(error, SystemExit):
-        summary = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
-        print(f"hpcjobs: the script {summary}", file=sys.stderr)
-    else:
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        lines = str(error).strip().splitlines() or [""]
-        # An error from a loader worker quotes that worker's traceback, which ends with the real one.
-        summary = f"raised {lines[-1] if 'Original Traceback' in str(error) else f'{type(error).__name__}: {lines[0]}'}"
-    rank.record_ending(Ending.FAILED, summary.removesuffix(": "))
-    return 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from hpcjobs.training import generators, workers
 from hpcjobs.training.loader_parts import generators_of
@@ -35,15 +35,16 @@ def _seed_worker(index: Any, seed: int, once: bool) -> Any:
     info = get_worker_info()
     if info is None:
         return index
+    if _Worker.own_generators is None:
+        # A stream's own generator may be how its workers agree to divide the data.
+        _Worker.own_generators = [] if isinstance(info.dataset, IterableDataset) else generators_of(info.dataset)
     if not once:
-        if _Worker.own_generators is None:
-            _Worker.own_generators = generators_of(info.dataset)
         seed_batch(seed, _Worker.own_generators)
     elif seed != _Worker.last_seed:
         # The first seed keeps whatever distinction the script's worker_init_fn drew between workers.
         _Worker.first_seed = _Worker.first_seed or torch.initial_seed()
         _Worker.last_seed = seed
-        generators.seed_cpu(derive(seed, _Worker.first_seed, info.id))
+        seed_batch(derive(seed, _Worker.first_seed, info.id), _Worker.own_generators)
     return index
 
 
@@ -79,7 +80,7 @@ class Steering:
         attributes = vars(self._loader)  # DataLoader forbids plain assignment
         if not self._applied_before and attributes.get("_iterator") is not None:
             # The script peeked at a batch, and persistent workers still follow the real sampler.
-            attributes["_iterator"] = None
+            attributes.update(_iterator=None, _initial_iter_for_state_dict=False)  # the second is torchdata's
         self._applied_before = True
         self._real = attributes[self._slot]
         ours = {

@@ -13,12 +13,12 @@ from hpcjobs.training.feeds import (
     FeedSeeds,
     MapFeed,
     Mark,
-    StatefulFeed,
     StreamFeed,
     feed_type,
     persistent_loaders,
 )
 from hpcjobs.training.lightning.internals import internal, package_of
+from hpcjobs.training.loader_parts import LoaderState
 from hpcjobs.training.rank import Rank
 from hpcjobs.training.seeds import derive
 
@@ -64,7 +64,7 @@ class _Batches:
 
 
 class ValidationBatches(_Batches):
-    """Validation starts again from its first batch, so only persistent workers' randomness needs care."""
+    """Validation starts again from its first batch, so only what lasts from one to the next needs care."""
 
     def __init__(self, combined: Any, seeds: Callable[[], FeedSeeds]) -> None:
         feeds = [
@@ -72,6 +72,14 @@ class ValidationBatches(_Batches):
             for number, loader in enumerate(combined.flattened)
         ]
         super().__init__(combined, feeds)
+        self._states = [LoaderState(loader) for loader in combined.flattened]
+
+    def state(self) -> list[Any]:
+        return [state.capture() for state in self._states]
+
+    def restore(self, captured: list[Any]) -> None:
+        for state, each in zip(self._states, captured, strict=False):
+            state.restore(each)
 
     def begin(self, batches_trained: int) -> None:
         for feed in self._feeds:
@@ -93,7 +101,7 @@ class TrainingBatches(_Batches):
         self._epoch_loop = trainer.fit_loop.epoch_loop
         # Lightning would read ahead as soon as it has the loaders, before the epoch's hooks and set_epoch.
         self._read_ahead, fetcher.prefetch_batches = getattr(fetcher, "prefetch_batches", 0), 0
-        self._has_stateful = any(isinstance(feed, StatefulFeed) for feed in feeds)
+        self._has_stateful = any(hasattr(loader, "state_dict") for loader in self.loaders)
         self._may_run_dry = not all(isinstance(feed, MapFeed) for feed in feeds)
         self._channel: Channel | None = None
         self._fetched = 0

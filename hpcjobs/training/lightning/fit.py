@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from hpcjobs.runs.checkpoints import Checkpoint
-from hpcjobs.training import generators
+from hpcjobs.training import failures, generators
 from hpcjobs.training.channel import Channel
 from hpcjobs.training.feeds import FeedSeeds
 from hpcjobs.training.lightning import layout, outputs
 from hpcjobs.training.lightning.batches import TrainingBatches, ValidationBatches
 from hpcjobs.training.lightning.fits import Fits
 from hpcjobs.training.lightning.rank_state import RankState
-from hpcjobs.training.lightning.reentry import forget_restart, reenter
+from hpcjobs.training.lightning.reentry import forget_restart, loader_epochs, reenter, remake_loaders
 from hpcjobs.training.lightning.rehearsal import Rehearser
 from hpcjobs.training.lightning.saving import Saved, Saver
 from hpcjobs.training.lightning.stopping import Agreement
@@ -64,6 +64,13 @@ class Fit:
         try:
             with self._our_signal_handlers():
                 fit()
+        except RuntimeError as error:
+            if not failures.lost_a_peer(error):
+                raise
+            # An interruption like any other: the script's `except` and `finally` must not see it.
+            if not self._rank.asked_to_stop:
+                failures.report(self._rank, error)
+            self._leave()
         finally:
             self._fits.store.wait()
             self._fits.progress.flush()
@@ -137,7 +144,9 @@ class Fit:
         self._seeded_by_script, self._stops_passed = own["seeded_by_script"], own["stops_passed"]
         self._seeds = self._seeds_from(own["shared_seed"], self._seeded_by_script)
         self._fits.cadence.validation_seconds = own["validation_seconds"]
-        self._state.set_up_loaders_as_saved(saved.own_state["rank"])
+        remake_loaders(self.trainer, own["loader_epochs"])
+        if self._validation_batches is not None and not saved.resized:
+            self._validation_batches.restore(own["validation_data"])
 
     def _announce(self, resumed: bool) -> None:
         if resumed:
@@ -176,24 +185,27 @@ class Fit:
         self._state.restore(saved.own_state["rank"], saved.gradients, resized=saved.resized)
         saved.gradients = {}
 
-    def set_up_training_data(self, set_up: Call) -> None:
-        # Under a seed of their own, the loaders come out the same whenever they are made.
+    def _seed_for_loaders(self, stage: str) -> int:
+        """Under a seed of their own, loaders come out the same whenever they are made."""
         reloads = self.trainer.reload_dataloaders_every_n_epochs
-        with generators.aside(derive(self._current_seeds().shared, "train", reloads and self.trainer.current_epoch)):
+        return derive(self._current_seeds().shared, stage, reloads and self.trainer.current_epoch)
+
+    def set_up_training_data(self, set_up: Call) -> None:
+        with generators.aside(self._seed_for_loaders("train")):
             set_up()
 
     def set_up_validation_data(self, set_up: Call) -> None:
-        reloads = self.trainer.reload_dataloaders_every_n_epochs
-        with generators.aside(derive(self._current_seeds().shared, "val", reloads and self.trainer.current_epoch)):
+        before = self._epoch_loop.val_loop._combined_loader
+        with generators.aside(self._seed_for_loaders("val")):
             set_up()
+        if (combined := self._epoch_loop.val_loop._combined_loader) is not before:
+            self._validation_batches = ValidationBatches(combined, self._current_seeds)
 
     def take_over_loaders(self, fetcher: Any, combined: Any) -> Any:
         if combined is self._loop._combined_loader:
             self._batches = TrainingBatches(self._rank, self.trainer, fetcher, combined, self._current_seeds)
             return self._batches
-        if combined is self._epoch_loop.val_loop._combined_loader:
-            if self._validation_batches is None or self._validation_batches.combined is not combined:
-                self._validation_batches = ValidationBatches(combined, self._current_seeds)
+        if self._validation_batches is not None and combined is self._validation_batches.combined:
             self._validation_batches.begin(self._epoch_loop.batch_progress.total.ready)
             return self._validation_batches
         return combined
@@ -286,6 +298,8 @@ class Fit:
             "shared_seed": self._current_seeds().shared,
             "seeded_by_script": self._seeded_by_script,
             "stops_passed": self._stops_passed,
+            "loader_epochs": loader_epochs(self.trainer),
+            "validation_data": [] if self._validation_batches is None else self._validation_batches.state(),
             "validation_seconds": self._fits.cadence.validation_seconds,
         }
         batches = None if self._batches is None else self._batches.state(final)

@@ -148,7 +148,6 @@ class RankState:
             "accumulate": trainer.accumulate_grad_batches,
             "should_stop": trainer.should_stop,
             "restarting": fit_loop._restarting,  # in the first epoch after the script's own ckpt_path
-            "loaders_made_in": fit_loop._last_train_dl_reload_epoch,
             "validated": (
                 fit_loop.epoch_loop.val_loop._has_run,
                 dict(fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader),
@@ -163,17 +162,6 @@ class RankState:
             for name, buffer in part.named_buffers(recurse=False)
             if name not in part._non_persistent_buffers_set
         }
-
-    def set_up_loaders_as_saved(self, state: dict[str, Any]) -> None:
-        """Make the training loaders as of the epoch in which the interrupted attempt made them."""
-        fit_loop = self._trainer.fit_loop
-        progress = fit_loop.epoch_progress.current
-        epoch = progress.processed
-        if self._trainer.reload_dataloaders_every_n_epochs:
-            fit_loop._combined_loader = None
-            progress.processed = int(max(state["loaders_made_in"], 0))
-        fit_loop.setup_data()
-        progress.processed = epoch
 
     def restore(self, state: dict[str, Any], gradients: dict[str, torch.Tensor], resized: bool) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

@@ -19,6 +19,30 @@ def forget_restart(trainer: Any) -> None:
         loops += [child for child in vars(loop).values() if is_a(child, "_Loop")]
 
 
+def loader_epochs(trainer: Any) -> dict[str, float]:
+    """Return the epochs in which the loaders that exist were made."""
+    fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    made = {"train": fit_loop._last_train_dl_reload_epoch}
+    return made if val_loop._combined_loader is None else {**made, "val": val_loop._last_val_dl_reload_epoch}
+
+
+def remake_loaders(trainer: Any, epochs: dict[str, float]) -> None:
+    """Make the loaders as of those epochs, which matters to scripts that reload them now and then."""
+    fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    progress, reloads = fit_loop.epoch_progress.current, trainer.reload_dataloaders_every_n_epochs
+    now = progress.processed, progress.completed
+    for name, epoch in epochs.items():
+        loop = fit_loop if name == "train" else val_loop
+        if reloads:
+            loop._combined_loader = None
+            progress.processed = progress.completed = int(max(epoch, 0))
+        setattr(trainer, "training" if name == "train" else "validating", True)
+        loop.setup_data()
+        setattr(loop, f"_last_{name}_dl_reload_epoch", epoch)
+    progress.processed, progress.completed = now
+    trainer.training = True
+
+
 def reenter(trainer: Any, restore: Callable[[], None]) -> None:
     """Do what `Trainer._run_stage` would have gone on to do. `restore` runs after the start-up hooks."""
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop

@@ -1,0 +1,43 @@
+"""Report an exception that ends a rank."""
+
+import re
+import sys
+import traceback
+
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.training.board import Ending
+from hpcjobs.training.rank import Rank
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by|Dist(Network|Store)Error|gloo/transport|ncclRemoteError|ncclSystemError"
+    r"|NCCL communicator was aborted|DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"
+)
+
+
+def lost_a_peer(error: BaseException) -> bool:
+    """Return whether torch raised this because another process died, which is no fault of the script."""
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(f"{type(error).__name__}: {error}"))
+
+
+def report(rank: Rank, error: BaseException) -> None:
+    if isinstance(error, HpcjobsError):
+        print(f"hpcjobs: {error}", file=sys.stderr)
+        summary = f"stopped: {error}"
+    elif isinstance(error, SystemExit):
+        summary = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
+        print(f"hpcjobs: the script {summary}", file=sys.stderr)
+    else:
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_globals["__name__"].startswith("hpcjobs.training"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        summary = f"raised {_headline(error)}"
+    rank.record_ending(Ending.LOST_PEER if lost_a_peer(error) else Ending.FAILED, summary)
+
+
+def _headline(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    # An error from a loader worker quotes that worker's traceback, which ends with the real one.
+    if "Original Traceback" in str(error):
+        return lines[-1]
+    return ": ".join([type(error).__name__, *lines[:1]])

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support.user")
+
+from support.lab import Lab, why_unavailable  # noqa: E402
+from support.user import User  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """There is one lab cluster a machine, so its tests share one worker. They go first, as they take longest."""
+    for item in items:
+        if "lab" in item.fixturenames:
+            item.add_marker(pytest.mark.slurm)
+            item.add_marker(pytest.mark.xdist_group("lab"))
+    items.sort(key=lambda item: ("lab" not in item.fixturenames, "linuxproc" in item.name))
+
+
+@pytest.fixture
+def user(tmp_path):
+    person = User(tmp_path)
+    yield person
+    person.end_everything()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if reason := why_unavailable():
+        (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(reason)
+    started = Lab()
+    yield started
+    started.control("down")
+
+
+@pytest.fixture
+def lab(cluster, request):
+    cluster.ensure(getattr(request, "param", "cgroup"))
+    return cluster
+
+
+@pytest.fixture
+def researcher(lab, tmp_path):
+    """A user of the lab cluster."""
+    person = User(tmp_path, **lab.env)
+    yield person
+    person.end_everything()

@@ -1,0 +1,96 @@
+"""Lets a test script show what it did, and meet its faults at exact places. It uses nothing of hpcjobs.
+
+OUT            the folder for records
+FAULTS         like "term@start,term@batch:3,kill@batch:9,term@val:2"; each strikes once, on the last rank
+SLOW_ATTEMPTS  this many attempts train slowly, so that a test has time to act on them
+"""
+
+import hashlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+OUT = Path(os.environ.get("OUT", "."))
+RANK = int(os.environ.get("RANK", 0))
+ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1
+
+
+def record(kind, **fields):
+    with (OUT / f"rank-{RANK}.jsonl").open("a") as file:
+        file.write(json.dumps({"kind": kind, "attempt": ATTEMPT, **fields}) + "\n")
+
+
+def fingerprint(value):
+    def flat(value):
+        if isinstance(value, torch.Tensor):
+            return value.detach().cpu().tolist()
+        if isinstance(value, dict):
+            return [(str(key), flat(item)) for key, item in sorted(value.items(), key=lambda pair: str(pair[0]))]
+        return [flat(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return hashlib.sha256(repr(flat(value)).encode()).hexdigest()[:16]
+
+
+def meet_faults(place):
+    if int(os.environ.get("WORLD_SIZE", 1)) - 1 != RANK:
+        return
+    for number, fault in enumerate(os.environ.get("FAULTS", "").split(",")):
+        kind, _, where = fault.partition("@")
+        struck = OUT / f"struck-{number}"
+        if where == place and not struck.exists():
+            struck.touch()
+            if kind == "raise":
+                raise ValueError(f"a bug at {place}")
+            os.kill(os.getpid(), getattr(signal, f"SIG{kind.upper()}"))
+            return
+
+
+def result(trainer, name="fit"):
+    """Record everything that a fit leaves behind."""
+    state = {
+        "step": trainer.global_step,
+        "epoch": trainer.current_epoch,
+        "weights": fingerprint(trainer.lightning_module.state_dict()),
+        "optimizers": fingerprint([optimizer.state_dict() for optimizer in trainer.optimizers]),
+        "scaler": trainer.precision_plugin.state_dict(),
+        "metrics": {key: float(value) for key, value in trainer.callback_metrics.items()},
+        "best": [sorted(Path(path).name for path in each.best_k_models) for each in trainer.checkpoint_callbacks],
+        "patience": [each.wait_count for each in trainer.early_stopping_callbacks],
+        "random": torch.rand(1).item(),
+    }
+    record("result", name=name, state=state)
+
+
+def callback(lightning, fit=""):
+    class Probe(lightning.Callback):
+        def on_fit_start(self, trainer, module):
+            record("process", pid=os.getpid(), host=os.uname().nodename)
+            meet_faults(f"{fit}start")
+
+        def on_train_batch_start(self, trainer, module, batch, index):
+            self.batch = fingerprint(batch)
+            if int(os.environ.get("SLOW_ATTEMPTS", 0)) >= ATTEMPT:
+                time.sleep(0.2)
+            meet_faults(f"{fit}batch:{trainer.fit_loop.total_batch_idx + 1}")
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
+            ids = batch[2].tolist() if isinstance(batch, list | tuple) and len(batch) == 3 else None
+            record("batch", at=[fit, trainer.current_epoch, index], data=self.batch, ids=ids, lr=rates)
+
+        def on_validation_batch_start(self, trainer, module, batch, index, dataloader_idx=0):
+            if not trainer.sanity_checking and index == 0:
+                meet_faults(f"{fit}val:{trainer.current_epoch + 1}")
+
+        def on_train_epoch_start(self, trainer, module):
+            record("epoch_start", epoch=trainer.current_epoch)
+
+        def on_train_epoch_end(self, trainer, module):
+            metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+            record("epoch_end", epoch=trainer.current_epoch, metrics=metrics)
+
+    return Probe()

@@ -1,0 +1,25 @@
+"""A long, light training run for tests that bring faults from outside."""
+
+import os
+import sys
+import time
+
+import lightning as L
+from habits.common import classifier, points, probe
+from torch.utils.data import DataLoader
+
+if delay := float(os.environ.get("SLOW_DISK", 0)):
+    flush = os.fsync
+
+    def throttled(descriptor):
+        probe.record("process", flushing=True, pid=os.getpid())
+        time.sleep(delay / 2)  # a save flushes the file and then its folder
+        flush(descriptor)
+
+    os.fsync = throttled
+
+steps = int(sys.argv[1]) if sys.argv[1:] else 150
+trainer = L.Trainer(max_steps=steps, callbacks=[probe.callback(L)], logger=False, enable_checkpointing=False)
+loader = DataLoader(points(320), batch_size=2, shuffle=True, num_workers=1, persistent_workers=True)
+trainer.fit(classifier(L)(), loader)
+probe.result(trainer)

@@ -1,0 +1,94 @@
+"""Runs that end early, and stay ended until they are resumed."""
+
+import json
+import signal
+
+import pytest
+
+from support.user import assert_identical, until
+
+
+def assert_saved_and_gone(lab, run):
+    status = run.wait("cancelled")
+    until(lambda: not lab.queue() and not run.user.processes(), "the job to leave", timeout=30)
+    assert status["step"] == len(run.records("batch")) == run.events("checkpoint_saved")[-1]["step"]
+
+
+@pytest.mark.parametrize("lab", ["cgroup", "linuxproc"], indirect=True)
+def test_both_cancels_save_and_resume_goes_on_exactly(lab, researcher, steady, straight):
+    run = steady(slow_attempts=2)
+    assert "cancelled" in researcher.run("cancel", run.job_id).stdout
+    assert_saved_and_gone(lab, run)
+
+    run.resume("--set", "requeue=false")
+    run.until_training(attempt=2)
+    lab.slurm("scancel", run.job_id)
+    assert_saved_and_gone(lab, run)
+
+    run.resume("--wait")
+    assert run.causes() == ["cancelled", "cancelled", "finished"]
+    assert_identical(run, straight(), ranks=4)
+
+
+def test_a_cancel_that_races_a_requeue_wins(lab, researcher, steady):
+    # The save is slow, so the cancel lands between the warning and the requeue.
+    run = steady(slow_disk=3, slow_attempts=2)
+    lab.slurm("scancel", "--batch", "--signal=USR1", run.job_id)
+    run.until(lambda: any(record.get("flushing") for record in run.records("process")), "a save")
+    lab.slurm("scancel", run.job_id)
+    assert_saved_and_gone(lab, run)
+
+    # And this one lands just after it, while the urgent job keeps the run in the queue.
+    run.resume()
+    run.until_training(attempt=2)
+    urgent = lab.preempt(seconds=300)
+    until(lambda: f"{run.job_id} PENDING" in lab.queue(), "the requeue")
+    assert run.status()["state"] == "restarting"
+    researcher.run("cancel", run.id)
+    lab.slurm("scancel", urgent)
+    assert_saved_and_gone(lab, run)
+    assert run.causes() == ["cancelled", "preempted"]
+
+
+def test_a_run_never_starts_twice_and_outlives_its_supervisor(lab, researcher, steady):
+    run = steady("--nodes", 1, "--checkpoint-every", "2steps")
+    first = run.job_id
+    twin = lab.slurm("sbatch", "--parsable", run.folder / "job.sbatch").strip()
+    until(lambda: [line.split()[0] for line in lab.queue()] == [first], "the second job to give way")
+    assert "another job is carrying this run" in (run.folder / f"logs/job-{twin}.log").read_text()
+    assert "still running" in researcher.run("resume", run.id, status=2).stderr
+
+    [supervisor] = [process for process in researcher.processes() if "hpcjobs.supervisor" in process.cmdline()]
+    supervisor.send_signal(signal.SIGKILL)
+    assert "without a word from its supervisor" in run.wait("failed")["reason"]
+    run.resume("--wait")
+    assert run.status()["attempts"] == 2
+
+
+def test_a_script_that_raises_fails_at_once_with_its_traceback(lab, researcher):
+    run = researcher.submit("steady.py", "--nodes", 2, "--gpus", 4, faults="raise@batch:3")
+    status = run.wait("failed")
+    assert (status["attempts"], status["reason"]) == (1, "rank 7 on n2 raised ValueError: a bug at batch:3")
+    assert "[rank 7] Traceback" in run.logs() and "[rank 7] ValueError: a bug at batch:3" in run.logs()
+    until(lambda: not researcher.processes(), "the last process to leave", timeout=20)
+    until(lambda: lab.slurm("sacct", "-nPX", "-j", run.job_id, "-oState").strip() == "FAILED", "accounting")
+
+
+def test_failures_before_the_script(lab, researcher):
+    researcher.write("job.yaml", "script: steady.py\nsetup: [module_that_is_not_there load cuda]\n")
+    bad_setup = researcher.submit("job.yaml")
+    no_gpu = researcher.submit("steady.py", "--gpus", 2, "--device", "auto")
+    assert "before hpcjobs could start" in bad_setup.wait("failed")["reason"]
+    assert "module_that_is_not_there: command not found" in bad_setup.logs()
+    assert "needs 2 GPUs a node, but torch sees 0" in no_gpu.wait("failed")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [(["--partition", "nowhere"], "nvalid partition"), (["--gpus", "8"], "configuration is not available")],
+)
+def test_a_request_that_slurm_rejects_leaves_nothing(researcher, options, words):
+    error = researcher.run("submit", "steady.py", *options, status=2).stderr
+    assert error.count("\n") == 1 and "Slurm rejected" in error and words in error
+    assert json.loads(researcher.run("status", "--json").stdout) == []
+    assert not list(researcher.home.glob("runs/*"))

@@ -1,0 +1,52 @@
+"""The lab cluster: a real Slurm with three nodes, on this machine."""
+
+import os
+import shutil
+import subprocess
+
+from support.user import ROOT, until
+
+SCRIPT = ROOT / "tests" / "lab" / "cluster"
+
+
+def why_unavailable():
+    if os.geteuid() != 0:
+        return "the Slurm tests need root, to start the lab cluster"
+    if missing := [name for name in ("slurmctld", "slurmdbd", "munged", "mariadbd", "ip") if not shutil.which(name)]:
+        return (
+            f"the Slurm tests need {', '.join(missing)}: apt install slurm-wlm slurmdbd munge mariadb-server iproute2"
+        )
+    return None
+
+
+class Lab:
+    def __init__(self):
+        self.tracking = None
+        self.env = {}
+
+    def control(self, *arguments):
+        # The daemons would hold a pipe open for ever.
+        env = os.environ | {"LAB_PROCTRACK": self.tracking or "cgroup"}
+        subprocess.run([SCRIPT, *arguments], env=env, check=True, stdout=subprocess.DEVNULL, stdin=subprocess.DEVNULL)
+
+    def ensure(self, tracking):
+        """Have an idle cluster with this kind of process tracking."""
+        if tracking != self.tracking:
+            self.tracking = tracking
+            self.control("up")
+            exports = subprocess.check_output([SCRIPT, "env"], text=True).split()[1:]
+            self.env = dict(export.split("=", 1) for export in exports)
+        until(lambda: self.slurm("sinfo", "-h", "-pbatch", "-tidle", "-o%D").strip() == "3", "an idle cluster")
+
+    def slurm(self, *command, check=True):
+        result = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True)
+        assert result.returncode == 0 or not check, result.stderr
+        return result.stdout
+
+    def queue(self):
+        return self.slurm("squeue", "-h", "-o%i %T").splitlines()
+
+    def preempt(self, seconds=0):
+        """Take every GPU with an urgent job."""
+        command = ["sbatch", "--parsable", "-purgent", "-N3", "--gpus-per-node=4", "-o/dev/null"]
+        return self.slurm(*command, "--wrap", f"sleep {seconds}").strip()

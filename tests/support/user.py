@@ -1,0 +1,178 @@
+"""Use hpcjobs as a person would: through its command, in a folder and a home of the test's own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SCRIPTS = ROOT / "tests" / "scripts"
+DATA = ROOT.parent / "shared" / "data"
+
+
+def real_data(name):
+    if not (DATA / name).is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the data set {DATA / name} is not there")
+    return DATA / name
+
+
+def until(condition, what, timeout=240):
+    """Wait for something to become true, and return it."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.1)
+    return value
+
+
+class User:
+    def __init__(self, folder, **env):
+        self.folder = folder
+        self.home = folder / "home"
+        self.project = folder / "project"
+        shutil.copytree(SCRIPTS, self.project, ignore=shutil.ignore_patterns("__pycache__"))
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HPCJOBS_", "SLURM_", "SBATCH_"))}
+        self.env = inherited | {
+            "HPCJOBS_HOME": str(self.home),
+            "HPCJOBS_DEVICE": "cpu",
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "WANDB_MODE": "offline",
+            "WANDB_ERROR_REPORTING": "false",
+            **{f"WANDB_{name}_DIR": str(folder / "wandb-state") for name in ("CACHE", "CONFIG", "DATA")},
+            **env,
+        }
+        self.command = [sys.executable, "-m", "hpcjobs"]
+        self.on_slurm = "SLURM_CONF" in env
+        self._outs = 0
+
+    def run(self, *args, status=0, env=None):
+        result = subprocess.run(
+            [*self.command, *map(str, args)],
+            cwd=self.project,
+            env=self.env | (env or {}),
+            capture_output=True,
+            text=True,
+        )
+        assert "Traceback" not in result.stderr or args[0] == "rehearse", result.stderr
+        assert status is None or result.returncode == status, result.stdout + result.stderr
+        return result
+
+    def write(self, name, text):
+        path = self.project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def submit(self, target, *options, args=(), **env):
+        """Keyword arguments become environment variables, which scripts/probe.py reads."""
+        self._outs += 1
+        out = self.folder / f"out-{self._outs}"
+        out.mkdir()
+        place = [] if self.on_slurm else ["--local"]
+        env = {"OUT": str(out), **{name.upper(): str(value) for name, value in env.items()}}
+        [run] = json.loads(self.run("submit", target, *place, "--json", *options, "--", *args, env=env).stdout)
+        return Run(self, run["id"], Path(run["dir"]), out, env)
+
+    def processes(self):
+        """Return what is running on this user's behalf, on this machine and on the lab's nodes."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                if process.environ().get("HPCJOBS_HOME") == str(self.home):
+                    found.append(process)
+            except psutil.Error:
+                continue
+        return found
+
+    def end_everything(self):
+        for path in self.home.glob("runs/*/events/*.jsonl") if self.on_slurm else ():
+            jobs = {json.loads(line).get("job_id") for line in path.read_text().splitlines()} - {None}
+            subprocess.run(["scancel", "--quiet", *jobs], env=self.env, capture_output=True)
+        for process in [] if self.on_slurm else self.processes():
+            try:
+                process.kill()
+            except psutil.Error:
+                continue
+
+
+class Run:
+    def __init__(self, user, run_id, folder, out, env):
+        self.user, self.id, self.folder, self.out, self.env = user, run_id, folder, out, env
+
+    def status(self):
+        return json.loads(self.user.run("status", self.id, "--json").stdout)[0]
+
+    def logs(self, *options):
+        return self.user.run("logs", self.id, *options).stdout
+
+    def wait(self, state="completed"):
+        result = self.user.run("wait", self.id, "--timeout", 400, status=None)
+        status = self.status()
+        job_logs = "".join(path.read_text() for path in self.folder.glob("logs/job-*.log"))
+        assert status["state"] == state, f"{status}\n{self.logs()[-6000:]}\n{job_logs[-3000:]}"
+        assert result.returncode == (0 if state == "completed" else 1)
+        return status
+
+    def resume(self, *options, **env):
+        env = self.env | {name.upper(): str(value) for name, value in env.items()}
+        return self.user.run("resume", self.id, *options, env=env)
+
+    def events(self, kind):
+        lines = [line for path in self.folder.glob("events/*.jsonl") for line in path.read_text().splitlines(True)]
+        events = [json.loads(line) for line in lines if line.endswith("\n")]
+        return sorted((event for event in events if event["event"] == kind), key=lambda event: event["time"])
+
+    def causes(self):
+        return [event["cause"] for event in self.events("attempt_ended")]
+
+    @property
+    def job_id(self):
+        return self.events("allocation_started")[-1]["job_id"]
+
+    def records(self, kind=None, rank=0):
+        """Return what scripts/probe.py recorded on a rank, over all attempts."""
+        path = self.out / f"rank-{rank}.jsonl"
+        lines = path.read_text().splitlines(True) if path.exists() else []
+        records = [json.loads(line) for line in lines if line.endswith("\n")]
+        return [record for record in records if kind in (None, record["kind"])]
+
+    def until(self, condition, what):
+        def holds():
+            value = condition()
+            assert value or len(self.events("ended")) <= len(self.events("resumed")), f"no {what}:\n{self.logs()}"
+            return value
+
+        return until(holds, what)
+
+    def until_training(self, attempt=1, batches=3):
+        def trained():
+            return sum(record["attempt"] == attempt for record in self.records("batch")) >= batches
+
+        self.until(trained, f"training in attempt {attempt}")
+
+    def rank_pid(self, rank):
+        return self.records("process", rank)[-1]["pid"]
+
+    def story(self, rank=0):
+        """Return all that must be the same with and without interruptions."""
+        kept = [record for record in self.records(rank=rank) if record["kind"] not in ("process", "result")]
+        return [{key: value for key, value in record.items() if key != "attempt"} for record in kept]
+
+    def result(self, rank=0):
+        """Return the state at the end of each fit, as the last attempt to get there saw it."""
+        results = {record["name"]: record["state"] for record in self.records("result", rank)}
+        assert results, "the script recorded no result"
+        return results
+
+
+def assert_identical(run, straight, ranks, every_batch=True):
+    for rank in range(ranks):
+        if every_batch:
+            assert run.story(rank) == straight.story(rank), f"rank {rank}"
+        assert run.result(rank) == straight.result(rank), f"rank {rank}"
