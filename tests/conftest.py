@@ -22,9 +22,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ("lab" not in item.fixturenames, "linuxproc" in item.name))
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("resume"):
+        metafunc.parametrize("user", ["installed", "oldest"], indirect=True)
+
+
 @pytest.fixture
-def user(tmp_path):
-    person = User(tmp_path)
+def user(tmp_path, request):
+    env = {}
+    if getattr(request, "param", None) == "oldest":
+        env["PYTHONPATH"] = os.environ.get("OLDEST_LIGHTNING") or pytest.skip("`make test` installs Lightning 2.2")
+    person = User(tmp_path, **env)
     yield person
     person.end_everything()
 

@@ -25,7 +25,7 @@ def setting_flags(leave_out: Collection[str] = ()) -> Decorator:
         click.option(
             f"--{option.name.replace('_', '-')}",
             help=option.help,
-            **({"metavar": option.flag} if option.flag else {"is_flag": True}),  # type: ignore[arg-type]
+            **({"metavar": option.flag} if option.flag else {"is_flag": True}),
         )
         for option in OPTIONS.values()
         if option.flag is not None and option.name not in leave_out

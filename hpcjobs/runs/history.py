@@ -51,6 +51,7 @@ class Attempt:
     checkpoint_mark: int = 0  # of the newest checkpoint when it began
     started_at: float = 0
     seconds: float = 0  # known once it has ended
+    warned_of: Cause | None = None
     cause: Cause | None = None
     detail: str = ""
     made_progress: bool = False
@@ -156,6 +157,8 @@ def _attempts(events: list[Event]) -> list[Attempt]:
                 attempt.last_step = max(attempt.last_step, event["step"])
             case "checkpoint_saved":
                 attempt.last_step = max(attempt.last_step, event["step"])
+            case "warned":
+                attempt.warned_of = Cause(event["cause"])
             case "attempt_ended":
                 attempt.cause, attempt.detail = Cause(event["cause"]), event["detail"]
                 attempt.made_progress = event["made_progress"]

@@ -11,7 +11,7 @@ from hpcjobs.spec import places
 from hpcjobs.spec.options import OPTIONS, Written, canonical
 from hpcjobs.spec.yaml_file import Entry, read_entries
 
-_SHAPES = {str: "a single value", list: "a list", dict: "a set of `key: value` lines"}
+_SHAPES: dict[type, str] = {str: "a single value", list: "a list", dict: "a set of `key: value` lines"}
 # Sites tell their users to export these. They would override our #SBATCH lines, so they are
 # taken as the weakest settings here and hidden from sbatch.
 _SBATCH_VARIABLES = {"SBATCH_ACCOUNT": "account", "SBATCH_PARTITION": "partition", "SBATCH_QOS": "qos"}

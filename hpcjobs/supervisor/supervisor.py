@@ -17,7 +17,7 @@ from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
 from hpcjobs.supervisor.rehearsal import Rehearsal
 from hpcjobs.supervisor.signals import Signals
 from hpcjobs.supervisor.succession import Succession
-from hpcjobs.supervisor.watch import Watch
+from hpcjobs.supervisor.watch import Outcome, Watch
 
 # Never 0 for an unfinished run: that would release `afterok` dependants on half-trained weights.
 EXIT_UNFINISHED = 1
@@ -78,7 +78,10 @@ class Supervisor:
         for text in allocation.notices:
             self._events.write("notice", text=text)
         for attempt in History.of(self._run).attempts:
-            if attempt.cause is None:
+            if attempt.cause is None and attempt.warned_of:
+                detail = f"{plainly(attempt.warned_of).detail}, and killed before it had saved"
+                self._record_end(attempt, Finding(attempt.warned_of, detail))
+            elif attempt.cause is None:
                 self._record_end(attempt, Finding(Cause.NODE_LOST, "its job died without warning"))
         if spent := spent_budget(self._attempts_of_this_life(), self._spec):
             return spent
@@ -107,8 +110,14 @@ class Supervisor:
             world_size=len(allocation.hosts) * allocation.ranks_per_node,
             checkpoint_mark=attempt.checkpoint_mark,
         )
+
+        def note_warning(so_far: Outcome) -> None:
+            # If the save outlasts the warning we are killed with it, and the next job has only this to go by.
+            if cause := Cause.TIME_LIMIT if so_far.out_of_time else allocation.fate(self._signals.terminated).cause:
+                self._events.write("warned", attempt=number, cause=cause)
+
         self._crew = self._crew or Crew(self._run, allocation, self._spec.seed)
-        outcome = Watch(self._crew, allocation, self._signals, self._spec.time).run(
+        outcome = Watch(self._crew, allocation, self._signals, self._spec.time, note_warning).run(
             attempt=number,
             warning_seconds=allocation.warning_seconds,
             rehearsal_pass=self._rehearsal and self._rehearsal.folder.id,

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +33,11 @@ class Outcome:
 
 
 class Watch:
-    def __init__(self, crew: Crew, allocation: Allocation, signals: Signals, time_limit: int) -> None:
+    def __init__(
+        self, crew: Crew, allocation: Allocation, signals: Signals, time_limit: int, on_stop: Callable[[Outcome], None]
+    ) -> None:
         self._crew, self._allocation, self._signals, self._time_limit = crew, allocation, signals, time_limit
+        self._on_stop = on_stop
         self._outcome = Outcome()
         self._done: dict[int, bool] = {}
         self._beats: dict[int, Message] = {}
@@ -116,6 +120,7 @@ class Watch:
         if self._outcome.stop_asked_at is None:
             self._outcome.stop_asked_at = time.time()
             self._crew.send("stop")
+            self._on_stop(self._outcome)
 
     def _abort_within(self, seconds: float) -> None:
         self._abort_at = min(self._abort_at, time.monotonic() + seconds)

@@ -1,6 +1,7 @@
 """A long, light training run for tests that bring faults from outside."""
 
 import os
+import stat
 import sys
 import time
 
@@ -8,12 +9,14 @@ import lightning as L
 from habits.common import classifier, points, probe
 from torch.utils.data import DataLoader
 
-if delay := float(os.environ.get("SLOW_DISK", 0)):
+delay = float(os.environ.get("SLOW_DISK", 0))
+if delay and probe.ATTEMPT == 1:
     flush = os.fsync
 
     def throttled(descriptor):
-        probe.record("process", flushing=True, pid=os.getpid())
-        time.sleep(delay / 2)  # a save flushes the file and then its folder
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            probe.record("process", flushing=True, pid=os.getpid())
+            time.sleep(delay)
         flush(descriptor)
 
     os.fsync = throttled

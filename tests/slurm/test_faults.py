@@ -85,9 +85,9 @@ def test_a_second_signal_during_a_save(lab, steady, straight):
 
 
 def test_storage_too_slow_for_the_warning_costs_one_interval_and_says_so_first(lab, steady, straight):
-    # `spot` gives five seconds. A save takes six, and forty steps take eight.
-    run = steady("--partition", "spot", "--checkpoint-every", "40steps", slow_disk=12)
+    # `spot` gives five seconds. A save takes seven, and fifty steps take ten.
+    run = steady("--partition", "spot", "--checkpoint-every", "50steps", slow_disk=7)
     run.until(lambda: run.events("notice"), "a warning")
     assert "take longer than the 5 s of warning" in run.status()["notices"][0]
     lab.preempt()
-    assert 0 < assert_unharmed(run, straight(), ["preempted"], most_redone=40)["steps_redone"]
+    assert assert_unharmed(run, straight(), ["preempted"], most_redone=50)["steps_redone"] > 0

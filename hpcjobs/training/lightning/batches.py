@@ -223,7 +223,7 @@ class TrainingBatches(_Batches):
         if state["epoch_is_over"]:
             done = length or progress.completed
         progress.ready = progress.started = progress.processed = progress.completed = done
-        marks = [{**mark, "state": {}, "fingerprints": [], "lap_length": None} for mark in state["marks"]]
+        marks: list[Mark] = [{**mark, "state": {}, "fingerprints": [], "lap_length": None} for mark in state["marks"]]
         for mark in marks:
             if "position" in mark and not state["epoch_is_over"]:
                 mark["position"] = mark["position"] * done // max(state["fetched"], 1)

@@ -63,7 +63,7 @@ def install(rank: Rank, trainer_class: Any) -> None:
             counts = ",".join(map(str, sorted({request.devices, *others})))
             raise HpcjobsError(
                 f"This script fits on different numbers of devices ({counts}), but one job has one layout, "
-                f"which would falsify the comparison. Fit once, and compare runs: --sweep gpus={counts}."
+                f"which would falsify the comparison. Fit once, and submit a run for each count of --gpus."
             )
         if request.alone:
             _connect(trainer, request.adapted)

@@ -51,7 +51,7 @@ def _holders(trainer: Any) -> dict[str, Any]:
 
 
 def _metrics(trainer: Any) -> dict[str, torchmetrics.Metric]:
-    found = {}
+    found: dict[str, torchmetrics.Metric] = {}
     for name, holder in _holders(trainer).items():
         modules = {name: holder}
         if not name.startswith("model."):

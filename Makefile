@@ -1,0 +1,42 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The torch that the tests are run with. `make demo TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+OLDEST_LIGHTNING := 2.2.0.post0
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+
+.PHONY: demo test lint docs soak
+
+demo: $(VENV)/installed
+	$(BIN)/hpcjobs submit onset --nodes 2 --gpus 4 --follow $(ARGS)
+
+test: $(VENV)/installed-dev $(VENV)/oldest
+	OLDEST_LIGHTNING=$(CURDIR)/$(VENV)/oldest $(PYTEST) $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/make_reference.py
+
+soak: $(VENV)/installed-dev
+	$(BIN)/pytest -s tests/soak.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[dev,examples]'
+	touch $@
+
+# Lightning 2.2 imports pkg_resources, which newer setuptools no longer has.
+$(VENV)/oldest: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ 'setuptools<80' \
+		lightning==$(OLDEST_LIGHTNING) pytorch-lightning==$(OLDEST_LIGHTNING)

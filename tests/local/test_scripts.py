@@ -1,0 +1,76 @@
+"""Scripts of other styles, and what hpcjobs says about those that cannot work."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from support.shards import write_shards
+from support.user import ROOT, assert_identical
+
+
+def interrupted_and_straight(user, script, *options, args=(), faults):
+    runs = [user.submit(script, "--seed", 7, *options, args=args, faults=each) for each in (faults, "")]
+    statuses = [run.wait() for run in runs]
+    assert statuses[0]["attempts"] == faults.count("@") + 1
+    return *runs, statuses[0]
+
+
+def test_lightning_cli(user):
+    arguments = ["fit", "--model.dropout=0.3", "--trainer.max_epochs=2", "--trainer.limit_train_batches=6"]
+    run, straight, _ = interrupted_and_straight(user, "cli_script.py", args=arguments, faults="term@batch:8")
+    assert_identical(run, straight, 1)
+
+
+def test_hydra_with_ranks_that_are_spawned(user):
+    run, straight, status = interrupted_and_straight(user, "hydra_script.py", "--gpus", 2, faults="term@batch:8")
+    assert_identical(run, straight, 2)
+    assert "sets CUDA_VISIBLE_DEVICES" in status["notices"][0]
+
+
+@pytest.mark.resume
+def test_a_finished_fit_is_restored_and_not_trained_again(user):
+    faults = "term@main:start,term@main:batch:50,term@cool:batch:2"
+    run, straight, status = interrupted_and_straight(user, "habits/stages_script.py", "--gpus", 2, faults=faults)
+    assert (status["step"], status["steps_redone"]) == (120, 0)
+    assert_identical(run, straight, 2)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "traits", "message"),
+    [([8], [], "Rank 1 got no data"), ([20, 8], ["uneven"], "Rank 1 ran out of data after 4 batches")],
+)
+def test_ranks_with_no_data_or_less_are_diagnosed(user, sizes, traits, message):
+    write_shards(user.project / "data", sizes)
+    pattern = f"data/part-{{0..{len(sizes) - 1}}}.tar"
+    run = user.submit("habits/webdataset_script.py", "--gpus", 2, args=[pattern, *traits])
+    assert message in run.wait("failed")["reason"]
+
+
+def test_fits_on_different_device_counts_are_refused_and_a_newer_lightning_is_flagged(user):
+    user.write(
+        "compare.py",
+        "import lightning as L\nfrom lightning.pytorch.demos.boring_classes import BoringModel\n"
+        "for devices in (1, 2):\n    L.Trainer(devices=devices, max_steps=1, logger=False).fit(BoringModel())\n",
+    )
+    user.write(
+        "future/sitecustomize.py",
+        "import sys\nif 'hpcjobs.launcher' in sys.orig_argv:\n"
+        "    import lightning.pytorch as pl\n    pl.__version__ = '2.99.0'\n",
+    )
+    status = user.submit("compare.py", pythonpath=user.project / "future").wait("failed")
+    assert "different numbers of devices (1,2)" in status["reason"]
+    assert "Lightning 2.99.0 is newer" in status["notices"][0]
+
+
+def test_the_plain_pytorch_example_saves_when_told_and_is_started_again(user):
+    example = ROOT / "examples/plain/train.py"
+    run, straight = (user.submit(example, "--gpus", 2, "--seed", 7, args=["--steps", 4000]) for _ in range(2))
+    run.until(lambda: (run.folder / "checkpoints/state.pt").exists(), "a first save")
+    os.kill(int(run.job_id), signal.SIGUSR1)
+    run.wait()
+    straight.wait()
+    assert run.causes() == ["time_limit", "finished"] and "attempt 2 goes on" in run.logs()
+    states = [torch.load(each.folder / "checkpoints/state.pt") for each in (run, straight)]
+    assert states[0]["step"] == 4000 and torch.equal(states[0]["model"]["weight"], states[1]["model"]["weight"])

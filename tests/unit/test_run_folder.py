@@ -1,0 +1,99 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hpcjobs import files
+from hpcjobs.control.submit import freeze_code, plan
+from hpcjobs.errors import InputError
+from hpcjobs.runs import index
+from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
+from hpcjobs.runs.logs import LogWriter
+from hpcjobs.runs.snapshot import FrozenCode
+
+
+def frozen(tree):
+    for name, text in tree.items():
+        files.write_text(Path(name), text)
+    planned = plan("train.py", {}, [], [], local=True)
+    freeze_code(planned.run, planned.spec)
+    return planned.run, FrozenCode(planned.run, planned.spec)
+
+
+def test_source_and_configs_are_copied_and_the_rest_is_linked(tmp_path):
+    Path("loop").symlink_to(".")
+    tree = {"src/net/a.py": "", "src/net/vocab.bin": "", "conf/a.yaml": "", "data/x.bin": "", "env/pyvenv.cfg": ""}
+    run, code = frozen(tree | {"env/lib/b.py": "", "big.json": "0" * 2_000_000})
+    assert json.loads(run.code_record.read_text())["files"] == ["conf/a.yaml", "src/net/a.py", "train.py"]
+    for name in ("data", "env", "loop", "big.json", "src/net/vocab.bin"):
+        assert (run.code / name).readlink() == tmp_path / name
+    assert code.import_path(str(tmp_path / "src")) == str(run.code / "src")
+    assert code.import_path(str(tmp_path / "env/lib")) == str(tmp_path / "env/lib")
+    assert code.argument("--config=conf/a.yaml") == f"--config={run.code}/conf/a.yaml"
+    assert [code.argument(same) for same in ("data/x.bin", "other.yaml")] == ["data/x.bin", "other.yaml"]
+
+
+def test_a_changed_config_matters_only_if_the_source_names_it():
+    _, code = frozen({"train.py": "open('used.yaml')", "used.yaml": "a", "other.yaml": "a"})
+    assert code.changed_configs() == []
+    Path("used.yaml").write_text("b")
+    Path("other.yaml").write_text("b")
+    assert code.changed_configs() == ["used.yaml"]
+
+
+def test_the_commit_and_the_diff_are_kept():
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init", "-q"], ["add", "train.py"], ["commit", "-qm", "first"]):
+        subprocess.run([*git, *command], check=True)
+    run, _ = frozen({"train.py": "print('edited')\n"})
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    assert json.loads(run.code_record.read_text())["commit"] == commit
+    assert "+print('edited')" in run.code_diff.read_text()
+
+
+def test_steps_redone_and_a_half_written_event(tmp_path):
+    run = RunFolder(tmp_path)
+    for attempt, first, last in ((1, 0, 17), (2, None, 0), (3, 10, 12), (4, 10, 30), (5, 30, 40)):
+        events = EventWriter(run, "test", attempt=attempt)
+        if first is not None:
+            events.write("fit_started", step=first, deterministic=attempt != 4)
+        events.write("attempt_ended", cause="rank_killed", detail="", step=last, made_progress=False)
+    (run.events / "torn.jsonl").write_text('{"event": "ended", "ti')
+    history = History.of(run)
+    assert (history.step, history.steps_redone, history.exactness, history.ending) == (40, 9, "state", None)
+
+
+def test_a_claim_has_one_winner(tmp_path):
+    assert [files.claim(tmp_path / "a", n) for n in range(3)] == [True, False, False]
+    assert files.claimed_value(tmp_path / "a") == 0 and not list(tmp_path.glob(".a*"))
+
+
+def test_a_folder_from_a_newer_version_is_refused(tmp_path):
+    files.write_json(tmp_path / "spec.json", {"format": 99})
+    with pytest.raises(InputError, match="newer hpcjobs"):
+        RunFolder(tmp_path).read_spec()
+
+
+def test_ways_to_name_a_run(tmp_path):
+    for created, (run_id, name) in enumerate([("net-aa11", "net"), ("net-ab22", "net"), ("other-cc33", "other")]):
+        index.add(index.IndexEntry(RunFolder(tmp_path / run_id), name, "slurm", created))
+    EventWriter(RunFolder(tmp_path / "net-aa11"), "user").write("submitted", job_id="77")
+    found = [index.find(text).folder.id for text in ("last", "net", "net-aa", "77", "net-aa11")]
+    assert found == ["other-cc33", "net-ab22", "net-aa11", "net-aa11", "net-aa11"]
+    for text, message in (("net-a", "begins 2 run ids"), ("ohter", "Did you mean 'other'")):
+        with pytest.raises(InputError, match=message):
+            index.find(text)
+
+
+def test_progress_bars_do_not_bloat_a_log(tmp_path):
+    log = LogWriter(tmp_path / "log")
+    log.feed(b"first\n")
+    for percent in range(101):
+        log.feed(b"\rtraining %d%%" % percent)
+    log.feed(b"\n\x1b[31mred\x1b[0m\r\nlast words")
+    log.close()
+    lines = [line.split(" ", 1)[1] for line in (tmp_path / "log").read_text().splitlines()]
+    assert lines == ["first", "training 0%", "training 100%", "red", "last words"]
