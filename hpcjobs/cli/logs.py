@@ -31,7 +31,7 @@ def logs(run: str, follow: bool, rank: int | None, attempt: int | None) -> None:
         return
     for line in story.new_lines():
         click.echo(line)
-    for line in story.job_lines() if status.state is State.FAILED or not attempts else ():
+    for line in story.job_lines() if status.state in (State.FAILED, State.STOPPED) or not attempts else ():
         click.echo(line)
     if not attempts:
         report_ending([status], err=True)

@@ -46,7 +46,7 @@ def wait_for(
     except KeyboardInterrupt:
         click.echo("\nNo longer waiting. The run goes on; `hpcjobs cancel` ends it.", err=True)
         sys.exit(130)
-    if story and statuses[0].state is State.FAILED:
+    if story and statuses[0].state in (State.FAILED, State.STOPPED):
         for line in story.job_lines():
             click.echo(line, err=err)
     return statuses

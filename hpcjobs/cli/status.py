@@ -11,7 +11,7 @@ from hpcjobs.runs.checkpoints import list_checkpoints
 
 RECENT = 10
 _EXACTNESS = {
-    "bitwise": "the same weights as without interruptions, bit for bit",
+    "bitwise": "bit for bit, unless the script hides state (see `hpcjobs rehearse`)",
     "state": "the same state and data order; the same bits need --deterministic",
     "inexact": "not exact; see the notes",
 }

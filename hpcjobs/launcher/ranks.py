@@ -116,7 +116,7 @@ class Ranks:
         elif status > 0:
             self._blame(process, "error", f"exited with status {status}", time.time())
         else:  # the script called os._exit(0)
-            slot.ending = Ending.STOPPED if self.board.stop else Ending.FINISHED
+            slot.ending = Ending.YIELDED if self.board.stop else Ending.FINISHED
 
     def _blame(self, process: _Process, fault: str, detail: str, when: float) -> None:
         if not process.blameless:

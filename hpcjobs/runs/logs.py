@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.history import Attempt, Cause, History
+from hpcjobs.runs.history import Attempt, History
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z ")
@@ -89,8 +89,8 @@ class Story:
     def job_lines(self) -> Iterator[str]:
         """Yield the batch script's own output, where no rank's log explains how the run ended."""
         history = History.of(self._run)
-        attempts = [attempt for attempt in history.attempts if attempt.life == history.life]
-        if not attempts or attempts[-1].cause in (None, Cause.CANNOT_LAUNCH):
+        last = next((attempt for attempt in reversed(history.attempts) if attempt.life == history.life), None)
+        if last is None or last.cause is None or not self._run.attempt_logs(last.number).exists():
             for job_id in history.job_ids:
                 yield from self._read(self._run.job_log(job_id))
 

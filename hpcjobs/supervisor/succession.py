@@ -14,6 +14,7 @@ from hpcjobs.schedulers.base import Job, Phase, Scheduler
 class Succession:
     def __init__(self, run: RunFolder, scheduler: Scheduler, job_id: str, events: EventWriter) -> None:
         self._run, self._scheduler, self._job_id, self._events = run, scheduler, job_id, events
+        self._life = run.current_life()
         self._successor: str | None = None
 
     def _look_up(self, job_id: str) -> Job | None:
@@ -28,7 +29,8 @@ class Succession:
     def rival(self) -> str | None:
         """Return the job that claimed the latest attempt, if it is another one and still alive."""
         owner = files.claimed_value(self._run.attempt(self._run.last_claimed_attempt()))
-        if owner is None or owner["job_id"] == self._job_id:
+        # A job from before a resume has ended the run, and is at most on its way out.
+        if owner is None or owner["job_id"] == self._job_id or owner["life"] != self._life:
             return None
         job = self._look_up(owner["job_id"])
         return str(owner["job_id"]) if job and job.alive else None
@@ -39,8 +41,14 @@ class Succession:
             number = self._run.last_claimed_attempt() + 1
             if self.rival():
                 return None
-            if files.claim(self._run.attempt(number), {"job_id": self._job_id}):
+            if files.claim(self._run.attempt(number), {"job_id": self._job_id, "life": self._life}):
                 return number
+
+    def is_left_over(self, history: History) -> bool:
+        """Return whether this job was queued before the run was resumed, perhaps with other resources."""
+        return self._job_id not in history.job_ids and any(
+            e["job_id"] == self._job_id for e in history.all("submitted")
+        )
 
     def predecessor_was_cancelled(self, history: History) -> bool:
         previous = history.last_started_job

@@ -46,6 +46,9 @@ class Supervisor:
         if history.ending:
             say(f"the run is already {history.ending[0].value}")
             return 0 if history.ending[0] is State.COMPLETED else EXIT_UNFINISHED
+        if self._succession.is_left_over(history):
+            say("the run has been resumed in another job")
+            return EXIT_UNFINISHED
         if history.cancel_requested or self._succession.predecessor_was_cancelled(history):
             return self._end(State.CANCELLED, plainly(Cause.CANCELLED).detail)
         try:

@@ -13,8 +13,10 @@ from hpcjobs.supervisor.decisions import stop_lead_seconds
 from hpcjobs.supervisor.signals import Signals
 
 TICK_SECONDS = 0.25
-# For ranks that have nothing to save, or that wait on a peer which has already left.
+# For ranks that wait on a peer which has already left.
 SHORT_PATIENCE = 10
+# For a script's own SIGTERM handler, as under torchrun.
+HANDLER_PATIENCE = 30
 # A save that is under way is always waited for, but a dead node never answers.
 SILENCE_SECONDS = 30
 LAST_SECONDS = 5
@@ -80,7 +82,10 @@ class Watch:
                 self._ask_to_stop()
         if self._signals.cancelled:
             self._abort_within(self._patience())
-        if not self._aborted and (time.monotonic() > self._abort_at or self._allocation.seconds_left() < LAST_SECONDS):
+        if self._allocation.seconds_left() < LAST_SECONDS:
+            self._outcome.out_of_time = True
+            self._abort_within(0)
+        if not self._aborted and time.monotonic() >= self._abort_at:
             self._aborted = True
             self._crew.send("abort")
 
@@ -113,8 +118,11 @@ class Watch:
         return self._allocation.seconds_left() <= lead + 2
 
     def _patience(self) -> float:
-        listening = any(beat["listening"] for beat in self._beats.values())
-        return max(600, 3 * self._stop_seconds()) if listening else SHORT_PATIENCE / 2
+        """Return how long a cancel waits for the ranks."""
+        beats = [beat for node, beat in self._beats.items() if node not in self._done]
+        if any(beat["listening"] for beat in beats):
+            return max(600, 3 * self._stop_seconds())
+        return 0 if beats and all(beat["deaf"] for beat in beats) else HANDLER_PATIENCE
 
     def _ask_to_stop(self) -> None:
         if self._outcome.stop_asked_at is None:

@@ -17,9 +17,10 @@ ERROR_BYTES = 400
 class Ending(IntEnum):
     NONE = 0
     FINISHED = 1  # the script ran to its end
-    STOPPED = 2  # it left early, as it was asked to
+    STOPPED = 2  # we ended it, with its fit saved
     FAILED = 3
     LOST_PEER = 4  # it raised, but only because another process died
+    YIELDED = 5  # the script left early by itself, as it was asked to
 
 
 class Slot(ctypes.Structure):
@@ -75,5 +76,7 @@ class Board:
         return {
             "step": max(slot.step for slot in self.slots),
             "listening": any(slot.listening for slot in self.slots),
+            # Our own handler took the signal, so the script has none that could be saving.
+            "deaf": all(slot.ending or (slot.signalled and not slot.listening) for slot in self.slots),
             "stop_seconds": max(slot.stop_seconds for slot in self.slots),
         }

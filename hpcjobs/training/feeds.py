@@ -39,7 +39,7 @@ class Feed:
         self._sought: Mark | None = None
 
     def begin_epoch(self, epoch: int) -> None:
-        self._epoch, self.lap = epoch, -1
+        self._epoch, self.lap, self._sought = epoch, -1, None
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -42,7 +42,7 @@ def run_rank(assignment: Assignment) -> int:
     except BaseException as error:
         failures.report(rank, error)
         return 1
-    rank.record_ending(Ending.STOPPED if _left_early(rank) else Ending.FINISHED)
+    rank.record_ending(Ending.YIELDED if _left_early(rank) else Ending.FINISHED)
     return 0
 
 

@@ -5,6 +5,8 @@ import os
 import signal
 import threading
 
+_shielded: set[int] = set()
+
 
 def shield_future_children() -> None:
     multiprocessing.util.register_after_fork(shield, lambda _: shield())
@@ -17,9 +19,9 @@ def shield() -> None:
     its child, or it would wait for it for ever on exit. The signal is blocked rather than handled
     because torch installs a handler of its own in every loader worker.
     """
-    if hasattr(signal, "sigwaitinfo") and signal.SIGTERM not in signal.pthread_sigmask(
-        signal.SIG_BLOCK, {signal.SIGTERM}
-    ):
+    if hasattr(signal, "sigwaitinfo") and os.getpid() not in _shielded:
+        _shielded.add(os.getpid())
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=_obey_parent_only, daemon=True).start()
 
 

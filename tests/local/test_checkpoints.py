@@ -66,7 +66,7 @@ def test_a_full_disk_is_reported_and_costs_no_earlier_checkpoint(user):
 @pytest.mark.parametrize(("before", "after", "loader"), [(4, 2, "shuffle"), (1, 2, "shards")])
 def test_another_world_size_goes_on_from_the_same_place(user, before, after, loader):
 
-    write_shards(user.project / "data", [96])
+    write_shards(user.project / "data", [40, 56])
     arguments = [loader, "--samples", 96, "--epochs", 2]
     run = user.submit(
         "kinds.py", "--gpus", before, "--checkpoint-every", "2steps", args=arguments, faults="raise@batch:3"

@@ -12,6 +12,13 @@ SHOW = "import os, sys\nprint(os.environ['RANK'], os.environ['WORLD_SIZE'], sys.
 FOREVER = "import subprocess, time\nsubprocess.Popen(['setsid', 'sleep', '600'])\nprint('up')\ntime.sleep(600)\n"
 
 
+@pytest.fixture(autouse=True)
+def no_lightning_in_the_project(user):
+    """Or every launcher would import it ahead of the ranks."""
+    for script in user.project.rglob("*.py"):
+        script.write_text("")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -106,3 +113,22 @@ def test_the_login_node_never_imports_torch(user):
     modules = subprocess.check_output([sys.executable, "-c", f"{code}print(*sys.modules)"], text=True).split()
     assert "hpcjobs.cli.status" in modules and not {"torch", "numpy", "lightning", "submitit"} & set(modules)
     assert "onset" in user.run("templates").stdout
+
+
+def test_a_scripts_own_slow_save_is_waited_for_after_its_peers_have_left(user):
+    user.write(
+        "own_save.py",
+        "import os, signal, sys, time\n"
+        "def save(*_):\n"
+        "    time.sleep(12 * (os.environ['RANK'] == '0'))\n"
+        "    print('saved')\n"
+        "    sys.exit(0)\n"
+        "signal.signal(signal.SIGTERM, save)\n"
+        "print('up')\n"
+        "time.sleep(600)\n",
+    )
+    run = user.submit("own_save.py", "--gpus", 2)
+    run.until(lambda: "up" in run.logs() and "up" in run.logs("--rank", 1), "both ranks")
+    user.run("cancel", run.id)
+    run.wait("cancelled")
+    assert "saved" in run.logs()

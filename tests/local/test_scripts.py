@@ -74,3 +74,10 @@ def test_the_plain_pytorch_example_saves_when_told_and_is_started_again(user):
     assert run.causes() == ["time_limit", "finished"] and "attempt 2 goes on" in run.logs()
     states = [torch.load(each.folder / "checkpoints/state.pt") for each in (run, straight)]
     assert states[0]["step"] == 4000 and torch.equal(states[0]["model"]["weight"], states[1]["model"]["weight"])
+
+
+def test_objects_that_an_epoch_hook_makes_are_made_again(user):
+    arguments = ["shuffle", "epoch_objects"]
+    run, straight, status = interrupted_and_straight(user, "kinds.py", args=arguments, faults="term@batch:8")
+    assert_identical(run, straight, 1, every_batch=False)
+    assert "cannot be saved (scale)" in status["notices"][0]

@@ -40,6 +40,8 @@ class Model(L.LightningModule):
 
     def on_train_epoch_start(self):
         self.total = 0
+        if has("epoch_objects"):
+            self.scale = lambda loss: loss / (1 + self.current_epoch)
         if has("epoch_hooks"):
             self.weight = 1 / (1 + self.current_epoch)
             self.net[2].p = 0.1 * (1 + self.current_epoch)
@@ -54,6 +56,8 @@ class Model(L.LightningModule):
         self.calls += 1
         if has("counter"):
             loss = loss * self.calls
+        if has("epoch_objects"):
+            loss = self.scale(loss)
         self.total += len(labels)
         self.outputs.append(loss.detach())
         self.accuracy(scores, labels)

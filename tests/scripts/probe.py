@@ -3,12 +3,14 @@
 OUT            the folder for records
 FAULTS         like "term@start,term@batch:3,kill@batch:9,term@val:2"; each strikes once, on the last rank
 SLOW_ATTEMPTS  this many attempts train slowly, so that a test has time to act on them
+SLOW_DISK      in those attempts, flushing a file takes this many seconds
 """
 
 import hashlib
 import json
 import os
 import signal
+import stat
 import time
 from pathlib import Path
 
@@ -17,11 +19,23 @@ import torch
 OUT = Path(os.environ.get("OUT", "."))
 RANK = int(os.environ.get("RANK", 0))
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1
+SLOW = int(os.environ.get("SLOW_ATTEMPTS", 0)) >= ATTEMPT
 
 
 def record(kind, **fields):
     with (OUT / f"rank-{RANK}.jsonl").open("a") as file:
         file.write(json.dumps({"kind": kind, "attempt": ATTEMPT, **fields}) + "\n")
+
+
+def throttled_flush(descriptor, flush=os.fsync):
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        record("process", flushing=True, pid=os.getpid())
+        time.sleep(float(os.environ["SLOW_DISK"]))
+    flush(descriptor)
+
+
+if SLOW and os.environ.get("SLOW_DISK"):
+    os.fsync = throttled_flush
 
 
 def fingerprint(value):
@@ -73,7 +87,7 @@ def callback(lightning, fit=""):
 
         def on_train_batch_start(self, trainer, module, batch, index):
             self.batch = fingerprint(batch)
-            if int(os.environ.get("SLOW_ATTEMPTS", 0)) >= ATTEMPT:
+            if SLOW:
                 time.sleep(0.2)
             meet_faults(f"{fit}batch:{trainer.fit_loop.total_batch_idx + 1}")
 

@@ -1,25 +1,10 @@
 """A long, light training run for tests that bring faults from outside."""
 
-import os
-import stat
 import sys
-import time
 
 import lightning as L
 from habits.common import classifier, points, probe
 from torch.utils.data import DataLoader
-
-delay = float(os.environ.get("SLOW_DISK", 0))
-if delay and probe.ATTEMPT == 1:
-    flush = os.fsync
-
-    def throttled(descriptor):
-        if stat.S_ISREG(os.fstat(descriptor).st_mode):
-            probe.record("process", flushing=True, pid=os.getpid())
-            time.sleep(delay)
-        flush(descriptor)
-
-    os.fsync = throttled
 
 steps = int(sys.argv[1]) if sys.argv[1:] else 150
 trainer = L.Trainer(max_steps=steps, callbacks=[probe.callback(L)], logger=False, enable_checkpointing=False)

@@ -223,8 +223,9 @@ class TrainingBatches(_Batches):
         if state["epoch_is_over"]:
             done = length or progress.completed
         progress.ready = progress.started = progress.processed = progress.completed = done
+        fetched = done - state["refetch"]
         marks: list[Mark] = [{**mark, "state": {}, "fingerprints": [], "lap_length": None} for mark in state["marks"]]
         for mark in marks:
-            if "position" in mark and not state["epoch_is_over"]:
-                mark["position"] = mark["position"] * done // max(state["fetched"], 1)
-        return {**state, "marks": marks, "fetched": done, "refetch": False}
+            if "position" in mark:
+                mark["position"] = mark["position"] * fetched // max(state["fetched"], 1)
+        return {**state, "marks": marks, "fetched": fetched}

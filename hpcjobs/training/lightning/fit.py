@@ -167,6 +167,7 @@ class Fit:
     def _resume(self, saved: Saved) -> None:
         def restore() -> None:
             assert self._batches is not None
+            self._state.rebuild_what_was_not_saved(saved.own_state["rank"])
             self._restore_rank(saved)
             self._batches.resume(saved.own_state["batches"], saved.world_size, self._channel)
             self._validation_is_saved = True

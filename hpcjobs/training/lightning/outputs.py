@@ -9,12 +9,14 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from hpcjobs import files
 from hpcjobs.runs.events import Event, read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
+from hpcjobs.training.import_hooks import when_imported
 from hpcjobs.training.lightning.internals import internal, is_a
 from hpcjobs.training.patching import around
 from hpcjobs.training.rank import Rank
@@ -24,6 +26,17 @@ def install(rank: Rank, package: str, earlier_events: Callable[[str], list[Event
     _keep_versions(rank, package)
     _keep_csv_rows(rank, package)
     _reuse_checkpoint_names(rank, package, earlier_events)
+    if rank.assignment.attempt > 1:
+        when_imported(f"{package}.cli", _let_cli_save_its_config_again)
+
+
+def _let_cli_save_its_config_again(cli: ModuleType) -> None:
+    """LightningCLI refuses a log folder that holds a config, and ours holds the first attempt's."""
+
+    @around(cli.SaveConfigCallback, "__init__")
+    def _(init: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
+        init(callback, *args, **kwargs)
+        callback.overwrite = True
 
 
 def _keep_versions(rank: Rank, package: str) -> None:

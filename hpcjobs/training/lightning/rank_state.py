@@ -12,7 +12,7 @@ import torchmetrics
 
 from hpcjobs.training import generators
 from hpcjobs.training.lightning.batches import TrainingBatches
-from hpcjobs.training.lightning.internals import is_a, is_lightnings_own
+from hpcjobs.training.lightning.internals import internal, is_a, is_lightnings_own, package_of
 from hpcjobs.training.loader_parts import is_map_dataset, parts_of
 from hpcjobs.training.rank import Rank
 
@@ -130,6 +130,9 @@ class RankState:
         return {
             "generators": generators.capture(),
             "attributes": self._epoch_attributes(),
+            "unsaved": [
+                key for key, value in self._attributes().items() if key in self._per_epoch and not is_plain(value)
+            ],
             "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
             "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
             "buffers": self._statistics() if has_own_buffers else {},
@@ -162,6 +165,24 @@ class RankState:
             for name, buffer in part.named_buffers(recurse=False)
             if name not in part._non_persistent_buffers_set
         }
+
+    def rebuild_what_was_not_saved(self, state: dict[str, Any]) -> None:
+        """Better to run the epoch's first hooks twice than to train without the objects that they make."""
+        trainer = self._trainer
+        self._per_epoch.update(state["unsaved"])
+        if not state["unsaved"]:
+            return
+        names = ", ".join(sorted({name for _, name in state["unsaved"]}))
+        self._rank.notice(
+            f"on_train_epoch_start ran a second time on resuming, since it sets what cannot be saved ({names}). "
+            "That is exact only if running it twice does no harm; have it set plain values instead.",
+            inexact=True,
+        )
+        call = internal(package_of(trainer), "trainer.call._call_lightning_module_hook")
+        for callback in trainer.callbacks:
+            if not is_lightnings_own(callback):
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        call(trainer, "on_train_epoch_start")
 
     def restore(self, state: dict[str, Any], gradients: dict[str, torch.Tensor], resized: bool) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
