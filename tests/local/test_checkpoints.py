@@ -89,3 +89,11 @@ def test_two_live_runs_that_share_a_checkpoint_folder_are_warned(user):
     second.until_training()
     assert any(f"Run {first.id} also writes checkpoints" in notice for notice in second.status()["notices"])
     user.run("cancel", first.id, second.id)
+
+
+def test_saves_by_the_clock_are_written_while_training_goes_on(user):
+    run = user.submit("steady.py", "--gpus", 2, "--checkpoint-every", "1s", slow_attempts=1, slow_disk=2)
+    run.until(lambda: len(run.events("checkpoint_saved")) >= 2, "two saves")
+    first, second = run.events("checkpoint_saved")[:2]
+    assert first["step"] < second["step"] and first["seconds"] - first["stall_seconds"] >= 2
+    user.run("cancel", run.id)

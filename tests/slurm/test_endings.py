@@ -27,7 +27,7 @@ def test_both_cancels_save_and_resume_goes_on_exactly(lab, researcher, steady, s
 
     run.resume("--wait")
     assert run.causes() == ["cancelled", "cancelled", "finished"]
-    assert_identical(run, straight(), ranks=4)
+    assert_identical(run, straight, ranks=4)
 
 
 def test_a_cancel_that_races_a_requeue_wins(lab, researcher, steady):
@@ -92,3 +92,14 @@ def test_a_request_that_slurm_rejects_leaves_nothing(researcher, options, words)
     assert error.count("\n") == 1 and "Slurm rejected" in error and words in error
     assert json.loads(researcher.run("status", "--json").stdout) == []
     assert not list(researcher.home.glob("runs/*"))
+
+
+def test_awkward_names_and_folders_pass_through_sbatch(researcher):
+    home = researcher.folder / """my "runs" 100%j #1 $HOME's"""
+    researcher.env["HPCJOBS_HOME"] = str(home)
+    researcher.write("show.py", "import os\nprint(os.environ['SLURM_JOB_NAME'], os.environ['WORLD_SIZE'])\n")
+    name = """a "b" #c \\ $(d) 'é'"""
+    run = researcher.submit("show.py", "--name", name, "--nodes", 2, "--gpus", 0, sbatch_job_name="meddling")
+    run.wait()
+    assert f"{name} 2" in run.logs() and run.folder.is_relative_to(home)
+    assert "attempt 1 starts" in (run.folder / f"logs/job-{run.job_id}.log").read_text()

@@ -25,15 +25,14 @@ def assert_unharmed(run, straight, causes, most_redone=0):
 def test_preemption(lab, steady, straight, partition):
     run = steady("--partition", partition)
     lab.preempt()
-    assert_unharmed(run, straight(), ["preempted"])
+    assert_unharmed(run, straight, ["preempted"])
     assert len({event["job_id"] for event in run.events("allocation_started")}) == 1
 
 
 def test_the_time_limit_over_several_allocations(lab, steady, straight):
-    run = steady("--time", "1m", steps=400, slow_attempts=2)
-    run.until_training(attempt=2)
-    lab.slurm("scancel", "--batch", "--signal=USR1", run.job_id)  # as a site's --signal would
-    assert_unharmed(run, straight(400), ["time_limit", "time_limit"])
+    # A stop may have to wait for two slow saves, which is more than the 15 s that it gets unmeasured.
+    run = steady("--time", "1m", "--checkpoint-every", "5steps", slow_attempts=2, slow_disk=8)
+    assert_unharmed(run, straight, ["time_limit", "time_limit"])
     assert "TIMEOUT" not in lab.slurm("sacct", "-nPXD", "-j", run.job_id, "-oState")
 
 
@@ -43,7 +42,7 @@ def test_a_site_that_forbids_requeue_gets_new_jobs(lab, steady, straight):
     lab.preempt()
     run.until_training(attempt=2)
     lab.slurm("scancel", "--batch", "--signal=USR1", run.job_id)
-    assert_unharmed(run, straight(), ["preempted", "time_limit"])
+    assert_unharmed(run, straight, ["preempted", "time_limit"])
     assert len({event["job_id"] for event in run.events("allocation_started")}) == 3
     until(lambda: not lab.queue(), "the last successor to be withdrawn", timeout=20)
 
@@ -56,7 +55,7 @@ def test_killed_processes_restart_inside_the_allocation(lab, steady, straight):
     run.until_training(3, batches=8)
     [launcher] = [process.ppid() for process in run.user.processes() if process.pid == run.rank_pid(2)]
     os.kill(launcher, signal.SIGKILL)
-    assert_unharmed(run, straight(), ["rank_killed"] * 3, most_redone=3 * 5)
+    assert_unharmed(run, straight, ["rank_killed"] * 3, most_redone=3 * 5)
     assert len(run.events("allocation_started")) == 1
     assert run.events("attempt_ended")[0]["detail"] == "rank 3 on n2 was killed by SIGKILL"
 
@@ -68,7 +67,7 @@ def test_a_dead_node(lab, steady, straight, which):
     node = run.events("allocation_started")[0]["hosts"][which]
     lab.control("kill-node", node)
     try:
-        assert_unharmed(run, straight(), ["node_lost"], most_redone=5)
+        assert_unharmed(run, straight, ["node_lost"], most_redone=5)
         assert node not in run.events("allocation_started")[1]["hosts"]
     finally:
         lab.control("start-node", node)
@@ -81,7 +80,7 @@ def test_a_second_signal_during_a_save(lab, steady, straight):
     lab.slurm("scancel", "--full", "--signal=USR1", run.job_id)
     for rank in range(4):
         os.kill(run.rank_pid(rank), signal.SIGTERM)
-    assert_unharmed(run, straight(), ["preempted"])
+    assert_unharmed(run, straight, ["preempted"])
 
 
 def test_storage_too_slow_for_the_warning_costs_one_interval_and_says_so_first(lab, steady, straight):
@@ -90,4 +89,4 @@ def test_storage_too_slow_for_the_warning_costs_one_interval_and_says_so_first(l
     run.until(lambda: run.events("notice"), "a warning")
     assert "take longer than the 5 s of warning" in run.status()["notices"][0]
     lab.preempt()
-    assert assert_unharmed(run, straight(), ["preempted"], most_redone=50)["steps_redone"] > 0
+    assert assert_unharmed(run, straight, ["preempted"], most_redone=50)["steps_redone"] > 0
