@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,14 @@ def claim(folder: Path, value: Any) -> bool:
 
 def claimed_value(folder: Path) -> Any:
     return read_json(folder / "claim.json")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        # Renamed first, so that a folder which is half removed is never taken for a whole one.
+        shutil.rmtree(path.rename(temporary_beside(path.with_name(path.name.lstrip(".")))), ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
+
+from hpcjobs.training.memory import available_bytes
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -25,8 +26,10 @@ class HostCopy:
         self._buffers: list[torch.Tensor] = []
 
     def has_room_for(self, checkpoint: dict[str, Any]) -> bool:
-        needed = sum(tensor.nbytes for tensor in _tensors(checkpoint)) - sum(b.nbytes for b in self._buffers)
-        return bool(needed < 0.8 * psutil.virtual_memory().available)
+        # Pinned memory comes in powers of two, so it may take up to twice its size.
+        needed = sum(tensor.nbytes * (1 + tensor.is_cuda) for tensor in _tensors(checkpoint))
+        needed -= sum(buffer.nbytes * (1 + buffer.is_pinned()) for buffer in self._buffers)
+        return needed < 0.8 * available_bytes()
 
     def of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return a deep copy. It is valid until the next call."""

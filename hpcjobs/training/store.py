@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import threading
 import time
 import zipfile
@@ -29,7 +28,7 @@ class Store:
         """Return the checkpoint for a fit to go on from. Damaged ones are set aside."""
         self.wait()
         for leftover in self._run.checkpoints.glob(".fit*.tmp"):
-            _remove(leftover)
+            files.remove(leftover)
         candidates = [checkpoint for checkpoint in list_checkpoints(self._run) if checkpoint.fit == fit]
         while candidates:
             path = (checkpoint := candidates.pop()).path(self._run)
@@ -76,7 +75,7 @@ class Store:
             self.publish(checkpoint, temporary, began, stall)
         except Exception as error:
             if temporary:
-                _remove(temporary)
+                files.remove(temporary)
             self._rank.notice(f"A checkpoint could not be saved; the earlier ones are intact. {_advice(error)}")
         finally:
             self._rank.slot.saving = False
@@ -87,7 +86,7 @@ class Store:
             files.flush_to_disk(written)
         path = checkpoint.path(self._run)
         if path.is_dir():
-            _remove(path)
+            files.remove(path)
         temporary.replace(path)
         files.flush_to_disk(path.parent)
         seconds = time.monotonic() - began
@@ -99,7 +98,7 @@ class Store:
         # A finished fit's last checkpoint stays: every later attempt takes that fit's result from it.
         periodic = [other for other in list_checkpoints(self._run) if not other.final and other <= checkpoint]
         for old in periodic[: -self._rank.spec.keep_checkpoints]:
-            _remove(old.path(self._run))
+            files.remove(old.path(self._run))
 
 
 class _Unbuffered:
@@ -141,14 +140,6 @@ def _is_sound(path: Path) -> bool:
         raise  # the disk is at fault, which says nothing about the file
     except Exception:
         return False
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        # Renamed first, so that a folder which is half removed is never taken for a checkpoint.
-        shutil.rmtree(path.rename(files.temporary_beside(path.with_name(path.name.lstrip(".")))), ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def _advice(error: BaseException) -> str:

@@ -67,7 +67,7 @@ def test_a_full_disk_is_reported_and_costs_no_earlier_checkpoint(user):
 def test_another_world_size_goes_on_from_the_same_place(user, before, after, loader):
 
     write_shards(user.project / "data", [40, 56])
-    arguments = [loader, "--samples", 96, "--epochs", 2]
+    arguments = [loader, "one_cycle", "--samples", 96, "--epochs", 2]
     run = user.submit(
         "kinds.py", "--gpus", before, "--checkpoint-every", "2steps", args=arguments, faults="raise@batch:3"
     )
@@ -77,6 +77,7 @@ def test_another_world_size_goes_on_from_the_same_place(user, before, after, loa
     batches = [record for rank in range(max(before, after)) for record in run.records("batch", rank)]
     for epoch in range(2):
         assert sorted(n for record in batches if record["at"][1] == epoch for n in record["ids"]) == list(range(96))
+    assert run.records("batch")[-1]["lr"][0] < 0.001, "the schedule ends with the fit"
     assert status["exactness"] == "inexact" and f"from {before} ranks to {after}" in status["notices"][0]
 
 

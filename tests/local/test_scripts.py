@@ -81,3 +81,22 @@ def test_objects_that_an_epoch_hook_makes_are_made_again(user):
     run, straight, status = interrupted_and_straight(user, "kinds.py", args=arguments, faults="term@batch:8")
     assert_identical(run, straight, 1, every_batch=False)
     assert "cannot be saved (scale)" in status["notices"][0]
+
+
+@pytest.mark.resume
+def test_hooks_that_keep_or_change_state(user):
+    runs = [user.submit("hooks.py", "--gpus", 2, "--seed", 7, args=[mode]) for mode in ("stop", "straight")]
+    status, _ = (run.wait() for run in runs)
+    assert status["attempts"] == len(runs[0].result()) + 1 and status["steps_redone"] == 0
+    assert_identical(*runs, 2, every_batch=False)
+    results = runs[0].result()
+    assert results["time_stamped_folder"]["best"] == "epoch=1-step=8.ckpt"
+    assert results["one_device_predict"]["predictions"] == 32
+    assert len(set(results["skips_finished_folds"].values())) == 3
+    assert any("skipped a fit" in notice for notice in status["notices"])
+
+
+def test_a_best_checkpoint_outlives_the_lost_steps_that_had_beaten_it(user):
+    run = user.submit("hooks.py", "--checkpoint-every", "20steps", args=["lose_the_best"])
+    assert run.wait()["steps_redone"] > 0
+    assert [path.name for path in (run.out / "best").glob("*epoch=1*")] == ["epoch=1-step=16.ckpt"]

@@ -9,6 +9,7 @@ from hpcjobs.launcher.forking import sets_variables_before_torch
 from hpcjobs.launcher.protocol import decode, encode
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.training.lightning.layout import requested_devices, usable_precision
+from hpcjobs.training.memory import available_bytes
 
 
 def spec(scheduler="slurm", device="auto"):
@@ -76,3 +77,12 @@ def test_messages_fit_on_one_of_slurms_lines():
     line = encode("fault", node=1, detail="語" * 400)
     assert len(line) <= 1000 and decode(b"0: " + line)["detail"].startswith("語語")
     assert decode(b"Welcome to the cluster") is None
+
+
+def test_room_for_a_copy_is_what_the_jobs_cgroup_leaves(tmp_path):
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    for folder, limit in (("job", "1000"), ("job/step", "max")):
+        (tmp_path / folder).mkdir()
+        for name, text in (("max", limit), ("current", "700"), ("stat", "anon 500\nfile 200\n")):
+            (tmp_path / folder / f"memory.{name}").write_text(text)
+    assert available_bytes(tmp_path / "membership", tmp_path) == 500

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from hpcjobs.errors import HpcjobsError
-from hpcjobs.training.lightning import layout, outputs, preparing, rehearsal
+from hpcjobs.training.lightning import layout, loggers, preparing, rehearsal, script_checkpoints
 from hpcjobs.training.lightning.fit import Fit
 from hpcjobs.training.lightning.fits import Fits
 from hpcjobs.training.lightning.internals import NEWEST_TESTED, OLDEST, internal
@@ -21,6 +21,7 @@ _DURING_A_FIT: dict[tuple[str, str], Callable[..., Any]] = {
         "trainer.connectors.checkpoint_connector._CheckpointConnector",
         "_restore_modules_and_callbacks",
     ): Fit.load,
+    ("trainer.connectors.checkpoint_connector._CheckpointConnector", "restore_optimizers"): Fit.load_optimizers,
     ("Trainer", "_run_stage"): Fit.train,
     ("loops.fit_loop._FitLoop", "setup_data"): Fit.set_up_training_data,
     ("loops.fit_loop._FitLoop", "on_run_start"): Fit.start_training,
@@ -31,6 +32,8 @@ _DURING_A_FIT: dict[tuple[str, str], Callable[..., Any]] = {
     ("loops.evaluation_loop._EvaluationLoop", "setup_data"): Fit.set_up_validation_data,
     ("loops.evaluation_loop._EvaluationLoop", "run"): Fit.validate,
     ("loops.evaluation_loop._EvaluationLoop", "_evaluation_step"): Fit.validate_batch,
+    ("loops.evaluation_loop._EvaluationLoop", "on_run_end"): Fit.run_hooks,
+    ("loops.fit_loop._FitLoop", "on_run_end"): Fit.run_hooks,
 }
 
 
@@ -53,7 +56,8 @@ def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
     _leave_stopping_to_us(package)
     layout.install(rank, trainer_class)
     preparing.install(rank, package)
-    outputs.install(rank, package, fits.earlier_events)
+    loggers.install(rank, package)
+    script_checkpoints.install(fits, package)
     if rank.assignment.rehearsal_pass:
         rehearsal.install(rank, package)
 

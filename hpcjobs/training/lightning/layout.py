@@ -24,8 +24,6 @@ class _Request:
     given: dict[str, Any]
     adapted: dict[str, Any]
     devices: int | None  # over all nodes; None for "whatever there is"
-    has_fit: bool = False
-    alone: bool = False
 
 
 # In either package, as a script may use both.
@@ -65,38 +63,44 @@ def install(rank: Rank, trainer_class: Any) -> None:
                 f"This script fits on different numbers of devices ({counts}), but one job has one layout, "
                 f"which would falsify the comparison. Fit once, and submit a run for each count of --gpus."
             )
-        if request.alone:
-            _connect(trainer, request.adapted)
         _fitted_on.append(request.devices)
-        request.has_fit, request.alone = True, False
         fit(trainer, *args, **kwargs)
 
     def evaluate(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        request = trainer._hpcjobs_request
-        if request.devices != 1 or request.has_fit or not _fitted_on or rank.world_size == 1:
-            return run(trainer, *args, **kwargs)
-        if not request.alone:
-            request.alone = True
-            own_device = [rank.local_rank] if rank.on_gpu else 1
-            _connect(trainer, {**request.adapted, "devices": own_device, "num_nodes": 1, "strategy": "auto"})
-        with _as_if_no_other_ranks():
-            return run(trainer, *args, **kwargs)
+        is_idle = trainer.state.status != "running"
+        # A script written for one device counts on getting every prediction, and metrics over all the data.
+        if trainer._hpcjobs_request.devices == 1 and is_idle and type(trainer.strategy).__name__ == "DDPStrategy":
+            with _on_own_device_alone(rank, trainer):
+                return run(trainer, *args, **kwargs)
+        if run.__name__ == "predict" and rank.world_size > 1:
+            rank.notice("predict() gives each rank only its share of the data; with Trainer(devices=1) it gives all.")
+        return run(trainer, *args, **kwargs)
 
     for name in ("validate", "test", "predict"):
         around(trainer_class, name)(evaluate)
 
 
-def _connect(trainer: Any, arguments: dict[str, Any]) -> None:
-    connector = type(trainer._accelerator_connector)
-    accepted = inspect.signature(connector).parameters
-    trainer._accelerator_connector = connector(**{k: v for k, v in arguments.items() if k in accepted})
-
-
 @contextlib.contextmanager
-def _as_if_no_other_ranks() -> Iterator[None]:
-    """torchmetrics and prepare_data would wait for ranks that may not be making this call."""
-    with mock.patch.object(torch.distributed, "is_initialized", lambda: False):
-        yield
+def _on_own_device_alone(rank: Rank, trainer: Any) -> Iterator[None]:
+    """Other ranks may not be making this call, so nothing in it may wait for them."""
+
+    def use(connector: Any) -> None:
+        module = trainer.lightning_module
+        trainer._accelerator_connector = connector
+        if module is not None:
+            connector.strategy.connect(module)
+
+    together = trainer._accelerator_connector
+    own_device = [rank.local_rank] if rank.on_gpu else 1
+    arguments = {**trainer._hpcjobs_request.adapted, "devices": own_device, "num_nodes": 1, "strategy": "auto"}
+    accepted = inspect.signature(type(together)).parameters
+    use(type(together)(**{name: value for name, value in arguments.items() if name in accepted}))
+    try:
+        # torchmetrics and prepare_data go by this.
+        with mock.patch.object(torch.distributed, "is_initialized", lambda: False):
+            yield
+    finally:
+        use(together)
 
 
 def _adapted(rank: Rank, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,58 +1,26 @@
 """What one rank holds that Lightning's checkpoint leaves out."""
 
-import contextlib
-import dis
-from collections import defaultdict
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torchmetrics
 
 from hpcjobs.training import generators
-from hpcjobs.training.lightning.batches import TrainingBatches
-from hpcjobs.training.lightning.internals import internal, is_a, is_lightnings_own, package_of
-from hpcjobs.training.loader_parts import is_map_dataset, parts_of
+from hpcjobs.training.lightning.attributes import holders_of
+from hpcjobs.training.lightning.internals import is_a
+from hpcjobs.training.lightning.restoring import frozen_parameters
 from hpcjobs.training.rank import Rank
 
 _LOGGED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-_CHECKPOINT_CALLBACK = (
-    "_last_global_step_saved",
-    "_last_checkpoint_saved",
-    "_defer_save_until_validation",
-    "current_score",
-)
+_CHECKPOINT_CALLBACK = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+# Lightning forgets these if the folder has changed, as one with a time stamp in its name has.
+_CHECKPOINT_CALLBACK_BEST = ("best_k_models", "best_model_score", "kth_best_model_path", "kth_value", "current_score")
 _METRIC = ("_update_count", "_forward_cache", "_computed")
-
-
-def is_plain(value: Any) -> bool:
-    """Return whether a value is only data, so that a copy of it is as good as itself."""
-    if isinstance(value, dict):
-        return (
-            type(value).__module__ in ("builtins", "collections")
-            and is_plain(list(value.items()))
-            and (not isinstance(value, defaultdict) or isinstance(value.default_factory, type))
-        )
-    if isinstance(value, list | tuple | set):
-        return all(map(is_plain, value))
-    if isinstance(value, torch.Tensor):
-        return not isinstance(value, torch.nn.Parameter)
-    return value is None or isinstance(value, int | float | str | bytes | np.generic | np.ndarray)
-
-
-def _holders(trainer: Any) -> dict[str, Any]:
-    """Return the script's objects that keep state, by names that hold in the next process."""
-    holders = {f"model.{name}": module for name, module in trainer.lightning_module.named_modules()}
-    for number, callback in enumerate(trainer.callbacks):
-        if not is_lightnings_own(callback):
-            holders[f"{type(callback).__name__}{number}"] = callback
-    return holders | ({"datamodule": trainer.datamodule} if trainer.datamodule else {})
 
 
 def _metrics(trainer: Any) -> dict[str, torchmetrics.Metric]:
     found: dict[str, torchmetrics.Metric] = {}
-    for name, holder in _holders(trainer).items():
+    for name, holder in holders_of(trainer).items():
         modules = {name: holder}
         if not name.startswith("model."):
             held = {key: value for key, value in vars(holder).items() if isinstance(value, torch.nn.Module)}
@@ -70,54 +38,6 @@ def live_objects(trainer: Any) -> dict[str, Any]:
 class RankState:
     def __init__(self, rank: Rank, trainer: Any) -> None:
         self._rank, self._trainer = rank, trainer
-        self._batches: TrainingBatches | None = None
-        # (holder, attribute): what epoch hooks assign. Those hooks do not run again on a resume.
-        self._per_epoch: set[tuple[str, str]] = set()
-        self._list_lengths: dict[tuple[str, str], int] = {}
-
-    def _all_holders(self) -> dict[str, Any]:
-        holders = {k: v for k, v in _holders(self._trainer).items() if not isinstance(v, torchmetrics.Metric)}
-        for number, loader in enumerate(self._batches.loaders if self._batches is not None else []):
-            parts = parts_of(loader).items()
-            # Samplers and streams are their feed's business.
-            holders |= {f"loader{number}{p}": part for p, part in parts if is_map_dataset(part) or "transform" in p}
-        return holders
-
-    def _attributes(self) -> dict[tuple[str, str], Any]:
-        holders = self._all_holders().items()
-        return {
-            (key, name): value for key, holder in holders for name, value in getattr(holder, "__dict__", {}).items()
-        }
-
-    def note_start(self, batches: TrainingBatches | None) -> None:
-        self._batches = batches
-        attributes = self._attributes().items()
-        self._list_lengths = {key: len(value) for key, value in attributes if isinstance(value, list)}
-        # `self.total = 0` changes nothing that could be seen in the first epoch, so read the hooks too.
-        for key, holder in _holders(self._trainer).items():
-            for hook in ("on_train_epoch_start", "on_train_epoch_end"):
-                code = getattr(getattr(type(holder), hook, None), "__code__", None)
-                stores = dis.get_instructions(code) if code else ()
-                self._per_epoch |= {(key, op.argval) for op in stores if op.opname == "STORE_ATTR"}
-
-    @contextlib.contextmanager
-    def watching_epoch_hooks(self, batches: Callable[[], TrainingBatches | None]) -> Iterator[None]:
-        before = self._attributes()
-        yield
-        reloaded, self._batches = batches() is not self._batches, batches()
-        for key, value in self._attributes().items():
-            is_new_loader = reloaded and key[0].startswith("loader")
-            if not is_new_loader and (key not in before or before[key] is not value):
-                self._per_epoch.add(key)
-
-    def _epoch_attributes(self) -> dict[tuple[str, str], Any]:
-        """Return what epoch hooks assign, and lists that collect outputs for the epoch's end."""
-        return {
-            key: value
-            for key, value in self._attributes().items()
-            if (key in self._per_epoch or (isinstance(value, list) and len(value) != self._list_lengths.get(key, 0)))
-            and is_plain(value)
-        }
 
     def capture(self, fit_is_over: bool) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -129,12 +49,8 @@ class RankState:
         has_own_buffers = self._rank.number != 0 and (fit_is_over or not syncs_buffers)
         return {
             "generators": generators.capture(),
-            "attributes": self._epoch_attributes(),
-            "unsaved": [
-                key for key, value in self._attributes().items() if key in self._per_epoch and not is_plain(value)
-            ],
             "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
-            "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
+            "frozen": frozen_parameters(trainer),
             "buffers": self._statistics() if has_own_buffers else {},
             "syncs_next": getattr(wrapper, "require_forward_param_sync", None),
             "metrics": {
@@ -145,7 +61,11 @@ class RankState:
             "logged": {name: getattr(connector, name) for name in _LOGGED},
             "logging_place": (connector._first_loop_iter, connector._current_fx),
             "checkpoint_callbacks": [
-                {name: getattr(callback, name) for name in _CHECKPOINT_CALLBACK if hasattr(callback, name)}
+                {
+                    name: getattr(callback, name)
+                    for name in _CHECKPOINT_CALLBACK + _CHECKPOINT_CALLBACK_BEST
+                    if hasattr(callback, name)
+                }
                 for callback in trainer.checkpoint_callbacks
             ],
             "accumulate": trainer.accumulate_grad_batches,
@@ -166,32 +86,9 @@ class RankState:
             if name not in part._non_persistent_buffers_set
         }
 
-    def rebuild_what_was_not_saved(self, state: dict[str, Any]) -> None:
-        """Better to run the epoch's first hooks twice than to train without the objects that they make."""
-        trainer = self._trainer
-        self._per_epoch.update(state["unsaved"])
-        if not state["unsaved"]:
-            return
-        names = ", ".join(sorted({name for _, name in state["unsaved"]}))
-        self._rank.notice(
-            f"on_train_epoch_start ran a second time on resuming, since it sets what cannot be saved ({names}). "
-            "That is exact only if running it twice does no harm; have it set plain values instead.",
-            inexact=True,
-        )
-        call = internal(package_of(trainer), "trainer.call._call_lightning_module_hook")
-        for callback in trainer.callbacks:
-            if not is_lightnings_own(callback):
-                callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        call(trainer, "on_train_epoch_start")
-
     def restore(self, state: dict[str, Any], gradients: dict[str, torch.Tensor], resized: bool) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         fit_loop, connector = trainer.fit_loop, trainer._logger_connector
-        holders = self._all_holders()
-        for (key, name), value in state["attributes"].items():
-            if key in holders:
-                vars(holders[key])[name] = value
-                self._per_epoch.add((key, name))
         in_eval_mode, frozen = set(state["in_eval_mode"]), set(state["frozen"])
         for name, part in module.named_modules():
             part.training = name not in in_eval_mode

@@ -50,8 +50,11 @@ def reenter(trainer: Any, restore: Callable[[], None]) -> None:
     trainer.lightning_module.zero_grad()
     torch.set_grad_enabled(True)
     with torch.autograd.set_detect_anomaly(trainer._detect_anomaly):
+        groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
         fit_loop.on_run_start()
         _wake_callbacks(trainer)
+        for group, as_loaded in groups:  # hooks may have set a learning rate, or built a scheduler
+            group.update(as_loaded)
         restore()
         with trainer.profiler.profile("run_training_epoch"):
             epoch_loop.on_advance_end(fit_loop._data_fetcher)
@@ -73,9 +76,6 @@ def _run_until_done(loop: Any, stages: list[Callable[..., None]], *args: Any) ->
 
 def _wake_callbacks(trainer: Any) -> None:
     """Two of Lightning's callbacks build what they need in the epoch's first hook, which has gone by."""
-    groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
     for callback in trainer.callbacks:
         if is_a(callback, "ProgressBar", "StochasticWeightAveraging"):
             callback.on_train_epoch_start(trainer, trainer.lightning_module)
-    for group, as_loaded in groups:  # building a scheduler steps it once
-        group.update(as_loaded)

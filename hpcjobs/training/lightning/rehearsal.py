@@ -54,6 +54,7 @@ class Rehearser:
     def __init__(self, rank: Rank, trainer: Any, fit: int) -> None:
         self._rank, self._trainer, self._fit = rank, trainer, fit
         self._of_batch: dict[str, str] = {}
+        self._max_steps = trainer.max_steps
 
     def shorten(self) -> None:
         """This comes after the optimizers are made, so schedules keep their real length."""
@@ -90,6 +91,9 @@ class Rehearser:
 
     def record_end(self) -> None:
         self._record(f"the end of fit {self._fit + 1}")
+        # The script may fit this Trainer again.
+        self._trainer.fit_loop.epoch_loop.max_steps = self._max_steps
+        self._trainer.callbacks.pop()
 
     def _record(self, at: str, **items: Any) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

@@ -12,10 +12,11 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.checkpoints import Checkpoint
 from hpcjobs.runs.folder import FORMAT
 from hpcjobs.training.channel import Channel
-from hpcjobs.training.lightning import outputs
+from hpcjobs.training.lightning import loggers, script_checkpoints
 from hpcjobs.training.lightning.fits import Fits
 from hpcjobs.training.lightning.internals import internal, package_of
 from hpcjobs.training.lightning.rank_state import live_objects
+from hpcjobs.training.lightning.restoring import LoadedState
 from hpcjobs.training.packing import pack, unpack
 
 KEY = "hpcjobs"
@@ -30,6 +31,7 @@ class Saved:
     resized: bool
     own_state: dict[str, Any]  # rank 0's, after a change of world size
     gradients: dict[str, torch.Tensor]
+    loaded: LoadedState | None
 
 
 class Saver:
@@ -46,7 +48,7 @@ class Saver:
         trainer, module = self._trainer, self._trainer.lightning_module
         self._store.wait()
         began = time.monotonic()
-        outputs.flush_loggers(trainer)
+        loggers.flush(trainer)
         ours = {
             "format": FORMAT,
             "ranks": channel.to_first_rank(pack(own_state, live_objects(trainer))),
@@ -69,6 +71,9 @@ class Saver:
         elif self._rank.number == 0:
             self._store.save(checkpoint, content, began, background)
         channel.wait_for_all()
+        self._fits.best_files_at_saves.append(script_checkpoints.best_files(trainer))
+        needed = set() if checkpoint.final else set().union(*self._fits.best_files_at_saves)
+        script_checkpoints.drop_files_set_aside(self._rank, trainer, needed)
 
     def load(self, fit: int, channel: Channel, restore: Callable[[str], None]) -> Saved | None:
         """Have Lightning `restore` the fit's newest sound checkpoint, if there is one; return our part."""
@@ -84,15 +89,9 @@ class Saver:
         resized = len(ours["ranks"]) != self._rank.world_size
         packed = ours["ranks"][0 if resized else self._rank.number]
         own_state = unpack(packed, live_objects(self._trainer), self._trainer.strategy.root_device)
-        return Saved(
-            path,
-            newest.final,
-            loaded["global_step"],
-            len(ours["ranks"]),
-            resized,
-            own_state,
-            ours["gradients"],
-        )
+        state = None if self._strategy_saves_itself else LoadedState(self._trainer, loaded)
+        world_size, step = len(ours["ranks"]), loaded["global_step"]
+        return Saved(path, newest.final, step, world_size, resized, own_state, ours["gradients"], state)
 
     def _with_full_load(self, restore: Callable[[str], None], path: str) -> None:
         if self._strategy_saves_itself:
@@ -100,7 +99,11 @@ class Saver:
                 return restore(path)
         # The file is the run's own, and `weights_only` refuses ordinary hyper-parameters.
         content = torch.load(path, map_location="cpu", weights_only=False)
-        with mock.patch.object(self._trainer.strategy, "load_checkpoint", lambda *_, **__: content):
+        with (
+            mock.patch.object(self._trainer.strategy, "load_checkpoint", lambda *_, **__: content),
+            # Start-up hooks may yet add modules. `LoadedState` checks after them.
+            mock.patch.object(self._trainer.lightning_module, "_strict_loading", False),
+        ):
             return restore(path)
 
     def ensure_loaded(self, saved: Saved) -> None:
@@ -115,5 +118,5 @@ class Saver:
         that came before our first checkpoint.
         """
         first = self._rank.state.settle(f"fit {fit} starts from", path and str(path))
-        wrote_it = path is not None and outputs.written_by_this_run(self._rank, str(path))
+        wrote_it = path is not None and script_checkpoints.written_by_this_run(self._rank, str(path))
         return (first if wrote_it else path, *rest)

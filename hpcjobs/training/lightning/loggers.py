@@ -1,31 +1,24 @@
-"""The script's own loggers and checkpoints: one folder and one set of files across all attempts."""
+"""The script's own loggers: one folder across all attempts."""
 
 import collections
 import contextlib
 import csv
-import functools
 import itertools
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpcjobs import files
-from hpcjobs.runs.events import Event, read_events
-from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.history import History
 from hpcjobs.training.import_hooks import when_imported
 from hpcjobs.training.lightning.internals import internal, is_a
 from hpcjobs.training.patching import around
 from hpcjobs.training.rank import Rank
 
 
-def install(rank: Rank, package: str, earlier_events: Callable[[str], list[Event]]) -> None:
+def install(rank: Rank, package: str) -> None:
     _keep_versions(rank, package)
     _keep_csv_rows(rank, package)
-    _reuse_checkpoint_names(rank, package, earlier_events)
     if rank.assignment.attempt > 1:
         when_imported(f"{package}.cli", _let_cli_save_its_config_again)
 
@@ -81,52 +74,7 @@ def _keep_csv_rows(rank: Rank, package: str) -> None:
                 writer.metrics_keys = next(csv.reader(file), [])
 
 
-def _reuse_checkpoint_names(rank: Rank, package: str, earlier_events: Callable[[str], list[Event]]) -> None:
-    """A redone step overwrites the file that it saved the first time, instead of adding a "-v1"."""
-    callback_class = internal(package, "callbacks.ModelCheckpoint")
-
-    @around(callback_class, "_save_checkpoint")
-    def _(save: Callable[..., None], callback: Any, trainer: Any, path: str) -> None:
-        if rank.number == 0:
-            fit = getattr(trainer, "_hpcjobs_fit", None)
-            rank.events.write("script_checkpoint", path=path, fit=fit, step=trainer.global_step)
-        save(callback, trainer, path)
-
-    @functools.cache
-    def first_saved() -> dict[str, tuple[int, int]]:
-        return {event["path"]: (event["fit"], event["step"]) for event in reversed(earlier_events("script_checkpoint"))}
-
-    @around(callback_class, "file_exists")
-    def _(exists: Callable[..., bool], callback: Any, path: str, trainer: Any) -> bool:
-        is_redone = first_saved().get(path) == (getattr(trainer, "_hpcjobs_fit", None), trainer.global_step)
-        in_use = path in (*callback.best_k_models, callback.best_model_path, callback.last_model_path)
-        # Only rank 0 knows, and every rank must get the same answer.
-        return bool(trainer.strategy.broadcast(exists(callback, path, trainer) and (in_use or not is_redone)))
-
-
-def written_by_this_run(rank: Rank, path: str) -> bool:
-    written = (event["path"] for event in read_events(rank.run) if event["event"] == "script_checkpoint")
-    return os.path.realpath(path) in map(os.path.realpath, written)
-
-
-def warn_of_shared_folders(rank: Rank, trainer: Any) -> None:
-    folders = {callback.dirpath for callback in trainer.checkpoint_callbacks if getattr(callback, "dirpath", None)}
-    for folder in folders if rank.number == 0 else ():
-        with contextlib.suppress(OSError):
-            writers = rank.run.writers_of(str(folder))
-            files.write_text(writers / rank.run.id, str(rank.run.path))
-            for entry in writers.glob("[!.]*"):
-                other = RunFolder(Path(entry.read_text()))
-                if not other.path.exists() or History.of(other).ending:
-                    entry.unlink(missing_ok=True)
-                elif other != rank.run:
-                    rank.notice(
-                        f"Run {other.id} also writes checkpoints to {folder}, so each may overwrite or "
-                        "delete the other's. Give each run its own folder, such as {{ run_dir }}/outputs."
-                    )
-
-
-def flush_loggers(trainer: Any) -> None:
+def flush(trainer: Any) -> None:
     """Whatever was logged before a checkpoint will not be logged again."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
         with contextlib.suppress(OSError):
@@ -135,8 +83,8 @@ def flush_loggers(trainer: Any) -> None:
                 logger.experiment.flush()
 
 
-def close_loggers(trainer: Any) -> None:
-    flush_loggers(trainer)
+def close(trainer: Any) -> None:
+    flush(trainer)
     wandb = sys.modules.get("wandb")
     if wandb and wandb.run:
         with contextlib.suppress(Exception):
