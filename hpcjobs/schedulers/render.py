@@ -60,12 +60,19 @@ def _directives(spec: JobSpec, run: RunFolder) -> dict[str, str | bool]:
         "mail-user": spec.mail,
         "mail-type": spec.mail and "END,FAIL",
         "chdir": run.path,
-        "output": run.job_log("%j").relative_to(run.path),
+        "output": _log_pattern(run),
         "open-mode": "append",
         "requeue" if spec.requeue else "no-requeue": True,
         **{name: {"true": True, "": True, "false": None}.get(v.lower(), v) for name, v in further.items()},
     }
     return {name: value is True or str(value) for name, value in directives.items() if value is not None}
+
+
+def _log_pattern(run: RunFolder) -> str:
+    """Slurm expands % anywhere in the log's path and drops backslashes, then dies unheard if that is no folder."""
+    if "\\" in str(run.path):
+        raise InputError(f"Slurm cannot write logs to a path with a backslash, like {run.path}; set HPCJOBS_HOME.")
+    return str(run.job_log("\0")).replace("%", "%%").replace("\0", "%j")
 
 
 def _directive_value(text: str) -> str:

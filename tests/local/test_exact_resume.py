@@ -7,8 +7,6 @@ import pytest
 from support.shards import write_shards
 from support.user import assert_identical
 
-pytestmark = pytest.mark.resume
-
 # Epochs have six batches. A signal comes before the first step, in the middle of an epoch, on an epoch's
 # last batch, in the first validation and in a later one, and on the very last batch.
 EVERYWHERE = "term@start,term@batch:2,term@val:1,usr1@batch:9,term@batch:12,term@val:2,term@batch:15,term@batch:18"
@@ -25,7 +23,7 @@ KINDS = [
     (1, "stream accumulate"),
     (2, "stateful"),
     (1, "torchdata workers"),
-    (8, "shards"),
+    (1, "shards"),
 ]
 
 
@@ -35,13 +33,13 @@ def both_ways(user, ranks, kind, faults, *options):
     return user.submit(*common, args=kind.split(), faults=faults), user.submit(*common, args=kind.split())
 
 
+@pytest.mark.resume
 @pytest.mark.parametrize(("ranks", "kind"), KINDS)
 def test_a_signal_anywhere_changes_nothing(user, ranks, kind):
-    faults = EVERYWHERE if ranks < 8 else "term@batch:2,term@val:2"
-    run, straight = both_ways(user, ranks, kind, faults)
+    run, straight = both_ways(user, ranks, kind, EVERYWHERE)
     status = run.wait()
     assert status["step"] == straight.wait()["step"]
-    assert status["attempts"] >= (5 if ranks < 8 else 3)
+    assert status["attempts"] >= 5
     assert (status["steps_redone"], status["exactness"], status["notices"]) == (0, "bitwise", [])
     assert_identical(run, straight, ranks)
     [curve], [straight_curve] = (each.out.glob("lightning_logs/*/metrics.csv") for each in (run, straight))
@@ -63,7 +61,9 @@ def drawn_case(seed):
     return draw.randint(1, 4), " ".join([loader, *filter(None, traits)]), faults
 
 
-@pytest.mark.parametrize(("ranks", "kind", "faults"), [drawn_case(seed) for seed in range(4)])
+@pytest.mark.parametrize(
+    ("ranks", "kind", "faults"), [*map(drawn_case, range(3)), (8, "shards", "term@batch:2,term@val:2")]
+)
 def test_any_script_ranks_and_stop_points(user, ranks, kind, faults):
     run, straight = both_ways(user, ranks, kind, faults, "--checkpoint-every", "3steps")
     status = run.wait()
@@ -74,6 +74,7 @@ def test_any_script_ranks_and_stop_points(user, ranks, kind, faults):
     assert files == straight_files
 
 
+@pytest.mark.resume
 def test_the_scripts_own_checkpoint_starts_the_run_and_ours_continues_it(user):
     first = user.submit("kinds.py", args=["shuffle", "--epochs", "1"])
     first.wait()
@@ -87,6 +88,7 @@ def test_the_scripts_own_checkpoint_starts_the_run_and_ours_continues_it(user):
     assert_identical(run, straight, 1)
 
 
+@pytest.mark.resume
 def test_a_stream_that_cannot_repeat_itself_runs_the_epochs_remaining_batches(user):
     run = user.submit("kinds.py", args=["clock_stream"], faults="term@batch:3,term@batch:10")
     status = run.wait()

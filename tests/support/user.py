@@ -47,8 +47,9 @@ class User:
             **{f"WANDB_{name}_DIR": str(folder / "wandb-state") for name in ("CACHE", "CONFIG", "DATA")},
             **env,
         }
-        self.command = [sys.executable, "-m", "hpcjobs"]
         self.on_slurm = "SLURM_CONF" in env
+        # Local runs give way to the lab's, which have only seconds to save when they are preempted.
+        self.command = [*([] if self.on_slurm else ["nice"]), sys.executable, "-m", "hpcjobs"]
         self._outs = 0
 
     def run(self, *args, status=0, env=None):

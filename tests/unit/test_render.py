@@ -52,7 +52,7 @@ def test_the_whole_script(tmp_path):
 #SBATCH --mail-user=ada@example.org
 #SBATCH --mail-type=END,FAIL
 #SBATCH --chdir={result.run.path}
-#SBATCH --output=logs/job-%j.log
+#SBATCH --output={result.run.path}/logs/job-%j.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
 #SBATCH --exclusive
