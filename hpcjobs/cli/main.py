@@ -41,6 +41,12 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if ctx.invoked_subcommand not in ("submit", "rehearse"):
+                raise
+            raise click.UsageError(
+                f"{error.format_message()} The script's own options go after `--`.", error.ctx
+            ) from None
         except HpcjobsError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)

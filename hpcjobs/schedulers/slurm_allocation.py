@@ -72,7 +72,7 @@ class SlurmAllocation:
         return ["srun", *layout, *([f"--cpus-per-task={cpus}"] if cpus else []), "--export=ALL", *arguments]
 
     def launch(self, command: Sequence[str], env: Mapping[str, str]) -> list[subprocess.Popen[bytes]]:
-        srun = self._srun("--job-name=hpcjobs", "--kill-on-bad-exit=1", "--wait=0", "--input=all", *command)
+        srun = self._srun("--kill-on-bad-exit=1", "--wait=0", "--input=all", *command)
         return [subprocess.Popen(srun, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
 
     def seconds_left(self) -> float:

@@ -132,3 +132,7 @@ def test_a_scripts_own_slow_save_is_waited_for_after_its_peers_have_left(user):
     user.run("cancel", run.id)
     run.wait("cancelled")
     assert "saved" in run.logs()
+
+
+def test_a_scripts_option_before_the_dashes_gets_a_hint(user):
+    assert "go after `--`" in user.run("submit", "kinds.py", "--lr", 3, status=2).stderr

@@ -48,6 +48,14 @@ def test_ranks_with_no_data_or_less_are_diagnosed(user, sizes, traits, message):
     assert message in run.wait("failed")["reason"]
 
 
+def test_webdatasets_own_unseeded_shuffle_resumes_and_says_what_differs(user):
+    write_shards(user.project / "data", [30, 30])
+    run = user.submit("habits/webdataset_script.py", "--gpus", 2, args=["data/part-{0..1}.tar"], faults="term@batch:25")
+    status = run.wait()
+    assert [record["at"][1:] for record in run.records("batch")] == [[e, b] for e in range(3) for b in range(40)]
+    assert (status["attempts"], status["exactness"]) == (2, "inexact") and "pass seed=" in status["notices"][-1]
+
+
 def test_fits_on_different_device_counts_are_refused_and_a_newer_lightning_is_flagged(user):
     user.write(
         "compare.py",
