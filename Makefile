@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 # The torch that the tests are run with. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 OLDEST_LIGHTNING := 2.2.0.post0
+SEEDS ?= 0 1 2
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test test-all lint docs soak bench
+.PHONY: demo test test-all test-slurm test-gpu test-oldest test-newest lint docs soak bench
 
 demo: $(VENV)/installed
 	$(BIN)/hpcjobs submit onset --nodes 2 --gpus 4 --follow $(ARGS)
@@ -18,6 +19,25 @@ test: $(VENV)/installed-dev $(VENV)/oldest
 
 test-all:
 	$(MAKE) test ARGS="-m '' $(ARGS)"
+
+# The machine's own Slurm (22.05 on Debian 12), then 24.11 and 26.05.
+test-slurm: $(VENV)/installed-dev
+	REQUIRE_SLURM=1 $(BIN)/pytest tests/slurm $(ARGS)
+	for suite in trixie forky; do \
+		tests/lab/newer $$suite up && REQUIRE_SLURM=1 tests/lab/newer $$suite run $(BIN)/pytest tests/slurm $(ARGS); \
+		status=$$?; tests/lab/newer $$suite down; [ $$status = 0 ] || exit $$status; \
+	done
+
+# It installs nothing, so that it runs without a network, with the Python and the torch that are there.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+test-gpu:
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(GPU_PYTHON) -m pytest -n 6 -m gpu tests/gpu $(ARGS)
+
+# PYTHON is the interpreter to test: 3.10 for the oldest versions that we allow, the latest for the newest.
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv $(VENV)-$*
+	$(VENV)-$*/bin/pip install --quiet --upgrade --requirement tests/versions/$*.txt --editable .
+	$(VENV)-$*/bin/pytest -n 2 --dist loadgroup -k 'not oldest' tests/unit tests/local tests/slurm/test_submitit.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -30,7 +50,7 @@ docs: $(VENV)/installed
 	$(BIN)/python docs/make_reference.py
 
 soak: $(VENV)/installed-dev
-	$(BIN)/pytest -s tests/soak.py
+	SEEDS="$(SEEDS)" $(BIN)/pytest -s tests/soak.py
 
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q hpcjobs

@@ -11,6 +11,10 @@ class InputError(HpcjobsError):
     """The user's command, file or request is at fault."""
 
 
+class QueueFull(InputError):
+    """The request is sound, but a limit on the number of jobs is reached."""
+
+
 class SchedulerError(HpcjobsError):
     """The scheduler gave no answer, which is never the same as "no such job"."""
 

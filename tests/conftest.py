@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("lab"))
         if "oldest" in item.name and not any(name in item.name for name in ON_THE_OLDEST_IN_CI):
             item.add_marker(pytest.mark.thorough)
-    items.sort(key=lambda item: ("lab" not in item.fixturenames, "linuxproc" in item.name))
+    items.sort(key=lambda item: ("lab" not in item.fixturenames, "linuxproc" in item.name, "gang" in item.name))
 
 
 def pytest_generate_tests(metafunc):

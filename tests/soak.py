@@ -1,31 +1,83 @@
-"""One run through 100 random faults on the lab cluster. Too long for CI: `make soak`."""
+"""One run through 100 random faults on the lab cluster. Too long for CI: `make soak`, or `make soak SEEDS=4`."""
 
 import collections
+import contextlib
 import itertools
 import os
 import random
+import shutil
 import signal
+import subprocess
 import time
 
 import psutil
 import pytest
 
-from support.user import User, assert_identical
+from support.user import User, assert_identical, until
 
 FAULTS = 100
 INTERVAL = 4
 WEIGHTS = {
-    "kill -9 a rank": 22,
-    "kill -9 rank 0 during a save": 22,
+    "kill -9 a rank": 18,
+    "kill -9 rank 0 during a save": 18,
     "kill -9 a loader worker": 8,
     "kill -9 a launcher": 6,
-    "SIGTERM to a rank": 18,
-    "preemption with grace": 7,
-    "preemption without grace": 7,
-    "time-limit warning": 7,
+    "SIGTERM to a rank": 14,
+    "preemption with grace": 6,
+    "preemption without grace": 6,
+    "time-limit warning": 6,
     "dead node": 3,
+    "cancelling partition": 4,
+    "controller away": 3,
+    "full disk": 4,
+    "suspension": 4,
 }
-WARNED = ("SIGTERM to a rank", "preemption with grace", "preemption without grace", "time-limit warning")
+WARNED = [fault for fault in WEIGHTS if not fault.startswith("kill") and fault not in ("dead node", "full disk")]
+
+
+@pytest.fixture
+def small_home(tmp_path, cluster):
+    """Nodes see only the mounts that were there when they started."""
+    (home := tmp_path / "home").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "small", home], check=True)
+    cluster.tracking = None
+    yield home
+    kept = tmp_path / "kept"
+    (home / "filler").unlink(missing_ok=True)
+    shutil.copytree(home, kept, symlinks=True)
+    for log in cluster.folder.glob("*.log"):
+        shutil.copy(log, kept)
+    (kept / "nodes.txt").write_text(cluster.slurm("scontrol", "show", "nodes", check=False))
+    print(f"The run folder, Slurm's logs and the nodes' states are in {kept}")
+    subprocess.run(["umount", "--lazy", home], check=True)
+
+
+def kill_node(node, run, lab):
+    def state():
+        return lab.slurm("scontrol", "show", "node", node).partition("State=")[2].split()[0]
+
+    lab.control("kill-node", node)
+    # Not by sinfo, which shows a node that is both drained and down as `drained*`.
+    run.until(lambda: "DOWN" in state(), "Slurm to miss the node")
+    # The run may have excluded the spare node by now, and need this one back.
+    lab.control("start-node", node)
+    if "DRAIN" in state():
+        lab.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
+
+def fill_disk_and_stop(victim, run):
+    def fill():
+        with contextlib.suppress(OSError), open(run.user.home / "filler", "ab", 0) as filler:
+            filler.writelines([b"x" * 4096] * 99999)
+        return True
+
+    batches, endings = len(run.records("batch")), len(run.events("ended"))
+    until(lambda: fill() and len(run.records("batch")) > batches + 2 * INTERVAL, "training on a full disk")
+    victim.terminate()
+    until(lambda: fill() and len(run.events("ended")) > endings, "the run to stop")
+    assert run.status()["state"] == "stopped" and run.why()["cause"] == "disk_full"
+    (run.user.home / "filler").unlink()
+    run.resume()
 
 
 def strike(fault, run, lab, draw):
@@ -45,20 +97,32 @@ def strike(fault, run, lab, draw):
     elif fault == "time-limit warning":
         lab.slurm("scancel", "--batch", "--signal=USR1", run.job_id)
     elif fault == "dead node":
-        node = draw.choice(run.events("attempt_started")[-1]["hosts"])
-        lab.control("kill-node", node)
-        # The run may have excluded the spare node by now, and need this one back.
-        run.until(lambda: "down" in lab.slurm("sinfo", "-h", f"-n{node}", "-o%T"), "Slurm to miss the node")
-        lab.control("start-node", node)
+        kill_node(draw.choice(run.events("attempt_started")[-1]["hosts"]), run, lab)
+    elif fault == "full disk":
+        fill_disk_and_stop(victim, run)
+    elif fault == "controller away":
+        failures = len(run.events("hand_over_failed"))
+        with lab.controller_away():
+            run.supervisor().send_signal(signal.SIGUSR1)
+            run.until(lambda: len(run.events("hand_over_failed")) > failures, "the hand-over to fail")
+    elif fault == "suspension":
+        lab.slurm("scontrol", "suspend", run.job_id)
+        run.until(lambda: victim.status() != psutil.STATUS_RUNNING and run.status()["suspended"], "the suspension")
+        lab.slurm("scontrol", "resume", run.job_id)
+        batches = len(run.records("batch"))
+        run.until(lambda: len(run.records("batch")) > batches + 2, "training to go on")
+        victim.terminate()
     else:
-        # A running job cannot change partition, so the partition changes its grace time.
-        lab.slurm("scontrol", "update", "PartitionName=batch", f"GraceTime={0 if 'without' in fault else 30}")
+        # A running job cannot change partition, so the partition changes its settings.
+        grace, mode = 30 * (fault == "preemption with grace"), "CANCEL" if "cancelling" in fault else "REQUEUE"
+        lab.slurm("scontrol", "update", "PartitionName=batch", f"GraceTime={grace}", f"PreemptMode={mode}")
         lab.preempt()
 
 
 @pytest.mark.timeout(3600)
-def test_soak(lab, researcher, tmp_path):
-    draw = random.Random(0)
+@pytest.mark.parametrize("seed", [int(seed) for seed in os.environ.get("SEEDS", "0 1 2").split()])
+def test_soak(small_home, lab, researcher, tmp_path, seed):
+    draw = random.Random(seed)
     faults = [fault for fault, count in WEIGHTS.items() for _ in range(count)]
     draw.shuffle(faults)
     assert len(faults) == FAULTS

@@ -18,6 +18,8 @@ def export(run: str, out: Path, best: bool) -> None:
     exported = export_weights(index.find(run).folder, out, best)
     for path in exported.passed_over:
         click.echo(f"{path.name} is damaged or gone, so an earlier checkpoint was taken.", err=True)
+    if exported.not_the_last:
+        click.echo(exported.not_the_last, err=True)
     if exported.left_out:
         click.echo(f"Left out, as they are not plain values: {', '.join(exported.left_out)}.", err=True)
     click.echo(f"Wrote {out}: {exported.entries} entries, from {exported.source}")

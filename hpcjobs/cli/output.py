@@ -46,7 +46,7 @@ def print_json(value: object) -> None:
 
 def summary(status: RunStatus) -> str:
     reason = f": {status.reason}" if status.reason and status.state not in (State.COMPLETED, State.CANCELLED) else ""
-    return plain(f"{status.entry.id} is {status.state.value} at step {status.figures.step}{reason}")
+    return plain(f"{status.entry.id} is {status.shown_state} at step {status.figures.step}{reason}")
 
 
 def next_step(status: RunStatus, group: str | None = None) -> str | None:

@@ -27,7 +27,7 @@ def why(run: str, as_json: bool) -> None:
         print_json({"id": status.entry.id, "state": status.state.value, "stale": status.stale, **vars(found)})
         return
     where = f", in attempt {found.attempt}, after step {found.step}" if found.attempt else ""
-    state = status.state.value + f" (last known, as {status.stale})" * bool(status.stale)
+    state = status.shown_state + f" (last known, as {status.stale})" * bool(status.stale)
     click.echo(
         labelled(
             [

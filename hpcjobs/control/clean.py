@@ -40,19 +40,17 @@ def plan_cleaning(
             spared[status.entry.id] = f"{status.entry.dir} is not a run folder of its own"
         elif time.time() - last_active >= (older_than or 0):
             chosen.append(status)
-    uses = {entry.id: _paths_used_by(entry) for entry in index.entries()}
+    uses: dict[str, list[tuple[Path, str]]] = {}  # by each folder that holds the path, who uses which
+    for entry in index.entries():
+        for path in map(Path, _paths_used_by(entry)):
+            for folder in (path, *path.parents):
+                uses.setdefault(str(folder), []).append((path, entry.id))
     going = {status.entry.id for status in chosen} if whole_runs else set()
     removals = []
     # Newest first: a run that is spared spares those that it starts from.
     for status in sorted(chosen, key=lambda each: (each.entry.created, each.entry.position), reverse=True):
         run, own = status.run, os.path.realpath(status.run.path)
-        users = {
-            Path(path): other
-            for other, paths in uses.items()
-            if paths and other != run.id and other not in going
-            for path in paths
-            if f"{path}/".startswith(f"{own}/")
-        }
+        users = {path: other for path, other in uses.get(own, []) if other != run.id and other not in going}
         if whole_runs and users:
             spared[run.id] = f"run {next(iter(users.values()))} starts from it"
             going.remove(run.id)

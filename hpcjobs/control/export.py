@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcjobs.errors import HpcjobsError, InputError
-from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpoints import checkpoint_at, list_checkpoints
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
 from hpcjobs.schedulers.render import in_job_environment
 
 
@@ -18,6 +19,7 @@ class Exported:
     entries: int
     left_out: list[str]  # entries of the state dict that are neither tensors nor plain values
     passed_over: list[Path]  # newer checkpoints that were not whole
+    not_the_last: str | None  # why these are not the weights that the run ends with
 
 
 def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
@@ -41,7 +43,20 @@ def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
     if "error" in outcome:
         raise HpcjobsError(f"Nothing was exported: {outcome['error'].rstrip('.')}.")
     source = Path(outcome["source"])
-    return Exported(source, outcome["entries"], outcome["left_out"], candidates[: candidates.index(source)])
+    passed_over = candidates[: candidates.index(source)]
+    return Exported(source, outcome["entries"], outcome["left_out"], passed_over, _not_the_last(run, source, best))
+
+
+def _not_the_last(run: RunFolder, source: Path, best: bool) -> str | None:
+    history = History.of(run)
+    stands = f"is {history.ending[0].value} at" if history.ending else "has reached"
+    if best:
+        return None if history.completed else f"This is the best so far: the run {stands} step {history.step}."
+    taken = checkpoint_at(source)
+    if history.completed and taken and taken.final and taken.step >= history.step:
+        return None
+    of_step = f"of step {taken.step}" if taken else "of an earlier step"
+    return f"These are the weights {of_step}, not the run's last: it {stands} step {history.step}."
 
 
 def _candidates(run: RunFolder, best: bool) -> list[Path]:

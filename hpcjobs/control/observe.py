@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from hpcjobs.control.standing import Figures, RunStatus
-from hpcjobs.control.verdict import judge
+from hpcjobs.control.verdict import judge, submit_is_gone
 from hpcjobs.errors import HpcjobsError, SchedulerError
 from hpcjobs.runs import index
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import Job, Phase
-from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.job import MAX_RUNS, JobSpec
 
 
 def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
@@ -27,6 +27,10 @@ def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[R
     jobs, stale = _ask(live, histories) if ask_scheduler else ({}, {})
     for entry, history in histories.items():
         statuses[entry.id] = status = judge(entry, history, jobs.get(entry), stale.get(entry))
+        if status.needs_job:
+            from hpcjobs.control.pick_up import pick_up
+
+            pick_up(status)
         if status.history.ending and not history.is_too_new:
             _remember(status)
     held = {run_id: spec for run_id, spec in held.items() if statuses[run_id].state is State.PENDING}
@@ -112,8 +116,15 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus], may
         status, spec = statuses[run_id], held[run_id]
         before = {name: statuses.get(name) for name in map(os.path.basename, spec.after)}
         unfinished = {name: each for name, each in before.items() if not (each and each.state is State.COMPLETED)}
-        if blockers := [name for name, each in unfinished.items() if each is None or each.settled]:
-            status.blocked, status.reason = True, _blocked_by(blockers[0], before[blockers[0]])
+        if spec.group and status.run.submitting(spec.group).exists():
+            status.half_queued = submit_is_gone(status, MAX_RUNS) and status.run.submitting(spec.group).exists()
+            status.reason = f"the submit of {spec.group} " + (
+                "was interrupted" if status.half_queued else "is not done"
+            )
+        elif blockers := [name for name, each in unfinished.items() if each is None or each.settled]:
+            first = before[blockers[0]]
+            status.blocker = (first and first.blocker) or blockers[0]
+            status.reason = _blocked_by(blockers[0], first)
         elif unfinished:
             status.reason = f"waiting for {next(iter(unfinished))} to complete"
         elif spec.group and spec.at_once and places_taken[spec.group] >= spec.at_once:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import os
 import re
 import shlex
 import subprocess
@@ -9,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcjobs import files
+from hpcjobs import files, versions
 from hpcjobs.control.plan import Plan
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.schedulers.render import in_job_environment
-from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.job import JobSpec, import_root
 
 # DeepSpeed compiles its operations with ninja when it first needs them.
 _INSTALL = {"deepspeed": "DS_BUILD_OPS=0 pip install --no-build-isolation deepspeed ninja"}
@@ -25,6 +26,10 @@ def prepare(plans: Sequence[Plan]) -> None:
     needs = {(p.spec.python, *p.spec.setup, "", *needed_modules(p.spec)): p.spec for p in plans}
     for spec in needs.values():
         check_modules(spec)
+    for spec in {
+        (p.spec.python, p.spec.script, bool(p.spec.setup or p.spec.container)): p.spec for p in plans
+    }.values():
+        check_versions(spec)
     for planned in {tuple(p.spec.prepare): p for p in plans if p.spec.prepare}.values():
         _run_command(planned)
 
@@ -63,6 +68,41 @@ def check_modules(spec: JobSpec) -> None:
     if missing:
         commands = "; ".join(_INSTALL.get(name, f"pip install {name}") for name in missing)
         raise InputError(f"This job needs {' and '.join(missing)}, which {spec.python} lacks. Run: {commands}")
+
+
+def check_versions(spec: JobSpec) -> None:
+    """Set-up lines and containers may bring other versions. There a rank refuses, with the same message."""
+    if spec.setup or spec.container:
+        return
+    source = _source_of(spec)
+    used = [name for name, each in versions.LIBRARIES.items() if each.used_by and re.search(each.used_by, source, re.M)]
+    for name, version in _installed(spec, used).items():
+        if refusal := versions.refusal(name, version):
+            raise InputError(refusal)
+
+
+def _installed(spec: JobSpec, names: list[str]) -> dict[str, str]:
+    if not names:
+        return {}
+    if spec.python == sys.executable and "PYTHONPATH" not in spec.env:
+        return versions.installed(names)
+    command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.versions", *names])
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    return dict(re.findall(r"^(\w+)==(\S+)$", result.stdout, re.MULTILINE))
+
+
+def _source_of(spec: JobSpec) -> str:
+    """Return the script, and the project's modules that it plainly imports."""
+    roots = {import_root(Path(spec.script), spec.module), Path(spec.code)}
+    sources: dict[Path, str] = {}
+    pending = [Path(spec.script)]
+    while pending:
+        if (path := pending.pop()) not in sources and os.path.isfile(path) and os.access(path, os.R_OK):
+            sources[path] = re.sub(r"#.*", "", path.read_text(errors="replace"))
+            for module in re.findall(r"^\s*(?:from|import)\s+(\w[\w.]*)", sources[path], re.MULTILINE):
+                stems = (root.joinpath(*module.split(".")) for root in roots)
+                pending += [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py")]
+    return "\n".join(sources.values())
 
 
 def _run_command(planned: Plan) -> None:

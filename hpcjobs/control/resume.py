@@ -6,24 +6,25 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from hpcjobs import files
 from hpcjobs.control.observe import observe
 from hpcjobs.control.plan import fitted_to_cluster
+from hpcjobs.control.prepare import check_modules
 from hpcjobs.control.resharding import check_resumable
 from hpcjobs.control.standing import RunStatus, state_of_group
 from hpcjobs.control.submit import freeze_code, note_submitter, queue
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.runs import index
 from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
-from hpcjobs.spec.resolve import spec_fields
+from hpcjobs.spec.resolve import amended
 from hpcjobs.spec.settings import Settings, command_line_entries
 from hpcjobs.supervisor.release import release_ready, unfinished_before
 
@@ -33,6 +34,7 @@ FIXED: tuple[str, ...] = (
     "seed",
     "site",
     "script",
+    "module",
     "code",
     "scratch",
     "args",
@@ -49,7 +51,8 @@ def resume(
     """Queue a run again, or those of a group that ended unfinished; return what changed in each, in words."""
     statuses = observe(entries)
     chosen = [status for status in statuses if status.state.ended and status.state is not State.COMPLETED]
-    if not chosen:
+    half_queued = {status.entry.group.id for status in statuses if status.half_queued and status.entry.group}
+    if not chosen and not half_queued:
         raise InputError(_why_not(statuses))
     specs = [_next_spec(status, flags, assignments, current_code) for status in chosen]
     changes = {s.entry: _queue_again(s, spec, current_code) for s, spec in zip(chosen, specs, strict=True)}
@@ -57,7 +60,9 @@ def resume(
         # A stage that has yet to start must not meet the bug that was just mended.
         kept = files.make_folder(waiting.run.life(waiting.history.life) / f"code-{time.time():.0f}")
         freeze_code(waiting.run, waiting.run.read_spec(), keep_old_in=kept)
-    release_ready(status.run for status in chosen)
+    for group in half_queued:
+        statuses[0].run.submitting(group).unlink(missing_ok=True)
+    release_ready(status.run for status in (statuses if half_queued else chosen))
     return changes
 
 
@@ -81,8 +86,10 @@ def _next_spec(status: RunStatus, flags: Mapping[str, str], assignments: Sequenc
         raise InputError(f"Run {entry.id} belongs to cluster {entry.cluster}; resume it there.")
     if current_code and not Path(old.script).is_file():
         raise InputError(f"The script {old.script} no longer exists; resume without --current-code.")
-    spec = _changed(old, flags, assignments)
+    spec = _changed(status.run, old, flags, assignments)
     check_resumable(status.run, old, spec)
+    if spec.strategy != old.strategy:
+        check_modules(spec)
     render(spec, status.run)
     return spec
 
@@ -124,7 +131,7 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool) -> list[s
     return [*changes, *(["code: frozen again from today's"] if current_code else [])]
 
 
-def _changed(old: JobSpec, flags: Mapping[str, str], assignments: Sequence[str]) -> JobSpec:
+def _changed(run: RunFolder, old: JobSpec, flags: Mapping[str, str], assignments: Sequence[str]) -> JobSpec:
     entries, params = command_line_entries(flags, assignments)
     for name in (*params, *(entry.key for entry in entries)):
         if name in FIXED or name in old.params:
@@ -133,10 +140,7 @@ def _changed(old: JobSpec, flags: Mapping[str, str], assignments: Sequence[str])
             raise InputError(f"--set: {name!r} is not a setting.{did_you_mean(name, OPTIONS)}")
     settings = Settings(values={"env": old.env, "sbatch": old.sbatch})
     settings.add(entries, Path.cwd())
-    given: dict[str, Any] = spec_fields(settings.values)
-    # A default that was worked out for the old request is worked out again, but GPUs stay as they were.
-    defaulted = [name for name in old.defaulted if name not in given and name != "gpus"]
-    spec = dataclasses.replace(old, **given, defaulted=defaulted)
-    if not {"gpus", "partition", "nodes", "cpus", "mem", "time"} & given.keys():
+    spec = amended(old, settings, {"run_dir": str(run.path), "run_id": run.id, "cache": str(run.cache)})
+    if not {"gpus", "partition", "nodes", "cpus", "mem", "time"} & settings.values.keys():
         return spec
     return fitted_to_cluster(spec, scheduler_named(spec.scheduler))

@@ -52,7 +52,21 @@ class RunStatus:
     # The jobs that the scheduler knows, or None if it was not asked or gave no answer.
     jobs: dict[str, Job] | None = None
     stale: str | None = None  # why this is only the last known state
-    blocked: bool = False  # it waits for a run that has ended without completing
+    blocker: str | None = None  # the run that it waits for, and that has ended without completing
+    half_queued: bool = False  # its group's submit was interrupted
+    needs_job: bool = False  # it was left without one, through no fault of its own
+
+    @property
+    def blocked(self) -> bool:
+        return self.blocker is not None or self.half_queued
+
+    @property
+    def suspended(self) -> bool:
+        return self.state is State.RUNNING and self.job is not None and self.job.phase is Phase.SUSPENDED
+
+    @property
+    def shown_state(self) -> str:
+        return "suspended" if self.suspended else self.state.value
 
     @property
     def run(self) -> RunFolder:
@@ -78,7 +92,7 @@ class RunStatus:
 
     @cached_property
     def outlook(self) -> Outlook:
-        if self.state is not State.RUNNING or not self.history.recent_attempts:
+        if self.state is not State.RUNNING or self.suspended or not self.history.recent_attempts:
             return Outlook(expected_start=self.job.starts_at if self.job and self.job.phase is Phase.QUEUED else None)
         vitals, rate = self.vitals, self.history.attempts[-1].steps_per_second
         silence = time.time() - vitals.get("time", math.inf)
@@ -110,6 +124,7 @@ class RunStatus:
             "cluster": entry.cluster,
             "created": entry.created,
             "stale": self.stale,
+            "suspended": self.suspended,
         }
 
 

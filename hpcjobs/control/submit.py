@@ -3,8 +3,10 @@
 import contextlib
 import os
 import shutil
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hpcjobs import files
@@ -33,33 +35,73 @@ def submit(plans: Sequence[Plan]) -> list[index.IndexEntry]:
     ]
     # The runs of a group are held until all are in the queue, so none starts if another is rejected.
     held = [planned.run for planned in plans if planned.group or planned.spec.after]
+    group = plans[0].group
+    mark = plans[0].run.submitting(group.id) if group else None
     job_ids = []
-    try:
-        _create(plans, entries)
-        for planned in plans:
-            job_ids.append(queue(planned.run, planned.spec, life=0, held=planned.run in held))
-    except BaseException as error:
-        if not isinstance(error, InputError):  # interrupted or unanswered, with a job perhaps taken all the same
-            with contextlib.suppress(HpcjobsError):
-                job_ids += scheduler.jobs_in([planned.run for planned in plans])
-        for job_id in dict.fromkeys(job_ids):
-            with contextlib.suppress(HpcjobsError):
-                scheduler.cancel(job_id)
-        for planned in plans:
-            with contextlib.suppress(OSError):
-                index.remove(planned.run)
-            shutil.rmtree(planned.run.path, ignore_errors=True)
-        raise
+    with _interrupted_once() as stop_interrupts:
+        try:
+            _create(plans, entries, mark)
+            for planned in plans:
+                job_ids.append(queue(planned.run, planned.spec, life=0, held=planned.run in held))
+        except BaseException as error:
+            stop_interrupts()
+            _undo(plans, job_ids, may_be_more=not isinstance(error, InputError))
+            if mark:
+                with contextlib.suppress(OSError):
+                    mark.unlink()
+            raise
+        if mark:
+            mark.unlink()
     release_ready(held)
     return entries
 
 
-def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry]) -> None:
+@contextlib.contextmanager
+def _interrupted_once() -> Iterator[Callable[[], None]]:
+    """A hang-up or SIGTERM acts like Ctrl-C, and none of them can then cut the clean-up short."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM) if is_main else ()
+    theirs = {n: h for n in numbers if (h := signal.getsignal(n)) in (signal.SIG_DFL, signal.default_int_handler)}
+
+    def ignore() -> None:
+        for number in theirs:
+            signal.signal(number, signal.SIG_IGN)  # scancel inherits this
+
+    def interrupt(*_: object) -> None:
+        ignore()
+        raise KeyboardInterrupt
+
+    try:
+        for number in theirs:
+            signal.signal(number, interrupt)
+        yield ignore
+    finally:
+        for number, handler in theirs.items():
+            signal.signal(number, handler)
+
+
+def _undo(plans: Sequence[Plan], job_ids: list[str], may_be_more: bool) -> None:
+    """A submit that was interrupted or unanswered may have been taken all the same."""
+    scheduler = scheduler_named(plans[0].spec.scheduler)
+    with contextlib.suppress(HpcjobsError):
+        job_ids = [*job_ids, *(scheduler.jobs_in([planned.run for planned in plans]) if may_be_more else [])]
+    if job_ids:
+        with contextlib.suppress(HpcjobsError):
+            scheduler.cancel(*dict.fromkeys(job_ids))
+    for planned in plans:
+        with contextlib.suppress(OSError):
+            index.remove(planned.run)
+        shutil.rmtree(planned.run.path, ignore_errors=True)
+
+
+def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Path | None) -> None:
     frozen: dict[tuple[str, str], RunFolder] = {}
     for planned, entry in zip(plans, entries, strict=True):
         run, spec = planned.run, planned.spec
         try:
-            # First, so that whatever a `kill -9` leaves of the run is listed, and `clean` can remove it.
+            if mark and planned is plans[0]:
+                files.write_text(mark, "")
+            # Before the folder, so that whatever a `kill -9` leaves of the run is listed, and `clean` can remove it.
             index.add(entry)
             files.make_folder(run.path.parent)
             run.path.mkdir(0o750)  # the project's own folder may be closed to others, and so must its copy be

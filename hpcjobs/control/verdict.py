@@ -15,6 +15,8 @@ from hpcjobs.schedulers.slurm_reasons import explain
 SUBMIT_SECONDS = 240
 # How far accounting may be behind.
 ACCOUNTING_SECONDS = 3600
+# Jobs that may be queued from the login node with no attempt in between.
+MOST_PICK_UPS = 3
 
 
 def judge(entry: IndexEntry, history: History, jobs: dict[str, Job] | None, stale: str | None) -> RunStatus:
@@ -28,6 +30,7 @@ def judge(entry: IndexEntry, history: History, jobs: dict[str, Job] | None, stal
         status.stale = "it was made by a newer hpcjobs; upgrade to open it"
     elif not history.ending and (ending := _ending_seen(status, bool(alive))):
         status.state, status.reason = ending
+        status.needs_job = status.state is State.RESTARTING
     return status
 
 
@@ -37,15 +40,38 @@ def _live_state(history: History, job: Job | None) -> tuple[State, str]:
     waiting = "waiting in the queue"
     if job and queued and job.reason:
         waiting = f"{explain(job.reason).meaning} ({job.reason})"
+    if job and job.phase is Phase.SUSPENDED:
+        return State.RUNNING, "Slurm has suspended its job; it goes on where it stands when Slurm resumes that"
     if not attempts:
         return (State.RUNNING, "setting up") if job and not queued else (State.PENDING, waiting)
     if attempts[-1].cause is None and not queued:
         return State.RUNNING, "saving, to be cancelled" if history.cancel_requested else ""
-    return State.RESTARTING, (attempts[-1].detail or "its job was interrupted") + (f"; {waiting}" if queued else "")
+    detail = attempts[-1].detail or "its job was interrupted"
+    if not queued and (refusal := _failed_hand_over(history)):
+        return State.RESTARTING, f"{detail}; no job could be queued yet to go on: {refusal}"
+    return State.RESTARTING, detail + (f"; {waiting}" if queued else "")
+
+
+def _pick_ups(history: History) -> int:
+    latest = history.attempts[-1].number if history.attempts else 0
+    return sum(event.get("after_attempt") == latest for event in history.in_this_life("picked_up"))
+
+
+def _failed_hand_over(history: History) -> str | None:
+    """Return why the last supervisor could not queue the next job, unless that has been done since."""
+    failures = history.in_this_life("hand_over_failed")
+    is_current = failures and history.attempts and failures[-1].get("after_attempt") == history.attempts[-1].number
+    return str(failures[-1].get("reason")) if is_current and not _pick_ups(history) else None
+
+
+def _was_ended_by_site(history: History, last: Job | None) -> bool:
+    # A time limit that strikes before the supervisor has started would strike again.
+    ran_out = last is not None and last.state == "TIMEOUT" and history.last_started_job == history.job_ids[-1]
+    return last is not None and (last.ended_by_site or ran_out) and _pick_ups(history) < MOST_PICK_UPS
 
 
 def _ending_seen(status: RunStatus, any_alive: bool) -> tuple[State, str] | None:
-    """Return the end of a run whose supervisor could not record it."""
+    """Return the end of a run whose supervisor could not record it, or RESTARTING if it only lacks a job."""
     history, jobs, job = status.history, status.jobs, status.job
     if status.job_id is None:
         return _ending_without_a_job(status)
@@ -55,11 +81,16 @@ def _ending_seen(status: RunStatus, any_alive: bool) -> tuple[State, str] | None
             return State.FAILED, f"it has given no sign of life from {status.entry.cluster}"
         return None
     carrier = jobs.get(history.last_started_job or "")
-    if any_alive and not (carrier and carrier.phase is Phase.CANCELLED):
+    # A successor that is still queued must not outlive a cancel of the job that it waits for.
+    followed = [jobs.get(history.predecessors.get(job_id, "")) for job_id, each in jobs.items() if each.alive]
+    if any_alive and not any(each and each.phase is Phase.CANCELLED for each in (carrier, *followed)):
         return None
     last = jobs.get(history.job_ids[-1], carrier)
     if history.cancel_requested or any_alive or (last and last.phase is Phase.CANCELLED):
         ending = State.CANCELLED, "it was cancelled"
+    elif _failed_hand_over(history) or _was_ended_by_site(history, last):
+        detail = history.recent_attempts[-1].detail if history.recent_attempts else ""
+        return State.RESTARTING, detail or f"job {status.job_id} ended as {last.state if last else 'unknown'}"
     else:
         how = f"ended as {job.state}" if job else "is gone"
         when = "without a word from its supervisor" if history.last_started_job else "before hpcjobs could start in it"
@@ -68,7 +99,7 @@ def _ending_seen(status: RunStatus, any_alive: bool) -> tuple[State, str] | None
         may_yet_tell = status.entry.scheduler == "slurm" and _age(history) < ACCOUNTING_SECONDS
         if job is None and (may_yet_tell or not is_surely_ours):
             return ending
-    _record(status, *ending)
+    record_ending(status, *ending)
     return ending
 
 
@@ -76,24 +107,32 @@ def _age(history: History) -> float:
     return float(time.time() - history.events[-1]["time"])
 
 
-def _ending_without_a_job(status: RunStatus) -> tuple[State, str] | None:
+def _seconds_since_submit(status: RunStatus) -> float:
     # A resume claims its life before it writes any event.
     began = (files.claimed_value(status.run.life(status.life)) or {}).get("time", status.entry.created)
+    return float(time.time() - began)
+
+
+def submit_is_gone(status: RunStatus, runs_before: int) -> bool:
+    """Return whether the command that submits or resumes the run has exited, or should have by now."""
     marks = status.history.in_this_life("submitting")
     if marks and marks[-1]["host"] == os.uname().nodename:
         import psutil
 
-        is_at_work = psutil.pid_exists(marks[-1]["pid"]) and time.time() - began < 86400  # ids are reused
-        # It may have queued the job, and left, since its events were read.
-        return None if is_at_work or History.of(status.run).job_ids else (State.FAILED, "its submit was interrupted")
+        return not psutil.pid_exists(marks[-1]["pid"]) or _seconds_since_submit(status) > 86400  # ids are reused
+    return _seconds_since_submit(status) > SUBMIT_SECONDS + 2 * runs_before
+
+
+def _ending_without_a_job(status: RunStatus) -> tuple[State, str] | None:
     # A submit lists its run just before it writes the first event.
-    if not status.history.events and time.time() - began > 2 + status.entry.position:
+    if not status.history.events and _seconds_since_submit(status) > 2 + status.entry.position:
         return State.FAILED, "its run folder is gone; was scratch purged?"
-    patience = SUBMIT_SECONDS + 2 * status.entry.position
-    return None if time.time() - began < patience else (State.FAILED, "its submit was interrupted")
+    # It may have queued the job, and left, since its events were read.
+    is_interrupted = submit_is_gone(status, status.entry.position) and not History.of(status.run).job_ids
+    return (State.FAILED, "its submit was interrupted") if is_interrupted else None
 
 
-def _record(status: RunStatus, state: State, reason: str) -> None:
+def record_ending(status: RunStatus, state: State, reason: str) -> None:
     """Slurm forgets a job within minutes."""
     from hpcjobs.supervisor.notify import notify
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hpcjobs import versions
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import wandb_files, wandb_probe
 from hpcjobs.runs.wandb_runs import Part
@@ -113,10 +114,7 @@ def _names_growing_files(record: Any) -> bool:
 
 
 def _resuming(record: Any, segment: str) -> Any:
-    if hasattr(record.run, "resume"):
-        record.run.resume = True
-    if hasattr(record.run, "segment_id"):
-        record.run.segment_id = segment
+    record.run.resume, record.run.segment_id = True, segment
     return record
 
 
@@ -124,6 +122,13 @@ class Server:
     def __init__(self, part: Part) -> None:
         import wandb
 
+        # Without segments, each upload erases the rows of the one before.
+        if not hasattr(wandb_files.record_class()().run, "segment_id"):
+            wanted = versions.dotted(versions.LIBRARIES["wandb"].oldest)
+            raise HpcjobsError(
+                f"wandb {wandb.__version__} would erase the rows that the server has, so nothing was uploaded. "
+                f"Run `pip install 'wandb>={wanted}'` here, and sync again."
+            )
         self._part = part
         # A job that named its own server must not be uploaded to the public one.
         named = os.environ.get("WANDB_BASE_URL") or (part.base_url if part.base_url != DEFAULT_URL else None)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcjobs import files, words
+from hpcjobs import files, versions, words
 from hpcjobs.control.plan import Plan
 from hpcjobs.doctor import Check, judged
 from hpcjobs.errors import SchedulerError
@@ -41,6 +41,14 @@ def check_slurm() -> Iterator[Check]:
         yield Check("accounting", "warn", str(error), "Runs work without it, but `why` cannot tell who cancelled one.")
 
 
+def _check_versions() -> Iterator[Check]:
+    for name, version in versions.installed(versions.LIBRARIES).items():
+        if text := versions.refusal(name, version) or versions.caution(name, version):
+            library = versions.LIBRARIES[name]
+            tested = f"{versions.dotted(library.oldest)} to {versions.dotted(library.newest)}"
+            yield Check(name, "warn", text, f"If your scripts use it, prefer a version from {tested}.")
+
+
 def check_login_node(planned: Plan) -> Iterator[Check]:
     spec, home = planned.spec, planned.run.home
     if spec.scheduler == "slurm":
@@ -51,6 +59,7 @@ def check_login_node(planned: Plan) -> Iterator[Check]:
         try:
             found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "lightning"))
             yield Check("packages", "ok", found)
+            yield from _check_versions()
         except importlib.metadata.PackageNotFoundError as error:
             yield Check("packages", "fail", f"{error.name} is not installed", f"pip install {error.name}")
     for name, folder in (("run folder", home), ("run index", places.index_folder())):

@@ -4,12 +4,13 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from hpcjobs import words
 from hpcjobs.control.standing import RunStatus
 from hpcjobs.explain.costs import Costs, costs_of
-from hpcjobs.runs.metrics import Curve, is_held_out, loss_name, read_curves
+from hpcjobs.runs.metrics import Curve, Series, is_held_out, loss_name, read_series
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
 
@@ -24,7 +25,7 @@ class Line:
     status: RunStatus
     spec: JobSpec
     costs: Costs
-    curves: dict[str, Curve]
+    series: dict[str, Series]
     accounted: list[dict[str, str]]
     differs: dict[str, str] = field(default_factory=dict)
     speed_up: float | None = None
@@ -35,14 +36,16 @@ class Line:
         size = next((each.batch_size for each in reversed(self.status.history.attempts) if each.batch_size), None)
         return size * self.costs.steps_per_second if size and self.costs.steps_per_second else None
 
+    @cached_property
+    def curves(self) -> dict[str, Curve]:
+        return {name: series.curve for name, series in self.series.items()}
+
     @property
     def best(self) -> dict[str, float]:
         """Which way is up is read from a metric's name."""
         return {
-            name: (max if _MORE_IS_BETTER.search(name) and not re.search("loss|err", name) else min)(
-                v for _, v in curve
-            )
-            for name, curve in self.curves.items()
+            name: series.highest if _MORE_IS_BETTER.search(name) and not re.search("loss|err", name) else series.lowest
+            for name, series in self.series.items()
             if is_held_out(name) or "loss" in name.lower() or _MORE_IS_BETTER.search(name)
         }
 
@@ -72,8 +75,8 @@ def compare(statuses: Sequence[RunStatus]) -> list[Line]:
     for status, spec in zip(statuses, specs, strict=True):
         own = {job_id for run, job_id in jobs if run == status.run}
         rows = [row for row in accounted if row["JobIDRaw"].partition(".")[0] in own]
-        curves = read_curves(status.run, status.history, most_rows=200_000 // len(statuses))
-        lines.append(Line(status, spec, costs_of(status, rows), curves, rows))
+        series = read_series(status.run, status.history, most_points=max(50_000 // len(statuses), 200))
+        lines.append(Line(status, spec, costs_of(status, rows), series, rows))
     _mark_differences(lines)
     _mark_scaling(lines)
     return lines

@@ -18,6 +18,7 @@ PARTS = {
     "redone": "redone steps",
     "start_up": "start-up",
     "stalled": "hung, or on a dead node",
+    "suspended": "suspended by Slurm",
     "other": "the script's other work, shutdown",
     "queue": "in the queue",
 }
@@ -65,6 +66,7 @@ def costs_of(status: RunStatus, accounted: list[dict[str, str]]) -> Costs:
     lost = history.steps_lost
     for attempt in history.attempts:
         parts.update(_parts_of(attempt, ends[attempt.number], lost.get(attempt.number, 0), is_measured))
+        parts.update({"suspended": _suspended(attempt, status)})
     seconds = {part: float(parts[part]) for part in PARTS}
     for span in spans:
         inside = [each for each in history.attempts if span.start - 2 <= each.started_at <= span.end + 2]
@@ -87,6 +89,15 @@ def _end_of(attempt: Attempt, status: RunStatus) -> float:
         return time.time()
     vitals = files.read_json(status.run.vitals(attempt.number)) or {}
     return float(max(attempt.started_at, attempt.reported_at, vitals.get("time", 0)))
+
+
+def _suspended(attempt: Attempt, status: RunStatus) -> float:
+    if attempt.cause:
+        return attempt.suspended
+    vitals = files.read_json(status.run.vitals(attempt.number)) or {}
+    is_now = status.suspended and attempt is status.history.attempts[-1]
+    last_seen = max(attempt.started_at, attempt.reported_at, vitals.get("time", 0))
+    return float(vitals.get("suspended", 0) + (max(time.time() - last_seen, 0) if is_now else 0))
 
 
 def _parts_of(attempt: Attempt, end: float, steps_lost: int, is_measured: bool) -> dict[str, float]:

@@ -45,9 +45,14 @@ def diagnose(status: RunStatus) -> Diagnosis:
 
 def _of_live_run(status: RunStatus) -> Diagnosis:
     job, run_id = status.job, status.entry.id
-    if status.blocked:
-        blocker = status.reason.removeprefix("it waits for ").partition(",")[0]
-        return Diagnosis("blocked", "A run before it has not completed.", f"`hpcjobs why {blocker}`.", status.reason)
+    if status.half_queued:
+        return _of_interrupted_submit(status)
+    if status.blocker:
+        advice = f"`hpcjobs why {status.blocker}`."
+        return Diagnosis("blocked", "A run before it has not completed.", advice, status.reason)
+    if status.suspended:
+        advice = "Nothing: it goes on when Slurm resumes the job. `hpcjobs cancel` ends it, without a save."
+        return Diagnosis("suspended", "Slurm has suspended its job, for another job or for an administrator.", advice)
     if status.history.held:
         return Diagnosis("waiting", "Its turn has not come.", "Nothing: it starts by itself.", status.reason)
     if stalled := status.outlook.stalled:
@@ -56,12 +61,23 @@ def _of_live_run(status: RunStatus) -> Diagnosis:
     last = _last_interruption(status)
     found = _of_attempt(status, last) if last else Diagnosis("none", "Nothing has gone wrong.", "")
     found.next_step = "Nothing: it goes on by itself."
-    if job and job.phase is Phase.QUEUED:
+    if status.needs_job:
+        found.summary, found.detail = f"{found.summary * bool(last)} It has no job just now.".strip(), status.reason
+        found.next_step = f"`hpcjobs wait {run_id}` keeps trying to queue one, and every `hpcjobs status` tries once."
+    elif job and job.phase is Phase.QUEUED:
         reason = explain(job.reason)
         waits = f"It waits in the queue: {reason.meaning}{f' ({job.reason})' * bool(job.reason)}."
         found.cause, found.summary = (found.cause, f"{found.summary} {waits}") if last else ("pending", waits)
         found.next_step = reason.next_step.format(job=status.job_id)
     return found
+
+
+def _of_interrupted_submit(status: RunStatus) -> Diagnosis:
+    name = status.entry.group.id if status.entry.group else status.entry.id
+    advice = f"`hpcjobs resume {name}` queues what is missing." + f" `hpcjobs cancel {name}` ends the rest." * bool(
+        status.entry.group
+    )
+    return Diagnosis("submit_interrupted", "Its submit was killed before it was done.", advice, status.reason)
 
 
 def _last_interruption(status: RunStatus) -> Attempt | None:
@@ -80,6 +96,13 @@ def _of_ending(status: RunStatus) -> Diagnosis:
     if not status.run.spec_file.exists():
         advice = f"`hpcjobs clean {status.entry.id} --runs` forgets it; submit it again."
         return Diagnosis("no_folder", "Its run folder is gone, or was never finished.", advice, status.reason)
+    if status.job_id is None:
+        return _of_interrupted_submit(status)
+    if any(event.get("cause") == Cause.NOT_SAVED for event in history.in_this_life("ended")):
+        rule, names = match(status.reason, [])
+        found = _filled(rule or rules.OTHERWISE[Cause.NOT_SAVED], status, names)
+        found.detail = status.reason
+        return found
     if last and history.in_this_life("ended"):
         found = _of_attempt(status, last)
         if status.reason != last.detail:

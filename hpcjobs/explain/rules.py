@@ -30,7 +30,7 @@ BY_TEXT = [
         "setup_failed",
         r"a set-up line failed with status \d+: (?P<line>.*)",
         "The set-up line `{line}` failed, so the job never got to the script.",
-        "Try that line on a compute node, mend `setup` in the job file or site profile, and submit again.",
+        "Try that line on a compute node, fix `setup` in the job file or site profile, and submit again.",
     ),
     Rule(
         "gpu_memory",
@@ -48,9 +48,22 @@ BY_TEXT = [
     _HOST_MEMORY,
     Rule(
         "disk_full",
-        r"No space left on device|Disk quota exceeded|the disk or the quota full|PytorchStreamWriter failed writing",
+        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing",
         "A disk or your quota is full.",
         f"Free some space (`hpcjobs clean` shows what it could), then {_RESUME}.",
+    ),
+    Rule(
+        "not_writable",
+        r"Read-only file system|(PermissionError|could not).*(Permission denied|Operation not permitted)",
+        "A file or folder is read-only, or closed to you.",
+        f"Check its owner, mode and mount, then {_RESUME}.",
+    ),
+    Rule(
+        "gpu_kernel",
+        r"device-side assert|illegal (memory access|instruction) was encountered|(CUDA|HIP) error: misaligned address",
+        "A GPU kernel failed on the script's data: most often a label or index that is out of range.",
+        "The traceback may point at a later line; `hpcjobs resume {run} --set env.CUDA_LAUNCH_BLOCKING=1` shows "
+        f"the real one. Fix it, {_MEND}",
     ),
     Rule(
         "no_hpcjobs",
@@ -122,6 +135,7 @@ BY_CAUSE = {
     ),
     Cause.NODE_LOST: Rule("node_lost", "", "A node died under the job.", f"{_RESUME}."),
     Cause.PREEMPTED: Rule("preempted", "", "A job of higher priority preempted it.", f"{_RESUME}."),
+    Cause.REQUEUED: Rule("requeued", "", "You or an administrator requeued its job.", f"{_RESUME}."),
     Cause.TIME_LIMIT: Rule(
         "time_limit", "", "Its allocation reached the time limit.", "`hpcjobs resume {run} --time …`."
     ),
@@ -141,6 +155,7 @@ OTHERWISE = {
     Cause.RANK_KILLED: Rule(
         "rank_killed", "", "A process was killed from outside; hpcjobs does not know by what.", f"{_RESUME}."
     ),
+    Cause.NOT_SAVED: Rule("not_saved", "", "Its result could not be saved.", f"Fix that, {_MEND}"),
     Cause.CANNOT_LAUNCH: Rule("cannot_launch", "", "The job could not run the script.", f"Mend that, then {_RESUME}."),
 }
 # For a job that ended with no word from its supervisor, by Slurm's state.

@@ -10,6 +10,7 @@ from typing import Any
 from hpcjobs.errors import HpcjobsError, NodeFault
 from hpcjobs.launcher.processes import in_throwaway
 from hpcjobs.spec.job import JobSpec
+from hpcjobs.training.assignment import VISIBLE_DEVICES
 
 PATIENCE = 300
 
@@ -19,6 +20,7 @@ class Devices:
     kind: str  # cuda, rocm or cpu
     has_bf16: bool = True
     notices: list[str] = field(default_factory=list)
+    pci_addresses: list[str] = field(default_factory=list)  # by local rank; empty where torch does not tell
 
 
 def choose_devices(spec: JobSpec, ranks: int, fork: bool) -> tuple[Devices, bool]:
@@ -34,6 +36,7 @@ def choose_devices(spec: JobSpec, ranks: int, fork: bool) -> tuple[Devices, bool
     if devices.kind == "cpu":
         # Keeps a script's own `torch.cuda.is_available()` in line with where its Trainer runs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.update({name: "" for name in VISIBLE_DEVICES if name in os.environ})
     return devices, fork
 
 
@@ -41,7 +44,7 @@ def judge(found: dict[str, Any], spec: JobSpec, ranks: int) -> Devices:
     if found["count"] >= ranks:
         if spec.device not in ("auto", found["kind"]):
             raise HpcjobsError(f"--device is {spec.device}, but torch is built for {found['kind']}; drop --device")
-        return Devices(found["kind"], found["has_bf16"])
+        return Devices(found["kind"], found["has_bf16"], pci_addresses=found.get("pci", [])[:ranks])
     if spec.scheduler == "local" and spec.device == "auto":
         return Devices("cpu", notices=["This machine has no GPU that torch can use, so the ranks run on its CPUs."])
     raise (HpcjobsError if found.get("everywhere") else NodeFault)(
@@ -67,7 +70,13 @@ def _probe() -> dict[str, Any]:
         # is_bf16_supported() says yes to older cards too, which only emulate it.
         has_bf16 = bool(torch.version.hip) or all(torch.cuda.get_device_capability(i)[0] >= 8 for i in range(count))
         kind = "rocm" if torch.version.hip else "cuda"
-        return {"count": count, "kind": kind, "has_bf16": has_bf16, "why": "the others are hidden from it"}
+        cards: list[Any] = [torch.cuda.get_device_properties(i) for i in range(count)]
+        pci = [
+            f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+            for card in cards
+            if hasattr(card, "pci_bus_id")
+        ]
+        return {"count": count, "kind": kind, "has_bf16": has_bf16, "pci": pci, "why": "the others are hidden from it"}
     except ImportError as error:
         return {"count": 0, "why": str(error)[:200], "everywhere": True}
     except Exception as error:

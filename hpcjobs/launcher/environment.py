@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import sys
 from collections.abc import Iterator
@@ -109,9 +110,30 @@ def torchrun_variables(run: RunFolder, spec: JobSpec, layout: Layout, start: Mes
 
 def rank_variables(layout: Layout, local_rank: int) -> dict[str, str]:
     rank = layout.rank(local_rank)
-    variables = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
+    variables: dict[str, object] = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
     if not layout.emulated:
         # Scripts written for one srun task a GPU read these.
-        variables |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank}
-        variables |= {"SLURM_NTASKS": layout.world_size, "SLURM_NTASKS_PER_NODE": layout.ranks_per_node}
+        variables |= _task_variables(layout, local_rank)
     return {name: str(value) for name, value in variables.items()}
+
+
+def _task_variables(layout: Layout, local_rank: int) -> dict[str, object]:
+    """Return what srun would set differently if each rank were a task. Call this in the rank's own process."""
+    rank, each = layout.rank(local_rank), layout.ranks_per_node
+    per_node = f"{each}(x{layout.nodes})" if layout.nodes > 1 else each
+    variables: dict[str, object] = {
+        "SLURM_PROCID": rank,
+        "SLURM_LOCALID": local_rank,
+        "SLURM_TASK_PID": os.getpid(),
+        "SLURM_GTIDS": ",".join(str(layout.rank(number)) for number in range(each)),
+        "SLURM_DISTRIBUTION": "block",
+        "SLURM_NTASKS_PER_NODE": each,
+        **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), layout.world_size),
+        **dict.fromkeys(("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"), per_node),
+    }
+    where_set: dict[str, object] = {"PMI_RANK": rank, "PMI_SIZE": layout.world_size}
+    if (of_node := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        cpus = where_set["SLURM_CPUS_PER_TASK"] = where_set["SRUN_CPUS_PER_TASK"] = max(int(of_node) // each, 1)
+        resources = os.environ.get("SLURM_TRES_PER_TASK", "")
+        where_set["SLURM_TRES_PER_TASK"] = re.sub(r"\b(cpu[=:])\d+", rf"\g<1>{cpus}", resources)
+    return variables | {name: value for name, value in where_set.items() if name in os.environ}

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from hpcjobs.errors import HpcjobsError, NodeFault
 from hpcjobs.launcher import checks, environment, forking, processes
+from hpcjobs.launcher.binding import cores_near
 from hpcjobs.launcher.devices import choose_devices
 from hpcjobs.launcher.line import Line
 from hpcjobs.launcher.local_disk import LocalDisk
@@ -34,6 +35,7 @@ class Launcher:
         self._disk: LocalDisk | None = None
         self._next_beat = 0.0
         processes.adopt_orphans()
+        processes.raise_open_files_limit()
         if self._layout.emulated:
             processes.die_with_parent()
 
@@ -60,7 +62,7 @@ class Launcher:
                     rehearsal_pass=start["rehearsal_pass"],
                     board=ranks.board.descriptor,
                 )
-                if own := ranks.start(assignment, ranks_env, self._fork):
+                if own := ranks.start(assignment, ranks_env, self._fork, cores_near(self._devices.pci_addresses)):
                     self._line.close()
                     return own
                 self._watch(ranks)
@@ -77,7 +79,7 @@ class Launcher:
         if fork:
             forking.preload(self._frameworks)
         self._devices, self._fork = choose_devices(spec, self._layout.ranks_per_node, fork)
-        self._usage = Usage(self._devices.kind, spec.mem and spec.mem << 20)
+        self._usage = Usage(self._devices, spec.mem and spec.mem << 20)
 
     def _report_fault(self, error: HpcjobsError) -> None:
         kind = "node" if isinstance(error, NodeFault) else "launch"
@@ -115,7 +117,7 @@ class Launcher:
             self._line.report("checked")
 
     def _watch(self, ranks: Ranks) -> None:
-        activity, began = Activity(self._devices.kind != "cpu"), time.monotonic()
+        activity, began = Activity(ranks.board.slots[0].now), time.monotonic()
         beaten_as_listening, self._next_beat, next_usage = False, 0.0, began + 1
         while ranks.poll():
             ranks.copy_output(TICK_SECONDS, also_wake_on=self._line.commands)
@@ -157,13 +159,17 @@ class Launcher:
     def _wind_up(self, ranks: Ranks) -> bool:
         """Return whether the results are safe."""
         ranks.clean_up()
+        problems = [slot.not_saved.decode(errors="replace") for slot in ranks.board.slots if slot.not_saved]
+        if not ranks.all_finished:
+            problems = []  # the next attempt saves again
         try:
             assert self._disk is not None
             self._disk.stage_out()
         except HpcjobsError as error:
-            self._report_fault(error)
-            return False
-        return True
+            problems.append(str(error))
+        if problems:
+            self._line.report("not_saved", detail=problems[-1])
+        return not problems
 
     def _leave(self) -> NoReturn:
         if self._disk:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import resource
 import select
 import signal
 import sys
@@ -14,6 +15,8 @@ from typing import Any
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# Some programs close every possible descriptor as they start, which takes minutes under a limit of a billion.
+_MOST_OPEN_FILES = 1 << 20
 
 
 def _prctl(option: int, value: int) -> None:
@@ -28,6 +31,14 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Become the parent of any descendant whose own parent dies, so that none gets out of reach."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def raise_open_files_limit() -> None:
+    """gloo keeps a socket to every other rank, and jobs inherit the login shell's limit, which is often 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
 def reap() -> dict[int, int]:
@@ -65,10 +76,3 @@ def in_throwaway(work: Callable[[], dict[str, Any]], patience: float) -> dict[st
     if answer is not None:  # one that is stuck in a driver may never be gone
         os.waitpid(pid, 0)
     return dict(json.loads(answer)) if answer else None
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -4,7 +4,8 @@ srun carries both between the nodes. So we need no port of our own, and a stalle
 cannot look like a dead node.
 
 To launchers:   check (a collective), start (an attempt), stop (save and leave), dump (stacks), abort (kill).
-From launchers: busy (copying), ready, checked, beat, usage, signalled, rank_stopped, stack, dumped, fault, done.
+From launchers: busy (copying), ready, checked, beat, usage, signalled, rank_stopped, stack, dumped, fault,
+                not_saved (a result is not on the shared disk), done.
 """
 
 import json

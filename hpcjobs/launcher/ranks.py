@@ -7,7 +7,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcjobs.launcher import environment, processes, stack_dumps
@@ -15,11 +15,19 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.logs import Appender, LogWriter
 from hpcjobs.training.assignment import Assignment
 from hpcjobs.training.board import Board, Ending, Slot, anonymous_file
+from hpcjobs.training.error_kinds import judge_signal
 from hpcjobs.training.memory import kills_for_memory
 
 # A rank that has raised may close its loggers, but not wait for ever on peers that are gone.
 WIND_DOWN_SECONDS = 10
-_FAULTS = {Ending.FAILED: "error", Ending.LOST_PEER: "lost_peer", Ending.NON_FINITE: "non_finite"}
+# What a rank wrote before a signal killed it: its error, and then every thread's stack.
+TAIL_BYTES, LAST_READS = 1 << 16, 2
+_FAULTS = {
+    Ending.FAILED: "error",
+    Ending.TRANSIENT: "transient",
+    Ending.LOST_PEER: "lost_peer",
+    Ending.NON_FINITE: "non_finite",
+}
 
 
 @dataclass
@@ -31,6 +39,7 @@ class _Process:
     stack_file: int
     running: bool = True
     blameless: bool = False  # its fault is reported already, or we killed it
+    last_output: bytes = b""
 
 
 class Ranks:
@@ -40,15 +49,18 @@ class Ranks:
         self._processes: list[_Process] = []
         self._aborting = self._forced = False
         self._kills_for_memory = kills_for_memory()
-        self.output_at = time.monotonic()
+        self._now = self.board.slots[0].now
+        self.output_at = self._now()
         self._appender = Appender()
 
-    def start(self, assignment: Assignment, shared_env: Mapping[str, str], fork: bool) -> Assignment | None:
+    def start(
+        self, assignment: Assignment, shared_env: Mapping[str, str], fork: bool, cores: Sequence[set[int]]
+    ) -> Assignment | None:
         """Start the ranks. Like fork, this returns in both: a forked rank gets its assignment."""
         for local_rank in range(self._layout.ranks_per_node):
             reader, writer = os.pipe()
             assignment = dataclasses.replace(assignment, stack_file=anonymous_file())
-            self.board.slots[local_rank].pulse_at = time.monotonic()
+            self.board.slots[local_rank].pulse_at = self._now()
             sys.stdout.flush()
             sys.stderr.flush()
             # Held back until the rank has handlers of its own.
@@ -57,6 +69,8 @@ class Ranks:
             if pid == 0:
                 os.close(reader)
                 self._become_rank(writer, {**shared_env, **environment.rank_variables(self._layout, local_rank)})
+                if cores:
+                    os.sched_setaffinity(0, cores[local_rank])
                 if fork:
                     return assignment
                 os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.training", assignment.to_json()])
@@ -110,6 +124,7 @@ class Ranks:
 
     def poll(self) -> bool:
         """Report on ranks that have ended, and carry out an abort; return whether any still runs."""
+        self.board.tick()
         statuses = processes.reap()
         for process in self._running():
             slot = self.board.slots[process.local_rank]
@@ -134,7 +149,9 @@ class Ranks:
         elif slot.ending != Ending.NONE:
             return  # how the interpreter then shut down is no verdict on the script
         elif status < 0:
-            self._blame(process, "killed", f"was killed by {processes.signal_name(-status)}", time.time())
+            for _ in range(LAST_READS):
+                self.copy_output(timeout=0)
+            self._blame(process, *judge_signal(-status, process.last_output.decode(errors="replace")), time.time())
         elif status > 0:
             self._blame(process, "error", f"exited with status {status}", time.time())
         else:  # the script called os._exit(0)
@@ -143,20 +160,24 @@ class Ranks:
     def _blame(self, process: _Process, fault: str, detail: str, when: float) -> None:
         if not process.blameless:
             process.blameless = True
-            if fault in ("killed", "lost_peer") and kills_for_memory() > self._kills_for_memory:
+            if fault in ("killed", "aborted", "lost_peer") and kills_for_memory() > self._kills_for_memory:
                 fault, detail = "memory", "ran out of host memory, and the kernel killed it or one of its workers"
             self._report("fault", fault=fault, rank=self._layout.rank(process.local_rank), detail=detail, time=when)
 
     def copy_output(self, timeout: float, also_wake_on: int | None = None) -> bool:
         """Move what the ranks have written to their logs; return whether there was anything."""
         outputs = {process.output: process for process in self._processes if process.output is not None}
-        watched = [*outputs, *([] if also_wake_on is None else [also_wake_on])]
+        # While the disk is behind, it is the ranks that wait, on their pipes, and never the launcher.
+        is_held_back = self._appender.is_full and timeout
+        self.output_at = self._now() if is_held_back else self.output_at
+        watched = [*([] if is_held_back else outputs), *([] if also_wake_on is None else [also_wake_on])]
         readable = [outputs[fd] for fd in select.select(watched, [], [], timeout)[0] if fd in outputs]
         for process in readable:
             assert process.output is not None
             if chunk := os.read(process.output, 65536):
                 process.log.feed(chunk)
-                self.output_at = time.monotonic()
+                process.last_output = (process.last_output + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]
+                self.output_at = self._now()
             else:
                 os.close(process.output)
                 process.output = None

@@ -4,12 +4,14 @@ import contextlib
 import os
 import re
 import subprocess
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from hpcjobs.launcher.binding import PCI_DEVICES
+from hpcjobs.launcher.devices import Devices
 from hpcjobs.training import memory
 from hpcjobs.training.board import Slot
 
@@ -27,22 +29,23 @@ def is_frozen(process: psutil.Process) -> bool:
 class Activity:
     """Tells work that takes long from waiting that will not end."""
 
-    def __init__(self, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
-        self._busy_at = self._looked_at = time.monotonic()
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._busy_at = self._looked_at = clock()
+        self._waits_for_disk = False
         self._cpu: dict[int, float] = {}
         self._frozen_since: float | None = None
 
     def summary(self, slots: dict[int, Slot], output_at: float) -> dict[str, Any]:
         """`slots` are those of the ranks that still run, by process id."""
-        now = time.monotonic()
+        now = self._clock()
         if not slots:
             return {"quiet": 0, "idle": 0, "phases": [], "frozen": 0}
         quiet = now - max(slot.pulse_at for slot in slots.values())
         if quiet < QUIET_SECONDS:
-            self._busy_at, self._frozen_since = now, None
+            self._busy_at, self._frozen_since, self._waits_for_disk = now, None, False
         elif now - self._looked_at > min(max(QUIET_SECONDS, quiet / 20), 30):
-            self._look(set(slots), now)
+            self._look({pid for pid, slot in slots.items() if now - slot.spun_at < QUIET_SECONDS}, now)
         busy_at = max(self._busy_at, output_at, *(slot.moved_at for slot in slots.values()))
         usual: dict[int, float] = {}
         for slot in slots.values():
@@ -52,16 +55,18 @@ class Activity:
             "idle": round(min(now - busy_at, quiet), 1),
             "phases": list(usual.items()),
             "frozen": round(now - (self._frozen_since or now), 1),
+            **({"waits_for_disk": True} if self._waits_for_disk else {}),
         }
 
-    def _look(self, ranks: set[int], now: float) -> None:
-        cpu, any_frozen = {}, False
+    def _look(self, spinning: set[int], now: float) -> None:
+        cpu, any_frozen, self._waits_for_disk = {}, False, False
         for process in psutil.Process().children(recursive=True):
             any_frozen |= is_frozen(process)
-            # A rank that waits for a GPU spins, so there only its workers and compilers count.
             with contextlib.suppress(psutil.Error):
-                cpu[process.pid] = 0 if self._on_gpu and process.pid in ranks else sum(process.cpu_times()[:4])
-        most = max((seconds - self._cpu.get(pid, 0) for pid, seconds in cpu.items()), default=0)
+                self._waits_for_disk |= process.status() == psutil.STATUS_DISK_SLEEP
+                cpu[process.pid] = sum(process.cpu_times()[:4])
+        used = (seconds - self._cpu.get(pid, 0) for pid, seconds in cpu.items() if pid not in spinning)
+        most = max(used, default=0)
         if most > BUSY_CORES * (now - self._looked_at):
             self._busy_at = now
         self._cpu, self._looked_at = cpu, now
@@ -69,18 +74,18 @@ class Activity:
 
 
 class Usage:
-    def __init__(self, device: str, memory_limit: int | None) -> None:
-        self._device, self._memory_limit = device, memory_limit
+    def __init__(self, devices: Devices, memory_limit: int | None) -> None:
+        self._device, self._addresses, self._memory_limit = devices.kind, devices.pci_addresses, memory_limit
         self._query: subprocess.Popen[bytes] | None = None
         self._gpus: list[list[int | None]] = []
 
     def measure(self) -> dict[str, Any]:
         limited = min(memory.limits(), key=lambda pair: pair[1], default=None)
-        if limited and "job_" in memory.MEMBERSHIP.read_text():
+        if limited and "slurm" in memory.MEMBERSHIP.read_text():
             used, limit = limited
         else:
             used, limit = _resident_bytes(), self._memory_limit or psutil.virtual_memory().total
-        gpus = self._nvidia() if self._device == "cuda" else _amd() if self._device == "rocm" else []
+        gpus = self._nvidia() if self._device == "cuda" else _amd(self._addresses) if self._device == "rocm" else []
         return {"memory": used, "memory_limit": limit, "gpus": gpus[:16]}
 
     def _nvidia(self) -> list[list[int | None]]:
@@ -106,9 +111,10 @@ def parse_nvidia_smi(text: str) -> list[list[int | None]]:
     return [[int(busy) if busy else None, int(used), int(total)] for busy, used, total in rows]
 
 
-def _amd() -> list[list[int | None]]:
+def _amd(addresses: list[str]) -> list[list[int | None]]:
+    """The node may have other users' GPUs too."""
     gpus: list[list[int | None]] = []
-    for card in sorted(Path("/sys/class/drm").glob("renderD*/device")):
+    for card in [PCI_DEVICES / each for each in addresses] or sorted(Path("/sys/class/drm").glob("renderD*/device")):
         with contextlib.suppress(OSError, ValueError):
             busy, used, total = (
                 int((card / name).read_text())

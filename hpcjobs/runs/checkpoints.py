@@ -18,10 +18,14 @@ class Checkpoint:
         return run.checkpoints / f"fit{self.fit}-step{self.step:09}{'-final' * self.final}.ckpt"
 
 
+def checkpoint_at(path: Path) -> Checkpoint | None:
+    match = re.fullmatch(r"fit(\d+)-step(\d+)(-final)?", path.stem)
+    return Checkpoint(int(match[1]), int(match[2]), bool(match[3])) if match else None
+
+
 def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
     """Return the checkpoints, oldest first."""
-    matches = (re.fullmatch(r"fit(\d+)-step(\d+)(-final)?", path.stem) for path in run.checkpoints.glob("*.ckpt"))
-    return sorted(Checkpoint(int(match[1]), int(match[2]), bool(match[3])) for match in matches if match)
+    return sorted(filter(None, map(checkpoint_at, run.checkpoints.glob("*.ckpt"))))
 
 
 def progress_mark(run: RunFolder) -> int:

@@ -145,6 +145,14 @@ class RunFolder:
         """Exists once a cancel is asked for. A supervisor that no signal can reach looks for it."""
         return self.path / "events" / f"cancel-{life:03}"
 
+    def picked_up(self, key: str) -> Path:
+        """Claimed by the command that queues a run which was left without a job."""
+        return self.path / "picked-up" / key
+
+    def submitting(self, group: str) -> Path:
+        """Exists until every run of the sweep or pipeline is in the queue. None of them may start before."""
+        return self.home / "submitting" / group
+
     def notified(self, life: int) -> Path:
         return self.path / "notified" / f"{life:03}"
 

@@ -47,6 +47,8 @@ class Cause(str, Enum):
     OUT_OF_MEMORY = "out_of_memory"  # the host's; a GPU's is an error that the script raises
     NON_FINITE = "non_finite"
     BUDGET = "budget"
+    REQUEUED = "requeued"  # by `scontrol requeue`
+    NOT_SAVED = "not_saved"  # something that the result needs did not reach the disk
 
 
 _CAUSES = {cause.value: cause for cause in Cause}
@@ -63,6 +65,7 @@ class Attempt:
     checkpoint_mark: int = 0  # of the newest checkpoint when it began
     started_at: float = 0
     seconds: float = 0  # known once it has ended
+    suspended: float = 0  # of those
     warned_of: Cause | None = None
     cause: Cause | None = None
     detail: str = ""
@@ -120,7 +123,15 @@ class History:
     @cached_property
     def job_ids(self) -> list[str]:
         """Return this life's jobs, oldest first."""
-        return list(dict.fromkeys(e["job_id"] for e in self.in_this_life("submitted", "allocation_started")))
+        withdrawn = {event.get("successor") for event in self.in_this_life("withdrawn")}
+        named = (event["job_id"] for event in self.in_this_life("submitted", "allocation_started"))
+        return [job_id for job_id in dict.fromkeys(named) if job_id not in withdrawn]
+
+    @cached_property
+    def predecessors(self) -> dict[str, str]:
+        """Return, for each job that was queued to follow another, that other."""
+        chained = (event for event in self.in_this_life("submitted") if event.get("after"))
+        return {event["job_id"]: event["after"] for event in chained if event["job_id"] in self.job_ids}
 
     @property
     def last_started_job(self) -> str | None:
@@ -187,6 +198,8 @@ class History:
         fits = self.all("fit_started")
         if not fits:
             return None
+        if any(event.get("unverified") for event in self.all("notice")):
+            return "unverified"
         return "bitwise" if all(event["deterministic"] for event in fits) else "state"
 
 
@@ -212,7 +225,7 @@ def _attempts(events: list[Event]) -> list[Attempt]:
             case "attempt_ended":
                 attempt.cause, attempt.detail = _CAUSES.get(event["cause"], Cause.SIGNALLED), event["detail"]
                 attempt.rank, attempt.suspects = event.get("rank"), event.get("suspects", [])
-                attempt.trained = event.get("trained", False)
+                attempt.trained, attempt.suspended = event.get("trained", False), event.get("suspended", 0)
                 attempt.made_progress = event["made_progress"]
                 # An attempt whose job died is closed by the next job, which may start days later.
                 ended_at = event.get("last_seen") or event["time"]

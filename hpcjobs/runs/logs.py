@@ -1,7 +1,6 @@
 """Rank logs: one timestamped line for each line of output."""
 
 import contextlib
-import queue
 import re
 import threading
 import time
@@ -16,7 +15,8 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_UP = "\x1b[A"
 BAR_EVERY_SECONDS = 30
 MAX_LINE_BYTES = 64 * 1024
-MOST_WAITING = 5000  # pieces of output, of at most about that size
+MOST_WAITING = 16 << 20  # characters
+WRITE_SECONDS = 0.5
 
 
 def _append(path: Path, text: str) -> None:
@@ -25,22 +25,44 @@ def _append(path: Path, text: str) -> None:
 
 
 class Appender:
-    """Appends from a thread, so that a stalled disk does not silence the launcher. Start it after forking."""
+    """Appends from a thread, so that a stalled disk does not silence the launcher. Start it after forking.
+
+    What has come in meanwhile is written in one go, which spares the shared disk an open and a close for each line.
+    """
 
     def __init__(self) -> None:
-        self._queue: queue.Queue[tuple[Path, str] | None] = queue.Queue(MOST_WAITING)
+        self._waiting: dict[Path, list[str]] = {}
+        self._size = 0
+        self._lock = threading.Lock()
+        self._closing, self._has_much = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self.start = self._thread.start
 
+    @property
+    def is_full(self) -> bool:
+        return self._size > MOST_WAITING
+
     def __call__(self, path: Path, text: str) -> None:
-        self._queue.put((path, text))
+        with self._lock:
+            self._waiting.setdefault(path, []).append(text)
+            self._size += len(text)
+        if self._size > MOST_WAITING // 8:
+            self._has_much.set()
 
     def _work(self) -> None:
-        while item := self._queue.get():
-            _append(*item)
+        is_last = False
+        while not is_last:
+            self._has_much.wait(WRITE_SECONDS)
+            self._has_much.clear()
+            is_last = self._closing.is_set()
+            with self._lock:
+                waiting, self._waiting, self._size = self._waiting, {}, 0
+            for path, pieces in waiting.items():
+                _append(path, "".join(pieces))
 
     def close(self) -> None:
-        self._queue.put(None)
+        self._closing.set()
+        self._has_much.set()
         self._thread.join()
 
 

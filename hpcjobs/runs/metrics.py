@@ -1,5 +1,7 @@
 """A run's metrics as curves: one value for a step, however often the step was redone."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,19 +23,48 @@ def is_held_out(name: str) -> bool:
     return name.lower().startswith(("val", "test", "eval"))
 
 
-def read_curves(run: RunFolder, history: History, most_rows: int | None = None) -> dict[str, Curve]:
-    """With `most_rows`, a long history is sampled evenly instead of read whole."""
-    curves: dict[str, dict[int, float]] = {}
+class Series:
+    """One metric. Its extremes are of every value; its curve is thinned evenly as it grows."""
+
+    def __init__(self, most_points: int) -> None:
+        self.lowest, self.highest = math.inf, -math.inf
+        self._most_points, self._points = most_points, dict[int, float]()
+        self._last: dict[int, float] = {}
+        self._count, self._stride = 0, 1
+
+    def add(self, step: int, value: float) -> None:
+        self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
+        if self._count % self._stride == 0:
+            self._points[step] = value
+            if len(self._points) > self._most_points:
+                self._points, self._stride = dict(list(self._points.items())[::2]), 2 * self._stride
+        self._count, self._last = self._count + 1, {step: value}
+
+    @property
+    def curve(self) -> Curve:
+        return sorted((self._points | self._last).items())
+
+
+def read_series(run: RunFolder, history: History, most_points: int) -> dict[str, Series]:
+    series: dict[str, Series] = defaultdict(lambda: Series(most_points))
+    for step, name, value in _values(run, history, None):
+        series[name].add(step, value)
+    return dict(series)
+
+
+def sample_curve(run: RunFolder, history: History, metric: str, most_rows: int) -> Curve:
+    """Read about so many rows, however long the history. That misses rare metrics, and is only good for a plot."""
+    return sorted({step: value for step, name, value in _values(run, history, most_rows) if name == metric}.items())
+
+
+def _values(run: RunFolder, history: History, most_rows: int | None) -> Iterator[tuple[int, str, float]]:
     begins = {a.number: a.first_step for a in history.attempts if a.first_step is not None}
     for attempt in history.attempts:
         redone_after = min((step for number, step in begins.items() if number > attempt.number), default=None)
         share = most_rows and max(most_rows // len(history.attempts), 20)
         for row in _rows(run.metrics(attempt.number), share):
             if redone_after is None or row["step"] <= redone_after:
-                for name, value in row["metrics"].items():
-                    if value is not None:
-                        curves.setdefault(name, {})[row["step"]] = value
-    return {name: sorted(points.items()) for name, points in curves.items()}
+                yield from ((row["step"], name, value) for name, value in row["metrics"].items() if value is not None)
 
 
 def _rows(path: Path, most: int | None) -> Iterator[dict[str, Any]]:

@@ -26,7 +26,9 @@ MAX_BYTES = 500 * 1024 * 1024
 MAX_ENTRIES = 10_000
 # A folder that shows no source within this many entries is data, and is linked unread.
 SURVEY_ENTRIES = 2_000
-_NEVER_CODE = {"node_modules", "site-packages", "lightning_logs", "wandb", "mlruns", "outputs", "multirun"}
+_NEVER_CODE = {"node_modules", "site-packages"}
+# Tools keep copies of source deep in these. A project's own package of such a name has modules at its top.
+_USUALLY_RESULTS = {"lightning_logs", "wandb", "mlruns", "outputs", "multirun"}
 
 
 def freeze(spec: JobSpec, target: Path, home: Path) -> list[str]:
@@ -64,7 +66,12 @@ def _may_enter(entry: os.DirEntry[str]) -> bool:
     if not entry.is_dir(follow_symlinks=False) or entry.name.startswith(".") or entry.name in _NEVER_CODE:
         return False
     is_environment = any(os.path.exists(f"{entry.path}/{sign}") for sign in ("pyvenv.cfg", "conda-meta"))
-    return not is_environment and os.access(entry.path, os.R_OK | os.X_OK)
+    if is_environment or not os.access(entry.path, os.R_OK | os.X_OK):
+        return False
+    if entry.name not in _USUALLY_RESULTS or os.path.exists(f"{entry.path}/__init__.py"):
+        return True
+    with os.scandir(entry.path) as inside:
+        return any(each.name.endswith(".py") for each in itertools.islice(inside, SURVEY_ENTRIES))
 
 
 def _is_copied(entry: os.DirEntry[str]) -> bool:

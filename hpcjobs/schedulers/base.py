@@ -15,6 +15,7 @@ from hpcjobs.spec.resources import NodeKind
 class Phase(Enum):
     QUEUED = auto()
     RUNNING = auto()
+    SUSPENDED = auto()
     ENDING = auto()  # the scheduler is done with it, but its processes may still be saving
     CANCELLED = auto()
     OVER = auto()
@@ -31,6 +32,11 @@ class Job:
     def alive(self) -> bool:
         return self.phase not in (Phase.CANCELLED, Phase.OVER)
 
+    @property
+    def ended_by_site(self) -> bool:
+        """Return whether it was ended from outside, through no fault of its own."""
+        return self.state in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
+
 
 @dataclass(frozen=True)
 class Fate:
@@ -39,6 +45,7 @@ class Fate:
     cause: Cause | None = None  # None while the allocation is ours to keep
     requeued: bool = False  # the scheduler will start this job again by itself
     ended: bool = False  # it is too late to requeue
+    answered: bool = True  # otherwise the rest is a guess
 
 
 class Allocation(Protocol):
@@ -50,6 +57,8 @@ class Allocation(Protocol):
     rendezvous_host: str
     notices: list[str]
     can_requeue: bool
+    needs_successor: bool  # the job may be killed and not requeued, so another must wait for it from the start
+    suspended_seconds: float  # as of the last call of `fate`
     has_queue: bool  # without one, the run goes on right here
     warning_seconds: float | None  # from a preemption's signal to the kill
     started_at: float
@@ -69,6 +78,9 @@ class Allocation(Protocol):
 
     def requeue(self) -> bool:
         """Put this job back in the queue; return whether that took effect."""
+
+    def forbid_requeue(self) -> None:
+        """See that this job does not come back once it has exited."""
 
 
 class Scheduler(Protocol):
@@ -98,7 +110,10 @@ class Scheduler(Protocol):
     def ask_to_cancel(self, job_id: str) -> None:
         """Tell the job's supervisor to save and end the run, taking as long as the save needs."""
 
-    def cancel(self, job_id: str) -> None: ...
+    def cancel(self, *job_ids: str) -> None: ...
 
-    def allocation(self, spec: JobSpec) -> Allocation:
+    def requeue(self, job_id: str) -> bool:
+        """Put a job that has ended back in the queue, with its own environment; return whether that was allowed."""
+
+    def allocation(self, run: RunFolder, spec: JobSpec) -> Allocation:
         """Return the allocation that this process runs in."""

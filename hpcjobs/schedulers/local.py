@@ -68,15 +68,19 @@ class Local:
         with contextlib.suppress(ProcessLookupError):
             os.kill(int(job_id), signal.SIGUSR2)
 
-    def cancel(self, job_id: str) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(int(job_id), signal.SIGKILL)
+    def cancel(self, *job_ids: str) -> None:
+        for job_id in job_ids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(job_id), signal.SIGKILL)
 
-    def allocation(self, spec: JobSpec) -> Allocation:
+    def requeue(self, job_id: str) -> bool:
+        return False
+
+    def allocation(self, run: RunFolder, spec: JobSpec) -> Allocation:
         if spec.allocation and enclosing_job():
             from hpcjobs.schedulers.slurm_allocation import BorrowedAllocation
 
-            return BorrowedAllocation(spec)
+            return BorrowedAllocation(run, spec)
         return LocalAllocation(spec)
 
 
@@ -106,6 +110,8 @@ def _count_gpus() -> int:
 class LocalAllocation:
     has_queue = False
     can_requeue = False
+    needs_successor = False
+    suspended_seconds = 0.0
     warning_seconds: float | None = None
     local_disk: str | None = None
 
@@ -116,7 +122,9 @@ class LocalAllocation:
         self.notices: list[str] = []
         nodes, self.ranks_per_node = spec.nodes, spec.ranks_per_node
         gpus = _count_gpus() if spec.gpus and spec.device != "cpu" and not spec.tasks_per_node else 0
-        if gpus:
+        # The GPU tests run NCCL on one card, with each rank posing as a host.
+        self._shares_gpu = "HPCJOBS_TEST_SHARE_GPU" in os.environ
+        if gpus and not self._shares_gpu:
             # Ranks cannot share a GPU, and emulated nodes would all start from the first one.
             nodes, self.ranks_per_node = 1, min(gpus, spec.world_size)
             if gpus < spec.world_size:
@@ -130,12 +138,15 @@ class LocalAllocation:
         return [
             subprocess.Popen(
                 command,
-                env={**loopback, **env, "HPCJOBS_LOCAL_NODE": str(node)},
+                env={**loopback, **env, "HPCJOBS_LOCAL_NODE": str(node), **self._as_own_host(node)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
             for node in range(len(self.hosts))
         ]
+
+    def _as_own_host(self, node: int) -> dict[str, str]:
+        return {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo"} if self._shares_gpu else {}
 
     def seconds_left(self) -> float:
         return math.inf
@@ -148,3 +159,6 @@ class LocalAllocation:
 
     def requeue(self) -> bool:
         return False
+
+    def forbid_requeue(self) -> None:
+        pass

@@ -3,6 +3,7 @@
 import functools
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,12 +51,16 @@ def render(spec: JobSpec, run: RunFolder) -> str:
     environment = _jinja(own.parent) if own else _jinja()
     try:
         script = environment.get_template(own.name if own else BASE_TEMPLATE).render(
-            spec=spec, run_id=run.id, run_dir=str(run.path), directives=_directives(spec, run)
+            spec=spec,
+            run_id=run.id,
+            run_dir=str(run.path),
+            directives=_directives(spec, run),
+            submitting_python=sys.executable if spec.scheduler == "slurm" and (spec.setup or own) else None,
         )
     except jinja2.TemplateError as error:
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise InputError(f"The sbatch template {own}{line} cannot be rendered: {error}.") from None
-    if "hpcjobs.supervisor" not in script:
+    if not re.search(r"hpcjobs\.supervisor(?!.*--before-setup)", script):
         raise InputError(f'{own} never starts the job; begin it with {{% extends "{BASE_TEMPLATE}" %}}.')
     return script
 

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import os
 import re
+import sys
+import threading
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.errors import InputError, SchedulerError
+from hpcjobs.errors import InputError, QueueFull, SchedulerError
 from hpcjobs.runs.events import read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.schedulers.base import Allocation, Job, Phase
@@ -26,13 +28,17 @@ _ACCOUNTED = (
 )
 # Linux takes no argument that could name many more.
 _MOST_JOBS = 10_000
+_QUEUE_FULL = re.compile(r"(Max|Grp)Submit|temporarily (unable|unavailable)|MaxJobCount", re.IGNORECASE)
+_SLOW_SUBMIT_SECONDS = 10
 # A state that is not listed counts as running: to call a live job dead could start its run twice.
+# REVOKED is such a state: in a federation, a sibling cluster runs the job.
 _PHASES = {
     **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), Phase.QUEUED),
     **dict.fromkeys(("RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"), Phase.QUEUED),
     **dict.fromkeys(("COMPLETING", "STAGE_OUT"), Phase.ENDING),
     **dict.fromkeys(("COMPLETED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"), Phase.OVER),
-    **dict.fromkeys(("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "REVOKED"), Phase.OVER),
+    **dict.fromkeys(("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"), Phase.OVER),
+    **dict.fromkeys(("SUSPENDED", "STOPPED"), Phase.SUSPENDED),
     "CANCELLED": Phase.CANCELLED,
 }
 
@@ -71,6 +77,17 @@ def _sacct(job_ids: Sequence[str], *options: str) -> str:
         return ""  # many sites have no accounting
 
 
+def _sbatch(*arguments: str) -> str:
+    """sbatch keeps trying for two minutes when the cluster's queue is full."""
+    text = "Slurm has yet to take the job; its queue may be full, or its controller busy. Still waiting."
+    timer = threading.Timer(_SLOW_SUBMIT_SECONDS, lambda: print(f"hpcjobs: {text}", file=sys.stderr))
+    timer.start()
+    try:
+        return call("sbatch", "--parsable", *arguments, timeout=180)
+    finally:
+        timer.cancel()
+
+
 class Slurm:
     def cluster_name(self, ask: bool = True) -> str | None:
         remembered = places.index_folder().parent / "clusters" / os.uname().nodename
@@ -100,8 +117,13 @@ class Slurm:
         options = [*([f"--dependency=afterany:{after}"] if after else []), *(["--hold"] if held else [])]
         options += [f"--exclude={','.join(exclude)}"] if exclude else []
         try:
-            answer = call("sbatch", "--parsable", *options, str(run.batch_script), timeout=180)
+            answer = _sbatch(*options, str(run.batch_script))
         except CommandFailed as error:
+            if _QUEUE_FULL.search(error.message):
+                raise QueueFull(
+                    f"Slurm takes no more jobs just now ({error.message.rstrip('.')}). Wait for some to end; "
+                    "`sacctmgr show qos` and `sacctmgr show associations` list the limits."
+                ) from None
             if not error.unanswered:
                 raise InputError(
                     f"Slurm rejected the request: {error.message.rstrip('.')}. "
@@ -164,10 +186,19 @@ class Slurm:
         # scancel retries for minutes if the job has just gone back to the queue.
         call("scancel", "--batch", "--signal=USR2", job_id, timeout=10)
 
-    def cancel(self, job_id: str) -> None:
-        call("scancel", job_id)
+    def cancel(self, *job_ids: str) -> None:
+        call("scancel", *job_ids)
 
-    def allocation(self, spec: JobSpec) -> Allocation:
+    def requeue(self, job_id: str) -> bool:
+        try:
+            call("scontrol", "requeue", job_id)
+        except CommandFailed as error:
+            if error.unanswered:
+                raise
+            return False
+        return True
+
+    def allocation(self, run: RunFolder, spec: JobSpec) -> Allocation:
         from hpcjobs.schedulers.slurm_allocation import SlurmAllocation
 
-        return SlurmAllocation(spec)
+        return SlurmAllocation(run, spec)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from hpcjobs.errors import SchedulerError
+from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers.base import Fate
 from hpcjobs.schedulers.slurm_commands import call, parse_allocated, parse_duration, parse_fields
@@ -19,12 +20,20 @@ _OF_A_STEP = (
     *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_GPUS", "SLURM_GRES", "SLURM_PTY"),
     *("SLURM_CPUS_PER_", "SLURM_NTASKS_PER_", "SLURM_DISTRIBUTION", "SRUN_"),
 )
+_REQUEUED_BY_HAND = re.compile(rb"\*\*\* (?:JOB|STEP) .* DUE TO JOB REQUEUE")
+
+
+def _is_being_preempted(job: Mapping[str, str]) -> bool:
+    """PreemptTime outlives a suspension, and in some versions a requeue. Times of one length sort as text."""
+    preempted, suspended, started = (job.get(f"{name}Time", "") for name in ("Preempt", "Suspend", "Start"))
+    is_old = (suspended[:1].isdecimal() and suspended >= preempted) or (started[:1].isdecimal() and started > preempted)
+    return preempted[:1].isdecimal() and not is_old
 
 
 def read_fate(job: Mapping[str, str], restarts_at_start: int) -> Fate:
     """Tell preemption, the time limit, a dead node and a cancel apart; they all arrive as SIGTERM."""
     state, reason = job.get("JobState"), job.get("Reason")
-    preempted = job.get("PreemptTime", "None") != "None" or state == "PREEMPTED"
+    preempted = _is_being_preempted(job) or state == "PREEMPTED"
     node_lost = state == "NODE_FAIL" or reason == "NodeDown"
     if state == "CANCELLED":
         return Fate(Cause.CANCELLED, ended=True)
@@ -43,8 +52,12 @@ def read_fate(job: Mapping[str, str], restarts_at_start: int) -> Fate:
 class SlurmAllocation:
     has_queue = True
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, run: RunFolder, spec: JobSpec) -> None:
         self.job_id = self._slurm_job = os.environ["SLURM_JOB_ID"]
+        self._log = run.job_log(self.job_id)
+        self._log_start = self._log.stat().st_size if self._log.exists() else 0
+        self.suspended_seconds = 0.0
+        self._began: float | None = None  # on the monotonic clock
         self._cpus = os.environ.get("SLURM_CPUS_PER_TASK")
         self._step_options: list[str] = []
         # Asked for in any way but --gres, GPUs may not pass from the job to its steps.
@@ -62,7 +75,10 @@ class SlurmAllocation:
         self.started_at = time.time() - (parse_duration(job.get("RunTime", "")) or 0)
         config, partition = _show("config"), parse_fields(_show("partition", job.get("Partition", "")))
         kill_wait = re.search(r"^KillWait\s*= (\d+)", config, re.MULTILINE)
-        grace = _grace_of_qos(job.get("QOS", "")) if "preempt/qos" in config else int(partition.get("GraceTime", 0))
+        grace, mode = int(partition.get("GraceTime", 0)), partition.get("PreemptMode", "")
+        if "preempt/qos" in config:
+            grace, mode = _preemption_of_qos(job.get("QOS", ""), config)
+        self.needs_successor = not self.can_requeue or "cancel" in mode.lower()
         self.warning_seconds: float | None = grace + (int(kill_wait[1]) if kill_wait else DEFAULT_KILL_WAIT)
         local_disk = re.search(r"^TmpFS\s*= (/.*)", config, re.MULTILINE)
         self.local_disk = local_disk[1].strip() if local_disk and local_disk[1].strip() != "/tmp" else None
@@ -75,12 +91,17 @@ class SlurmAllocation:
         limit, used = parse_duration(job.get("TimeLimit", "")), parse_duration(job.get("RunTime", ""))
         if job.get("JobState") == "RUNNING" and used is not None:
             self._ends_at = math.inf if limit is None else time.monotonic() + limit - used
+            # RunTime leaves out the time for which the job was suspended.
+            self._began = self._began or time.monotonic() - used
+            if job.get("SuspendTime", "None") != "None":
+                self.suspended_seconds = max(time.monotonic() - used - self._began, self.suspended_seconds)
         return job
 
     def _srun(self, *arguments: str) -> list[str]:
         nodes = len(self.hosts)
         # Some versions do not pass the job's CPU count on to its steps.
         cpus = [f"--cpus-per-task={self._cpus}"] if self._cpus else []
+        # From 26.05, any other distribution may order the tasks by topology, and task 0 must be on the first host.
         layout = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--distribution=cyclic"]
         return ["srun", *layout, *cpus, *self._step_options, "--export=ALL", *arguments]
 
@@ -97,8 +118,17 @@ class SlurmAllocation:
         job = self._show_job()
         if job is None:
             # With no answer to go by, leave it to a following job to find out what happened.
-            return Fate(Cause.PREEMPTED, ended=True) if terminated else Fate()
-        return read_fate(job, self._restarts)
+            return Fate(Cause.PREEMPTED if terminated else None, ended=terminated, answered=False)
+        fate = read_fate(job, self._restarts)
+        is_by_hand = fate.requeued and fate.cause is Cause.PREEMPTED and self._log_says(_REQUEUED_BY_HAND)
+        return Fate(Cause.REQUEUED, requeued=True) if is_by_hand else fate
+
+    def _log_says(self, pattern: re.Pattern[bytes]) -> bool:
+        """The controller shows a preemption without grace just as it shows `scontrol requeue`. The log does not."""
+        with contextlib.suppress(OSError), self._log.open("rb") as log:
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - (1 << 20)))
+            return bool(pattern.search(log.read()))
+        return False
 
     def nodes_answer(self) -> bool:
         try:
@@ -113,14 +143,21 @@ class SlurmAllocation:
             call("scontrol", "requeue", "Incomplete", self.job_id)
         return self.fate(terminated=False).requeued
 
+    def forbid_requeue(self) -> None:
+        # Slurm 24.05 to 25.x requeues a job that was once preempted with a grace time, whenever it exits.
+        if self._restarts and self.has_queue:
+            with contextlib.suppress(SchedulerError):
+                call("scontrol", "update", f"JobId={self.job_id}", "Requeue=0", timeout=20)
+
 
 class BorrowedAllocation(SlurmAllocation):
     """The user's own interactive job. We start steps in it, and never requeue or end it."""
 
     has_queue = False
 
-    def __init__(self, spec: JobSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, run: RunFolder, spec: JobSpec) -> None:
+        super().__init__(run, spec)
+        self.needs_successor = False
         self.job_id, self.started_at, self.can_requeue = str(os.getpid()), time.time(), False
         # What `srun --pty bash` set for its own step would shape ours.
         for name in [name for name in os.environ if name.startswith(_OF_A_STEP)]:
@@ -148,11 +185,14 @@ def _show(*what: str) -> str:
         return ""
 
 
-def _grace_of_qos(name: str) -> int:
-    try:
-        return parse_duration(call("sacctmgr", "-nP", "show", "qos", name, "format=GraceTime", timeout=10).strip()) or 0
-    except SchedulerError:
-        return 0
+def _preemption_of_qos(name: str, config: str) -> tuple[int, str]:
+    """Return its grace time and its PreemptMode."""
+    grace = mode = ""
+    with contextlib.suppress(SchedulerError):
+        row = call("sacctmgr", "-nP", "show", "qos", name, "format=GraceTime,PreemptMode", timeout=10)
+        grace, _, mode = row.strip().partition("|")
+    of_cluster = re.search(r"^PreemptMode\s*= (.*)", config, re.MULTILINE)
+    return parse_duration(grace) or 0, of_cluster[1] if of_cluster and mode in ("", "cluster") else mode
 
 
 def _host_names(node_list: str) -> list[str]:

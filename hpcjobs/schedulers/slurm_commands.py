@@ -24,7 +24,8 @@ class CommandFailed(SchedulerError):
 
     @property
     def unanswered(self) -> bool:
-        return bool(re.search("timed out|unable to contact", self.message, re.IGNORECASE))
+        signs = "timed out|unable to contact|connection (refused|reset|failure)|zero bytes|standby mode"
+        return bool(re.search(signs, self.message, re.IGNORECASE))
 
 
 def clean_environment() -> dict[str, str]:

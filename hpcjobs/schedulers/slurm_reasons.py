@@ -30,6 +30,11 @@ _REASONS = [
     Reason("JobHeldUser", "you have put it on hold", "Release it with `scontrol release {job}`."),
     Reason("JobHeldAdmin", "an administrator has put it on hold", "Ask the help desk."),
     Reason(
+        "job.requeued.in.held.state",
+        "someone has requeued it and put it on hold",
+        "Release it with `scontrol release {job}`.",
+    ),
+    Reason(
         "JobHoldMaxRequeue|.*requeued.*held.*",
         "Slurm holds it after a failed launch, or too many requeues",
         "Release it with `scontrol release {job}`.",

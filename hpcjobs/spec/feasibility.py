@@ -29,10 +29,10 @@ def _obstacle(spec: JobSpec, kinds: list[NodeKind]) -> str | None:
     if spec.gpus and not any(kind.gpus for kind in kinds):
         return f"{where} has no GPUs; ask for --gpus 0"
     models = sorted({model for kind in kinds for model in kind.gpu_models})
-    if spec.gpu_model and spec.gpu_model.lower() not in map(str.lower, models):
+    kinds = [kind for kind in kinds if kind.has_model(spec.gpu_model)]
+    if not kinds:
         has = f"it has {', '.join(models)}" if models else "it names no models"
         return f"{where} has no {spec.gpu_model} GPUs; {has}"
-    kinds = [kind for kind in kinds if not spec.gpu_model or spec.gpu_model.lower() in map(str.lower, kind.gpu_models)]
     if spec.gpus > (most := max(kind.gpus for kind in kinds)):
         total = spec.gpus * spec.nodes
         each = max(count for count in range(1, most + 1) if total % count == 0)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+MAX_RUNS = 1000  # from one submit
+
 
 @dataclass(frozen=True)
 class JobSpec:

@@ -146,7 +146,7 @@ _ALL = [
     ),
     Option("at_once", values.whole_number(1), "The most runs of a sweep in the queue or running at once.", flag="N"),
     Option("env", _env, "Environment variables for the job.", dict),
-    Option("description", values.line, "One line about the job, shown by `hpcjobs templates`."),
+    Option("description", values.prose, "One line about the job, shown by `hpcjobs templates`."),
     Option("code", values.path, "The folder to freeze. Default: the script's project.", is_path=True),
     Option("nodes", values.whole_number(1), "Number of nodes. Default: 1.", flag="N"),
     Option(

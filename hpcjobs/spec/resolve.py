@@ -1,6 +1,7 @@
 """From merged settings to a `JobSpec`: check paths, fill placeholders, choose defaults."""
 
 import dataclasses
+import itertools
 import os
 import re
 import sys
@@ -71,6 +72,29 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
     _check_required(settings, spec)
     _check_text(spec)
     staging.check(spec)
+    return spec
+
+
+def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str]) -> JobSpec:
+    """Return a run's spec with what a resume changes, filled in and checked as on submit."""
+    given = spec_fields(settings.values)
+    known = {"name": old.name, "seed": str(old.seed), "scratch": old.scratch, **paths, **old.params}
+    known["local_dir"] = staging.local_dir_marker(paths["run_id"])
+    if "on_end" in given:
+        given["on_end"] = [_fill(word, known, settings.where["on_end"]) for word in given["on_end"]]
+    if "container_mounts" in given:
+        given["container_mounts"] = _paths(settings, "container_mounts", known)
+    if "setup" in given:
+        # Lines add up, as on submit. An empty one drops those before it.
+        given["setup"] = list(itertools.takewhile(bool, reversed([*old.setup, *given["setup"]])))[::-1]
+        if old.python == _default_python(old.setup):
+            given.setdefault("python", _default_python(given["setup"]))
+    if given.get("gpus") and not given["gpu_model"] and "partition" not in given:
+        given["gpu_model"] = old.gpu_model  # bit-identical results need the same model
+    # A default that was worked out for the old request is worked out again, but GPUs stay as they were.
+    defaulted = [name for name in old.defaulted if name not in given and name != "gpus"]
+    spec = dataclasses.replace(old, **given, defaulted=defaulted)
+    _check_text(spec)
     return spec
 
 

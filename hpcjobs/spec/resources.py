@@ -1,6 +1,7 @@
 """Defaults for the resources that the user did not name, from what the partition has."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 
 from hpcjobs.spec.job import JobSpec
@@ -10,6 +11,7 @@ DEFAULT_TIME = 4 * 3600
 CPU_RANK_CPUS = 4
 # Sites keep some of a node's memory for the system, and reject a request for all of it.
 USABLE_MEMORY = 0.95
+_MIG_SLICE = re.compile(r".*?(\dg\.\d+gb)$")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,13 @@ class NodeKind:
     partition: str = ""
     is_default: bool = True
 
+    def has_model(self, model: str | None) -> bool:
+        """A MIG slice goes by several names, which all end alike, and `sinfo` shows only one."""
+        if not model:
+            return True
+        wanted = _MIG_SLICE.sub(r"\1", model.lower())
+        return any(_MIG_SLICE.sub(r"\1", known.lower()) == wanted for known in self.gpu_models)
+
 
 def in_partition(kinds: list[NodeKind], partition: str | None) -> list[NodeKind]:
     return [kind for kind in kinds if (kind.partition in partition.split(",") if partition else kind.is_default)]
@@ -35,9 +44,7 @@ def with_defaults(spec: JobSpec, kinds: list[NodeKind]) -> JobSpec:
     most = max((kind.gpus for kind in kinds), default=0)
     # What is allocated already is there to be used.
     gpus = (most if spec.allocation else min(most, 1)) if "gpus" in spec.defaulted else spec.gpus
-    fitting = [
-        kind for kind in kinds if kind.gpus >= gpus and (not spec.gpu_model or spec.gpu_model in kind.gpu_models)
-    ]
+    fitting = [kind for kind in kinds if kind.gpus >= gpus and kind.has_model(spec.gpu_model)]
     cpus = mem = None
     if fitting and gpus:
         cpus = max(1, min(kind.cpus // kind.gpus for kind in fitting))

@@ -6,6 +6,7 @@ Each raises ValueError with the rest of a sentence that begins with the setting'
 import contextlib
 import os
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,12 @@ class Interval(NamedTuple):
 def line(text: str) -> str:
     if not text.strip() or not text.isprintable():
         raise ValueError(f"must be one line of text without control characters, not {text!r}")
+    return text
+
+
+def prose(text: str) -> str:
+    """A line that only people read may hold what `isprintable` refuses, such as a joined emoji or a no-break space."""
+    line("".join(" " if unicodedata.category(char) == "Zs" or char in "\u200c\u200d" else char for char in text))
     return text
 
 

@@ -30,7 +30,9 @@ class _Watcher(InfoWatcher):
         if seen and not status.state.ended and seen.state.ended and seen.history.life == status.history.life:
             status = seen
         state = _STATES.get(status.state.value, status.state.value.upper())
-        return {"State": state, "JobID": status.job_id or "", "Reason": status.reason}
+        attempts = status.history.recent_attempts
+        nodes = ",".join(dict.fromkeys(attempts[-1].hosts)) if attempts else "None assigned"  # as sacct has it
+        return {"State": state, "JobID": status.job_id or "", "Reason": status.reason, "NodeList": nodes}
 
     def get_state(self, job_id: str, mode: str = "standard") -> str:
         return self.get_info(job_id, mode)["State"]

@@ -5,13 +5,16 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from submitit.core.utils import DelayedSubmission, JobPaths, cloudpickle_dump
+from submitit.helpers import TorchDistributedEnvironment
 
 from hpcjobs import files
 from hpcjobs.runs.snapshot import FrozenCode
+from hpcjobs.training.patching import around
 from hpcjobs.training.rank import STOP_SIGNALS, Rank
 
 
@@ -42,6 +45,17 @@ def checkpoint_when_warned(rank: Rank, submission: DelayedSubmission, path: Path
         rank.leave()
 
 
+def keep_our_rendezvous() -> None:
+    """submitit refuses to export torchrun's variables where they are set already, as they are here."""
+
+    @around(TorchDistributedEnvironment, "export")
+    def _(
+        export: Callable[..., Any], environment: Any, set_cuda_visible_devices: bool = True, *_: Any, **__: Any
+    ) -> Any:
+        environment.master_addr = os.environ["MASTER_ADDR"]  # it may name a faster network
+        return export(environment, set_cuda_visible_devices, overwrite=True)
+
+
 def main(folder: str, *import_paths: str) -> None:
     rank = Rank.current
     assert rank is not None
@@ -52,6 +66,7 @@ def main(folder: str, *import_paths: str) -> None:
         with contextlib.suppress(OSError):
             files.link(log, rank.run.rank_log(rank.assignment.attempt, rank.number))
     paths.result_pickle.unlink(missing_ok=True)
+    keep_our_rendezvous()
     try:
         submission = DelayedSubmission.load(paths.submitted_pickle)
         checkpoint_when_warned(rank, submission, paths.submitted_pickle)

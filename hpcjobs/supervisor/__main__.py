@@ -9,4 +9,5 @@ signals = Signals()
 from hpcjobs.runs.folder import RunFolder  # noqa: E402
 from hpcjobs.supervisor.supervisor import Supervisor  # noqa: E402
 
-sys.exit(Supervisor(RunFolder(Path(sys.argv[1])), signals).supervise())
+supervisor = Supervisor(RunFolder(Path(sys.argv[1])), signals)
+sys.exit(supervisor.before_setup() if "--before-setup" in sys.argv[2:] else supervisor.supervise())

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
@@ -29,8 +30,17 @@ def say(text: str) -> None:
 
 class Attempts:
     def __init__(
-        self, run: RunFolder, spec: JobSpec, allocation: Allocation, signals: Signals, events: EventWriter
+        self,
+        run: RunFolder,
+        spec: JobSpec,
+        allocation: Allocation,
+        signals: Signals,
+        events: EventWriter,
+        on_job_ending: Callable[[], None],
     ) -> None:
+        """`on_job_ending` is called as soon as the scheduler ends the job without requeueing it."""
+        self._on_job_ending = on_job_ending
+        self._disk_errors: set[str | None] = set()
         self._run, self._spec, self._allocation, self._signals, self._events = run, spec, allocation, signals, events
         self.rehearsal = Rehearsal(run, events) if spec.rehearsal else None
         self._crew: Crew | None = None
@@ -46,7 +56,7 @@ class Attempts:
                     finding = Finding(attempt.warned_of, detail)
                 vitals = files.read_json(self._run.vitals(attempt.number)) or {}
                 last_seen = max(attempt.started_at, attempt.reported_at, vitals.get("time", 0))
-                self._record_end(attempt, finding, Outcome(), last_seen=last_seen)
+                self._record_end(attempt, finding, Outcome(suspended=vitals.get("suspended", 0)), last_seen=last_seen)
 
     def run(self, number: int) -> tuple[Finding, Fate]:
         allocation, history = self._allocation, History.of(self._run)
@@ -88,8 +98,11 @@ class Attempts:
 
         def note_warning(so_far: Outcome) -> None:
             # If the save outlasts the warning we are killed with it, and the next job has only this to go by.
-            if cause := Cause.TIME_LIMIT if so_far.out_of_time else allocation.fate(self._signals.terminated).cause:
-                self._events.write("warned", attempt=number, cause=cause)
+            fate = Fate(Cause.TIME_LIMIT) if so_far.out_of_time else allocation.fate(self._signals.terminated)
+            if fate.cause:
+                self._events.write("warned", attempt=number, cause=fate.cause)
+            if fate.ended and fate.cause is not Cause.CANCELLED:
+                self._on_job_ending()
 
         timeout = (
             None
@@ -103,9 +116,18 @@ class Attempts:
             allocation,
             self._signals,
             Monitor(allocation.hosts, timeout, lenience_with_hangs(earlier)),
-            Scribe(self._run, number, history.life, on_cancel=lambda: setattr(self._signals, "cancelled", True)),
+            Scribe(self._run, number, history.life, lambda: setattr(self._signals, "cancelled", True), self._note_disk),
             Terms(spec.time, budget_seconds(earlier, spec), note_warning, self._name_slow_rank),
         )
+
+    def _note_disk(self, error: OSError) -> None:
+        if error.strerror not in self._disk_errors:
+            self._disk_errors.add(error.strerror)
+            text = (
+                f"The run folder could not be written at {time.strftime('%F %T')}: {error.strerror}. Training goes on, "
+                "but for as long as that lasts, no checkpoint is saved and `status` is behind."
+            )
+            self._events.write("notice", text=text)
 
     def _name_slow_rank(self, rank: int, percentage: int) -> None:
         if rank not in self._named_slow:
@@ -129,6 +151,7 @@ class Attempts:
             **finding._asdict(),
             step=outcome.step,
             trained=outcome.trained,
+            suspended=outcome.suspended,
             made_progress=self._progress_mark() != attempt.checkpoint_mark,
             last_seen=last_seen,
         )

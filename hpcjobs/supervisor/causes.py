@@ -1,6 +1,5 @@
 """Why an attempt ended: the first cause, not the errors that it set off on other ranks."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,25 +9,28 @@ from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers.base import Fate
 from hpcjobs.supervisor import hangs
 from hpcjobs.supervisor.watch import Outcome
+from hpcjobs.training.error_kinds import is_transient
 
 _DETAILS = {
     Cause.FINISHED: "the script ran to its end",
     Cause.CANCELLED: "it was cancelled",
     Cause.PREEMPTED: "it was preempted",
+    Cause.REQUEUED: "it was requeued from outside",
     Cause.TIME_LIMIT: "the time limit was reached",
     Cause.NODE_LOST: "a node was lost",
     Cause.SIGNALLED: "it was signalled to stop",
     Cause.BUDGET: "a budget ran out",
 }
-# Errors that the network, a file system or a device raises through the script, and may not raise again.
-_TRANSIENT = re.compile(
-    r"raised (\w+\.)*(Connection(Reset|Aborted|Refused)?Error|(Read|Connect)?Timeout(Error)?|BrokenPipeError)\b"
-    r"|Stale file handle|Input/output error|transport endpoint|Address already in use|Connection timed out"
-    r"|uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable|DistBackendError: NCCL.*(system|remote|cuda)",
-    re.IGNORECASE,
-)
-_OF_A_FAULT = {"memory": Cause.OUT_OF_MEMORY, "non_finite": Cause.NON_FINITE, "error": Cause.SCRIPT_ERROR}
-_BLAME = ("launch", "node", "memory", "killed", "non_finite", "error", "aborted", "lost_peer")
+_OF_A_FAULT = {
+    "memory": Cause.OUT_OF_MEMORY,
+    "non_finite": Cause.NON_FINITE,
+    "error": Cause.SCRIPT_ERROR,
+    "transient": Cause.TRANSIENT,
+}
+_KILLED = ("killed", "aborted")
+# Each kind tends to set off the later ones on other ranks. Errors of both kinds count by their time.
+_BLAME = {"launch": 0, "node": 1, "memory": 2, "killed": 3, "non_finite": 4, "error": 5, "transient": 5}
+_BLAME |= {"aborted": 6, "lost_peer": 7}
 
 
 class Finding(NamedTuple):
@@ -50,6 +52,8 @@ def find_cause(
         return plainly(Cause.FINISHED)
     if cancelled:
         return plainly(Cause.CANCELLED)
+    if outcome.not_saved and not is_transient(outcome.not_saved):
+        return Finding(Cause.NOT_SAVED, outcome.not_saved)
     if fate.cause:
         # A requeued job shows no trace of why, but a preemption would have warned the ranks first.
         unwarned = fate.requeued and outcome.silent_nodes and outcome.faults and not _after_stop(outcome)
@@ -72,19 +76,17 @@ def find_cause(
                 suspects=silent[:1] * (len(silent) == 1),
             )
         return Finding(Cause.RANK_KILLED, "a node's launcher died (see the job's log)")
-    if outcome.hung_for is not None and not (fault and fault["fault"] == "killed"):
+    if outcome.hung_for is not None and not (fault and fault["fault"] in _KILLED):
         odd = hangs.odd_ones(outcome.stacks)
         detail = f"no progress for {words.duration(outcome.hung_for)}: {hangs.describe(outcome.stacks, odd, hosts)}"
         return Finding(Cause.HUNG, detail, odd[0]["rank"] if odd else None, [hosts[each["node"]] for each in odd[:1]])
-    if fault and (fault["fault"] in ("killed", "memory") or not _after_stop(outcome)):
+    if fault and (fault["fault"] in (*_KILLED, "memory") or not _after_stop(outcome)):
         return _from_fault(fault, outcome, hosts)
-    return plainly(Cause.SIGNALLED)
+    return Finding(Cause.TRANSIENT, outcome.not_saved) if outcome.not_saved else plainly(Cause.SIGNALLED)
 
 
 def _blame_order(fault: Message) -> tuple[int, float]:
-    # NCCL's watchdog aborts the peers of a rank that failed.
-    kind = "aborted" if fault["fault"] == "killed" and "SIGABRT" in fault["detail"] else fault["fault"]
-    return _BLAME.index(kind), fault["time"]
+    return _BLAME[fault["fault"]], fault["time"]
 
 
 def _after_stop(outcome: Outcome) -> bool:
@@ -98,13 +100,7 @@ def _from_fault(fault: Message, outcome: Outcome, hosts: Sequence[str]) -> Findi
     if fault["fault"] == "launch":
         return Finding(Cause.CANNOT_LAUNCH, f"{host}: {fault['detail']}")
     cause = _OF_A_FAULT.get(fault["fault"], Cause.RANK_KILLED)
-    if fault["fault"] == "killed" and fault["detail"].endswith(("SIGSEGV", "SIGFPE", "SIGILL")):
-        cause = Cause.SCRIPT_ERROR
-    elif cause is Cause.SCRIPT_ERROR and _TRANSIENT.search(fault["detail"]):
-        cause = Cause.TRANSIENT
-    followers = sum(
-        other is not fault and _blame_order(other)[0] >= _BLAME.index("aborted") for other in outcome.faults
-    )
+    followers = sum(other is not fault and _BLAME[other["fault"]] >= _BLAME["aborted"] for other in outcome.faults)
     # A rank that only lost a peer says nothing about its own node.
     suspects = [host] if fault["fault"] != "lost_peer" or "DataLoader" in fault["detail"] else []
     return Finding(cause, f"rank {fault['rank']} on {host} {fault['detail']}", fault["rank"], suspects, followers)

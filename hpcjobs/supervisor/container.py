@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from hpcjobs import files
@@ -12,13 +13,18 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec.job import JobSpec
 
 # The image needs torch, but nothing of ours. It gets hpcjobs from the run folder, and psutil if it has none.
+# Runtimes let the image's variables win over the job's, so those are set again. The loader reads some only on exec.
 _BOOTSTRAP = """\
-import importlib.util as u, os, runpy, sys
-packages = sys.argv.pop(1)
-ours = [packages + "/ours"] + [packages + "/spare"] * (not u.find_spec("psutil"))
-sys.path[1:1] = ours
-os.environ["PYTHONPATH"] = os.pathsep.join(ours + list(filter(None, [os.environ.get("PYTHONPATH")])))
-runpy.run_module("hpcjobs.launcher", run_name="__main__")
+import importlib.util as u, json, os, sys
+packages, run = sys.argv.pop(1), sys.argv[1]
+def prepend(name, entries):
+    merged = [*entries, *os.environ.get(name, "").split(os.pathsep)]
+    os.environ[name] = os.pathsep.join(dict.fromkeys(filter(None, merged)))
+for name, text in json.load(open(run + "/spec.json"))["env"].items():
+    is_search_path = name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+    prepend(name, text.split(os.pathsep)) if is_search_path else os.environ.update({name: text})
+prepend("PYTHONPATH", [packages + "/ours"] + [packages + "/spare"] * (not u.find_spec("psutil")))
+os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.launcher", *sys.argv[1:]])
 """
 
 
@@ -39,8 +45,9 @@ def launcher_command(run: RunFolder, spec: JobSpec, local_disk: str | None) -> t
         )
         options = {"image": image, "mounts": ",".join(mounts), "workdir": run.path}
         return inside, [f"--container-{name}={value}" for name, value in options.items()]
+    # AMD's devices are visible as they are, and --rocm would put the host's libraries before the image's.
     is_amd = spec.device == "rocm" or os.path.exists("/dev/kfd")
-    gpus = ["--rocm" if is_amd else "--nv"] if spec.gpus and spec.device != "cpu" else []
+    gpus = ["--nv"] if spec.gpus and spec.device != "cpu" and not is_amd else []
     binds = [word for mount in mounts for word in ("--bind", mount)]
     # Without --no-eval, the arguments pass through a shell. Singularity before 3.10 does not know it.
     verbatim = ["--no-eval"] if runtime == "apptainer" else []
@@ -65,6 +72,8 @@ def _runtime(spec: JobSpec) -> str:
 
 def _mounts(run: RunFolder, spec: JobSpec, local_disk: str | None) -> list[str]:
     disks = [os.path.expandvars(spec.local_dir or ""), *map(os.environ.get, ("SLURM_TMPDIR", "L_SCRATCH")), local_disk]
+    if spec.stage_in or spec.stage_out:  # Enroot's own /tmp is memory
+        disks.append(tempfile.gettempdir())
     named = [text for text in spec.params.values() if os.path.isabs(text)]
     wanted = [run.home, spec.workdir, spec.code, spec.scratch, *spec.stage_in, *named, *disks]
     paths = sorted({Path(path) for path in wanted if path and os.path.exists(path)} - {Path("/")})

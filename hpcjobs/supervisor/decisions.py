@@ -37,6 +37,7 @@ RULES = {
     Cause.CANCELLED: Rule(Action.FINISH, State.CANCELLED),
     Cause.CANNOT_LAUNCH: Rule(Action.FINISH, State.FAILED, "another try would meet the same"),
     Cause.NON_FINITE: Rule(Action.FINISH, State.FAILED, "an exact resume would diverge again"),
+    Cause.NOT_SAVED: Rule(Action.FINISH, State.STOPPED, "another try would meet the same"),
     Cause.BUDGET: Rule(Action.STOP, State.STOPPED),
     Cause.SCRIPT_ERROR: Rule(Action.RESTART, _AGAIN, "one retry tells a bug from bad luck", True, until_confirmed=True),
     Cause.OUT_OF_MEMORY: Rule(Action.RESTART, _AGAIN, "a restart frees what has leaked", True, until_confirmed=True),
@@ -48,6 +49,7 @@ RULES = {
     Cause.NODE_LOST: Rule(Action.REQUEUE, _AGAIN, "it needs another node", True, may_be_the_node=True),
     Cause.TIME_LIMIT: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation", True),
     Cause.PREEMPTED: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation"),
+    Cause.REQUEUED: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation"),
 }
 FAULTS_OF_A_BAD_NODE = 3
 STREAK_SECONDS = 3600  # faults that lie further apart are cheaper than another turn in the queue
@@ -133,7 +135,7 @@ def lenience_with_hangs(attempts: Sequence[Attempt]) -> float:
 
 def _budgets(attempts: Sequence[Attempt], spec: JobSpec) -> list[tuple[float, str]]:
     """Return the seconds that each budget leaves, and what to say when it leaves none."""
-    used = sum(attempt.seconds for attempt in attempts)
+    used = sum(attempt.seconds - attempt.suspended for attempt in attempts)
     budgets = [(spec.max_total_time - used, f"it has used its {words.duration(spec.max_total_time)} (max_total_time)")]
     if spec.max_gpu_hours and spec.gpus:
         seconds = spec.max_gpu_hours * 3600 / (spec.gpus * spec.nodes)

@@ -12,6 +12,7 @@ from hpcjobs.training.board import Phase
 SHORTEST = 60
 TIMES_THE_USUAL = 10
 UNKNOWN_PHASE, OUTSIDE_A_FIT, WHILE_BUSY = 600, 1800, 1800
+DISK_FAILOVER = 900  # a restart would only wait for the same file server
 SLOW_RANK_GAP = 35  # percentage points less waiting than its peers
 _REPEATED = (Phase.STEP, Phase.VALIDATION, Phase.OWN_LOOP)
 
@@ -47,7 +48,8 @@ def overdue(beats: Sequence[Message], timeout: float | None) -> float:
     quiet, idle = (min(beat[key] for beat in beats) for key in ("quiet", "idle"))
     # Waiting for a process that is stopped has no honest explanation, in any phase.
     frozen = min(idle, max(beat["frozen"] for beat in beats)) / (timeout or SHORTEST)
-    return float(max(idle / max(one.idle for one in each), quiet / max(one.busy for one in each), frozen))
+    least = DISK_FAILOVER if timeout is None and any(beat.get("waits_for_disk") for beat in beats) else 0
+    return float(max(idle / max(least, *(one.idle for one in each)), quiet / max(one.busy for one in each), frozen))
 
 
 def odd_ones(stacks: Sequence[Message]) -> list[Message]:

@@ -1,6 +1,5 @@
 """The latest word from each node, and what it adds up to."""
 
-import contextlib
 import json
 import math
 import threading
@@ -84,13 +83,21 @@ class Monitor:
 class Scribe:
     """Writes an attempt's vitals from a thread, so that a stalled disk does not stall the supervisor."""
 
-    def __init__(self, run: RunFolder, attempt: int, life: int, on_cancel: Callable[[], None]) -> None:
-        self._run, self._attempt, self._life, self._on_cancel = run, attempt, life, on_cancel
+    def __init__(
+        self,
+        run: RunFolder,
+        attempt: int,
+        life: int,
+        on_cancel: Callable[[], None],
+        on_error: Callable[[OSError], None],
+    ) -> None:
+        self._run, self._attempt, self._life = run, attempt, life
+        self._on_cancel, self._on_error = on_cancel, on_error
         self._began = time.monotonic()
         self._next_at, self._was_stalled = 0.0, False
         self._writer: threading.Thread | None = None
 
-    def note(self, monitor: Monitor, seconds_left: float, seconds_an_allocation: float) -> None:
+    def note(self, monitor: Monitor, seconds_left: float, seconds_an_allocation: float, suspended: float) -> None:
         now = time.monotonic()
         if (now < self._next_at and monitor.is_stalled == self._was_stalled) or (
             self._writer and self._writer.is_alive()
@@ -102,13 +109,16 @@ class Scribe:
             "stalled_seconds": monitor.quiet if monitor.is_stalled else 0,
             "seconds_left": seconds_left if math.isfinite(seconds_left) else None,
             "seconds_an_allocation": seconds_an_allocation,
+            "suspended": suspended,
             "nodes": monitor.nodes(),
         }
         self._writer = threading.Thread(target=self._write, args=(vitals,), daemon=True)
         self._writer.start()
 
     def _write(self, vitals: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):
+        try:
             if self._run.cancel_mark(self._life).exists():
                 self._on_cancel()
             files.write_text(self._run.vitals(self._attempt), json.dumps(vitals))
+        except OSError as error:
+            self._on_error(error)

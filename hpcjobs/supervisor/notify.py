@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
@@ -12,11 +13,18 @@ from hpcjobs.runs.history import State
 PATIENCE_SECONDS = 60
 
 
+def _is_ours_to_run(run: RunFolder, life: int, is_supervisor: bool) -> bool:
+    try:
+        return files.claim(run.notified(life), {})
+    except OSError:
+        return is_supervisor  # a full disk is just what the user wants to hear of
+
+
 def notify(run: RunFolder, life: int, state: State, reason: str, wait: bool) -> None:
     """Whatever goes wrong with it, the run has ended as it has."""
     with contextlib.suppress(HpcjobsError, OSError):
         spec = run.read_spec()
-        if not spec.on_end or spec.rehearsal or not files.claim(run.notified(life), {}):
+        if not spec.on_end or spec.rehearsal or not _is_ours_to_run(run, life, is_supervisor=wait):
             return
         told = {
             "RUN_ID": run.id,
@@ -25,7 +33,10 @@ def notify(run: RunFolder, life: int, state: State, reason: str, wait: bool) -> 
             "STATE": state.value,
             "REASON": reason,
         }
-        files.append_text(path := run.logs / "on-end.log", "")
+        path = Path(os.devnull)
+        with contextlib.suppress(OSError):
+            files.append_text(run.logs / "on-end.log", "")
+            path = run.logs / "on-end.log"
         with path.open("a") as log:
             try:
                 process = subprocess.Popen(

@@ -47,7 +47,8 @@ def release_ready(runs: Iterable[RunFolder]) -> list[RunFolder]:
     for run in sorted(live, key=lambda run: specs[run].position):
         spec, history = specs[run], live[run]
         is_full = spec.group and spec.at_once and places_taken.count(spec.group) >= spec.at_once
-        if history.held and not (history.cancel_requested or is_full or unfinished_before(spec)):
+        is_half_queued = spec.group and run.submitting(spec.group).exists()
+        if history.held and not (history.cancel_requested or is_full or is_half_queued or unfinished_before(spec)):
             ready.append(run)
             places_taken.append(spec.group)
     for name in {specs[run].scheduler for run in ready}:

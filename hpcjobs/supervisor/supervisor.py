@@ -1,18 +1,19 @@
 """The loop of one allocation: run an attempt, find why it ended, decide, act."""
 
 import contextlib
+import math
 import os
 import threading
 import time
 
 from hpcjobs import files
-from hpcjobs.errors import HpcjobsError
+from hpcjobs.errors import HpcjobsError, InputError, SchedulerError
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause, History, State
 from hpcjobs.runs.provenance import record_packages
 from hpcjobs.schedulers import scheduler_named
-from hpcjobs.schedulers.base import Fate
+from hpcjobs.schedulers.base import Fate, Phase
 from hpcjobs.supervisor.attempts import Attempts, say
 from hpcjobs.supervisor.causes import Finding, plainly
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
@@ -23,6 +24,9 @@ from hpcjobs.supervisor.succession import Succession
 
 # Never 0 for an unfinished run: that would release `afterok` dependants on half-trained weights.
 EXIT_UNFINISHED = 1
+RETRY_SECONDS = 3
+# This job counts against a submit limit too, so waiting for room would keep its nodes idle, perhaps for nothing.
+REFUSED_SECONDS = 15
 
 
 class Supervisor:
@@ -31,21 +35,43 @@ class Supervisor:
         self._run, self._signals, self._life = run, signals, run.current_life()
         self._spec = spec = run.read_spec()
         self._scheduler = scheduler = scheduler_named(spec.scheduler)
-        self._allocation = allocation = scheduler.allocation(spec)
+        self._allocation = allocation = scheduler.allocation(run, spec)
         self._events = EventWriter(run, "supervisor", life=self._life, job_id=allocation.job_id)
         self._succession = Succession(run, scheduler, allocation.job_id, self._events, spec)
-        self._attempts = Attempts(run, spec, allocation, signals, self._events)
+        self._attempts = Attempts(run, spec, allocation, signals, self._events, self._succession.keep_successor)
+
+    def before_setup(self) -> int:
+        """Queue the successor that the job would otherwise lack while its set-up lines run."""
+        history = History.of(self._run)
+        is_over = history.ending or history.cancel_requested or self._succession.is_left_over(history)
+        if is_over or history.held:
+            return 0
+        job = self._succession.predecessor(history)
+        # A set-up that fails, or outlasts the time limit, must not queue jobs for ever.
+        got_past_setup = history.predecessors.get(self._allocation.job_id) in (None, history.last_started_job)
+        if job and job.phase is Phase.CANCELLED:
+            self._end(State.CANCELLED, plainly(Cause.CANCELLED).detail)
+        elif self._allocation.needs_successor and (got_past_setup or (job and job.ended_by_site)):
+            with contextlib.suppress(HpcjobsError):  # `supervise` tries again, and tells
+                self._succession.ensure_successor()
+        return 0
 
     def supervise(self) -> int:
         """Carry the run for as long as this allocation can; return the job's exit status."""
+        with self._events.with_reserve():
+            return self._supervise()
+
+    def _supervise(self) -> int:
         history = History.of(self._run)
         if history.ending:
             say(f"the run is already {history.ending[0].value}")
+            self._allocation.forbid_requeue()
             return 0 if history.ending[0] is State.COMPLETED else EXIT_UNFINISHED
         if self._succession.is_left_over(history):
-            say("the run has been resumed in another job")
+            say("another job has taken this one's place")
             return EXIT_UNFINISHED
-        if history.cancel_requested or self._succession.predecessor_was_cancelled(history):
+        predecessor = self._succession.predecessor(history)
+        if history.cancel_requested or (predecessor and predecessor.phase is Phase.CANCELLED):
             return self._end(State.CANCELLED, plainly(Cause.CANCELLED).detail)
         if history.held and unfinished_before(self._spec):
             return self._wait_again()
@@ -62,7 +88,14 @@ class Supervisor:
 
     def _run_attempts(self) -> int:
         first, rehearsal = True, self._attempts.rehearsal
-        while number := self._succession.claim_attempt():
+        while True:
+            try:
+                number = self._succession.claim_attempt()
+            except OSError as error:
+                return self._end(State.STOPPED, f"could not write to the run folder: {error.strerror}", Cause.NOT_SAVED)
+            if number is None:
+                say("another job is carrying this run; leaving it to that one")
+                return EXIT_UNFINISHED
             if first and (spent := self._take_over()):
                 return self._end(State.STOPPED, spent)
             first = False
@@ -73,13 +106,11 @@ class Supervisor:
             if decision.action in (Action.FINISH, Action.STOP):
                 return self._end(decision.state, decision.reason)
             if decision.action is not Action.RESTART:
-                return self._hand_over(decision, fate)
+                return self._hand_over(number, decision, fate)
             self._signals.terminated = self._signals.warned = False
             until = time.monotonic() + decision.delay
             while time.monotonic() < until and not self._signals.any and self._allocation.seconds_left() > 60:
                 time.sleep(0.1)
-        say("another job is carrying this run; leaving it to that one")
-        return EXIT_UNFINISHED
 
     def _take_over(self) -> str | None:
         """Settle what earlier allocations left open; return why the run must stop, if it must."""
@@ -91,8 +122,8 @@ class Supervisor:
         self._attempts.close_open_ones()
         if spent := spent_budget(History.of(self._run).recent_attempts, self._spec):
             return spent
-        if allocation.has_queue and not allocation.can_requeue:
-            self._succession.ensure_successor()
+        if allocation.needs_successor:
+            self._succession.keep_successor()
         if not self._run.packages.exists() and not self._spec.container:
             threading.Thread(target=self._record_packages).start()  # hundreds of small reads, while the nodes start
         return None
@@ -102,11 +133,11 @@ class Supervisor:
             record_packages(self._run)
 
     def _decide(self, number: int, finding: Finding, fate: Fate) -> Decision:
+        self._events.flush()
         attempts = History.of(self._run).recent_attempts
         if not attempts or attempts[-1].cause is None:
-            reason = f"{finding.detail}, and the run folder cannot be written; is the disk or the quota full?"
-            state = State.COMPLETED if finding.cause is Cause.FINISHED else State.STOPPED
-            return Decision(Action.STOP, state, reason)
+            reason = f"{finding.detail}, and that could not be written to the run folder: {self._events.error}"
+            return Decision(Action.STOP, State.STOPPED, reason)
         decision = decide(
             finding.cause,
             finding.detail,
@@ -120,28 +151,56 @@ class Supervisor:
         self._events.write("decided", attempt=number, **vars(decision))
         return decision
 
-    def _hand_over(self, decision: Decision, fate: Fate) -> int:
+    def _hand_over(self, number: int, decision: Decision, fate: Fate) -> int:
+        """See that the run has a next job. While the controller is away, keep trying until the job is killed."""
         self._attempts.dismiss_crew()
         for host in decision.exclude:
             self._events.write("node_excluded", host=host, reason=decision.reason)
             self._succession.withdraw_successor()  # it was queued without the exclusion
-        if decision.action is Action.REQUEUE:
-            if fate.requeued or self._allocation.requeue():
-                say("the job is back in the queue")
-                return EXIT_UNFINISHED
-            if self._allocation.fate(self._signals.terminated).cause is Cause.CANCELLED:
+        give_up_at, has_failed = math.inf, False
+        while not fate.requeued:
+            if fate.answered:
+                if decision.action is Action.REQUEUE and self._allocation.requeue():
+                    break
+                fate = self._allocation.fate(self._signals.terminated)
+            if fate.cause is Cause.CANCELLED or History.of(self._run).cancel_requested:
                 return self._end(State.CANCELLED, plainly(Cause.CANCELLED).detail)
-        if refusal := self._succession.ensure_successor():
-            return self._end(State.FAILED, f"{decision.reason}, and no job could be queued to go on. {refusal}")
-        say("a new job is in the queue")
+            try:
+                if not fate.answered:
+                    raise SchedulerError("Slurm's controller does not answer")
+                self._succession.ensure_successor()
+            except HpcjobsError as error:
+                if not has_failed:
+                    has_failed = True
+                    say(f"no job could be queued to go on: {error}")
+                    self._events.write("hand_over_failed", after_attempt=number, reason=str(error))
+                if isinstance(error, InputError):
+                    give_up_at = min(give_up_at, time.monotonic() + REFUSED_SECONDS)
+            else:
+                self._allocation.forbid_requeue()
+                say("a new job is in the queue")
+                return EXIT_UNFINISHED
+            if time.monotonic() > give_up_at:
+                # The same job may get the bad node again, but it takes no room in the queue.
+                if self._allocation.can_requeue and self._allocation.requeue():
+                    break
+                say("the next `hpcjobs status` or `wait` queues the run again")
+                return EXIT_UNFINISHED
+            time.sleep(RETRY_SECONDS)
+            fate = self._allocation.fate(self._signals.terminated)
+        say("the job is back in the queue")
         return EXIT_UNFINISHED
 
-    def _end(self, state: State, reason: str) -> int:
+    def _end(self, state: State, reason: str, cause: Cause | None = None) -> int:
+        """`cause` is given where it is not that of the last attempt."""
         # First, so that a run which is seen to have ended has no process left.
         self._attempts.dismiss_crew()
-        self._events.write("ended", state=state, reason=reason)
+        self._events.write("ended", state=state, reason=reason, cause=cause)
+        if self._events.error:
+            state, reason = State.STOPPED, f"{reason}, and that could not be recorded: {self._events.error}"
         say(f"the run is {state.value}: {reason}")
         self._succession.withdraw_successor()
+        self._allocation.forbid_requeue()
         try:
             release_behind(self._run, self._spec)
         except (HpcjobsError, OSError) as error:

@@ -26,6 +26,8 @@ DUMP_SECONDS = 5
 LAGGARD_SECONDS, START_SECONDS = 600, 3600
 # Once one node has failed its checks, for the others to show whether they all do.
 VERDICT_SECONDS = 10
+# A tick that takes this long may have been suspended.
+LONG_TICK_SECONDS = 3
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Outcome:
     trained: bool = False
     hung_for: float | None = None
     stacks: list[Message] = field(default_factory=list)
+    not_saved: str | None = None  # what the result needs and the shared disk lacks
+    suspended: float = 0  # seconds
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,8 @@ class Watch:
         self._crew, self._allocation, self._signals, self._terms = crew, allocation, signals, terms
         self._monitor, self._scribe = monitor, scribe
         self._outcome = Outcome()
-        self._began = time.monotonic()
+        self._suspended_before = allocation.suspended_seconds
+        self._began = self._ticked_at = time.monotonic()
         self._done: dict[int, bool] = {}
         self._checked: set[int] = set()
         self._dumped: set[int] = set()
@@ -91,27 +96,40 @@ class Watch:
         outcome.finished = not outcome.silent_nodes and all(self._done.values())
         return outcome
 
+    def _now(self) -> float:
+        """Return the time on a clock that stands still while the job is suspended."""
+        return time.monotonic() - self._outcome.suspended
+
+    def _notice_suspension(self) -> None:
+        if time.monotonic() - self._ticked_at > LONG_TICK_SECONDS:
+            self._allocation.fate(terminated=False)
+            self._outcome.suspended = self._allocation.suspended_seconds - self._suspended_before
+        self._ticked_at = time.monotonic()
+
     def _undisturbed(self) -> bool:
         return self._crew.intact and not self._outcome.faults and self._outcome.stop_asked_at is None
 
     def _await_all(self, passed: set[int] | dict[int, Message]) -> None:
-        outcome, began, first_passed_at = self._outcome, time.monotonic(), math.inf
+        outcome, began, first_passed_at = self._outcome, self._now(), math.inf
         while len(passed) + len(outcome.faults) < self._crew.size and self._crew.intact and not outcome.stop_asked_at:
             self._tick()
-            now = time.monotonic()
+            now = self._now()
             first_passed_at = min(first_passed_at, now) if passed else first_passed_at
             if outcome.faults and time.time() - outcome.faults[0]["heard_at"] > VERDICT_SECONDS:
                 return
             if now - first_passed_at > LAGGARD_SECONDS or now - began > START_SECONDS:
                 for node in (node for node in range(self._crew.size) if node not in passed):
-                    if now - self._monitor.heard_at.get(node, began) > LAGGARD_SECONDS:  # one that stages keeps talking
+                    # One that stages keeps talking.
+                    if time.monotonic() - self._monitor.heard_at.get(node, began) > LAGGARD_SECONDS:
                         self._take({"kind": "fault", "node": node, "fault": "node", "detail": "it does not get ready"})
 
     def _tick(self) -> None:
-        outcome, now = self._outcome, time.monotonic()
-        until_abort = math.inf if self._aborted else max(self._abort_at - now, 0)
+        outcome = self._outcome
+        until_abort = math.inf if self._aborted else max(self._abort_at - self._now(), 0)
         for message in self._crew.receive(min(TICK_SECONDS, until_abort)):
             self._take(message)
+        self._notice_suspension()
+        now = self._now()
         if now >= self._next_look:
             self._next_look = now + beat_seconds(self._crew.size) / 2
             self._look()
@@ -123,18 +141,17 @@ class Watch:
         if self._allocation.seconds_left() < LAST_SECONDS:
             outcome.out_of_time = True
             self._abort_within(0)
-        if not self._aborted and time.monotonic() >= self._abort_at:
+        if not self._aborted and self._now() >= self._abort_at:
             self._aborted = True
             self._crew.send("abort", force=False)
 
     def _look(self) -> None:
         """Do what takes a pass over all nodes."""
-        monitor, outcome, now = self._monitor, self._outcome, time.monotonic()
+        monitor, outcome, now = self._monitor, self._outcome, self._now()
         monitor.look()
         self._stop_seconds = max((beat["stop_seconds"] for beat in monitor.beats.values()), default=0)
-        self._scribe.note(
-            monitor, self._allocation.seconds_left() - self._lead(), self._terms.time_limit - self._lead()
-        )
+        left, each = self._allocation.seconds_left() - self._lead(), self._terms.time_limit - self._lead()
+        self._scribe.note(monitor, left, each, outcome.suspended)
         if slow := monitor.slow_rank():
             self._terms.on_slow_rank(*slow)
         if self._signals.cancelled or outcome.out_of_budget:
@@ -146,10 +163,10 @@ class Watch:
         if now >= self._force_at:
             self._crew.send("abort", force=True)
         if self._aborted:
-            heard_at = max((at for node, at in monitor.heard_at.items() if node not in self._done), default=now)
+            heard_at = max((at for node, at in monitor.heard_at.items() if node not in self._done), default=math.inf)
             # A process that is stuck in the kernel outlives any signal.
             is_unkillable = monitor.quiet > 1 and now > self._force_at + SILENCE_SECONDS
-            self._given_up = now - heard_at > SILENCE_SECONDS or is_unkillable
+            self._given_up = time.monotonic() - heard_at > SILENCE_SECONDS or is_unkillable
 
     def _take(self, message: Message) -> None:
         self._monitor.hear(message)
@@ -168,6 +185,8 @@ class Watch:
                 outcome.faults.append({"time": time.time(), **message, "heard_at": time.time()})
                 # The first to report is often a peer of the rank that died. Give that one time to be seen.
                 self._abort_within(0 if message["fault"] in ("killed", "memory") else 0.2)
+            case "not_saved":
+                outcome.not_saved = message["detail"]
             case "stack":
                 outcome.stacks.append(message)
             case "dumped":
@@ -200,4 +219,4 @@ class Watch:
             self._terms.on_stop(self._outcome)
 
     def _abort_within(self, seconds: float) -> None:
-        self._abort_at = min(self._abort_at, time.monotonic() + seconds)
+        self._abort_at = min(self._abort_at, self._now() + seconds)

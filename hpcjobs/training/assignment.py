@@ -4,6 +4,9 @@ import dataclasses
 import json
 from dataclasses import dataclass
 
+# torch prefers the last two on ROCm.
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
 
 @dataclass(frozen=True)
 class Assignment:

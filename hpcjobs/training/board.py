@@ -8,10 +8,13 @@ import ctypes
 import mmap
 import os
 import tempfile
+import time
 from enum import IntEnum
 from typing import Any
 
 ERROR_BYTES = 400
+# A launcher that has not run for this long was suspended, and so were its ranks.
+SUSPENDED_AFTER = 1.0
 
 
 class Ending(IntEnum):
@@ -22,6 +25,7 @@ class Ending(IntEnum):
     LOST_PEER = 4  # it raised, but only because another process died
     YIELDED = 5  # the script left early by itself, as it was asked to
     NON_FINITE = 6
+    TRANSIENT = 7  # it raised an error of the network, a file system or a device
 
 
 class Phase(IntEnum):
@@ -40,7 +44,9 @@ class Slot(ctypes.Structure):
     """One rank's part of the board."""
 
     _fields_ = (
-        ("stop", ctypes.c_bool),  # the one field that the launcher writes
+        ("stop", ctypes.c_bool),  # the launcher writes this and the next two, and the rank all others
+        ("suspended", ctypes.c_double),  # seconds
+        ("clock_limit", ctypes.c_double),  # as far as `now` may get before the launcher is heard from again
         ("signalled", ctypes.c_bool),
         ("listening", ctypes.c_bool),  # it would save if it were asked to stop
         ("saving", ctypes.c_bool),
@@ -51,12 +57,19 @@ class Slot(ctypes.Structure):
         ("trained", ctypes.c_bool),  # it has made a step in this attempt
         ("prepared", ctypes.c_int),  # calls of prepare_data that rank 0 is known to have finished
         ("phase", ctypes.c_int),
-        ("pulse_at", ctypes.c_double),  # when it last got anywhere, on the monotonic clock
+        ("pulse_at", ctypes.c_double),  # when it last got anywhere
         ("usual", ctypes.c_double),  # the longest that this phase has taken; 0 if it is new
         ("moved_at", ctypes.c_double),  # when its Python stack last changed
         ("waiting", ctypes.c_int),  # the percentage of its steps spent waiting for peers, plus one; 0 if unknown
+        ("spun_at", ctypes.c_double),  # when it was last seen to wait for its GPU, which uses CPU time
         ("error", ctypes.c_char * ERROR_BYTES),
+        ("not_saved", ctypes.c_char * ERROR_BYTES),  # what the result needs and the disk lacks
     )
+
+    def now(self) -> float:
+        """Return the time on a monotonic clock that stands still while the job is suspended."""
+        now = time.monotonic() - self.suspended
+        return float(min(now, self.clock_limit or now))
 
 
 def anonymous_file() -> int:
@@ -84,6 +97,13 @@ class Board:
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+    def tick(self) -> None:
+        """Let the ranks' clock run on. The launcher calls this several times a second."""
+        now, first = time.monotonic(), self.slots[0]
+        suspended = max(first.suspended, now - (first.clock_limit or now))
+        for slot in self.slots:
+            slot.suspended, slot.clock_limit = suspended, now - suspended + SUSPENDED_AFTER
 
     @property
     def stop(self) -> bool:

@@ -1,7 +1,6 @@
 """When to checkpoint, and how long a stop would take, both from what the run has measured."""
 
 import math
-import time
 
 from hpcjobs.runs.history import Cause, History
 from hpcjobs.spec.values import interval
@@ -28,7 +27,7 @@ class Cadence:
         """Only rank 0 reads the history, and only its clock decides."""
         self._rank = rank
         self._every = interval(rank.spec.checkpoint_every)
-        self._began = self._saved_at = time.monotonic()
+        self._began = self._saved_at = rank.now()
         self._saved_step = 0
         self.step_seconds = 0.0
         self._cost: tuple[float, float] | None = None
@@ -40,7 +39,7 @@ class Cadence:
             self._cost = saves[-1]["stall_seconds"], saves[-1]["seconds"]
 
     def restart_from(self, step: int) -> None:
-        self._saved_at, self._saved_step = time.monotonic(), step
+        self._saved_at, self._saved_step = self._rank.now(), step
 
     def due_by_steps(self, step: int) -> bool:
         steps = self._every.steps
@@ -49,12 +48,12 @@ class Cadence:
     def due_by_clock(self) -> bool:
         if self._every.steps or self._rank.number != 0:
             return False
-        return time.monotonic() - self._saved_at >= (self._every.seconds or self._automatic_interval())
+        return self._rank.now() - self._saved_at >= (self._every.seconds or self._automatic_interval())
 
     def _automatic_interval(self) -> float:
         if self._cost is None:
             return FIRST_SAVE_SECONDS
-        return automatic_interval(*self._cost, self._seconds_run + time.monotonic() - self._began, self._faults)
+        return automatic_interval(*self._cost, self._seconds_run + self._rank.now() - self._began, self._faults)
 
     @property
     def validation_is_long(self) -> bool:

@@ -1,12 +1,15 @@
 """Talk between ranks on the CPU, where it neither waits for the device nor mixes with the script's."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+# The supervisor decides what is a hang. torch's 30 minutes would fail ranks that wait for long work on rank 0.
+TIMEOUT = timedelta(days=7)
 
 
 class Vote:
@@ -35,7 +38,7 @@ class Channel:
         self._group = None
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             if Channel._groups[0] is not dist.group.WORLD:
-                Channel._groups = (dist.group.WORLD, dist.new_group(backend="gloo"))
+                Channel._groups = (dist.group.WORLD, dist.new_group(backend="gloo", timeout=TIMEOUT))
             self._group = Channel._groups[1]
 
     def vote(self, *values: int) -> Vote:

@@ -1,25 +1,20 @@
 """Report an exception that ends a rank."""
 
 import os
-import re
 import sys
 import traceback
 
 from hpcjobs.errors import HpcjobsError, NonFiniteLoss
 from hpcjobs.training.board import Ending
+from hpcjobs.training.error_kinds import is_lost_peer, is_transient
 from hpcjobs.training.rank import Rank
 
 _OURS = os.path.dirname(__file__)
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by|Dist(Network|Store)Error|gloo/transport|ncclRemoteError|ncclSystemError"
-    r"|Watchdog caught collective operation timeout|NCCL communicator was aborted"
-    r"|DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"
-)
 
 
 def lost_a_peer(error: BaseException) -> bool:
     """Return whether torch raised this because another process died, which is no fault of the script."""
-    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(f"{type(error).__name__}: {error}"))
+    return isinstance(error, RuntimeError) and is_lost_peer(f"{type(error).__name__}: {error}")
 
 
 def report(rank: Rank, error: BaseException) -> None:
@@ -35,7 +30,8 @@ def report(rank: Rank, error: BaseException) -> None:
         shown.stack[:-1] = [frame for frame in shown.stack[:-1] if not frame.filename.startswith(_OURS)]
         print("".join(shown.format()), end="", file=sys.stderr)
         summary = f"raised {_headline(error)}"
-    ending = Ending.NON_FINITE if isinstance(error, NonFiniteLoss) else Ending.FAILED
+    ending = Ending.TRANSIENT if is_transient(_headline(error)) else Ending.FAILED
+    ending = Ending.NON_FINITE if isinstance(error, NonFiniteLoss) else ending
     rank.record_ending(Ending.LOST_PEER if lost_a_peer(error) else ending, summary)
 
 

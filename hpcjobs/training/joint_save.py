@@ -13,7 +13,7 @@ from hpcjobs.runs.checkpoints import Checkpoint
 from hpcjobs.training.channel import Channel
 from hpcjobs.training.rank import Rank
 from hpcjobs.training.soundness import keep_checksums
-from hpcjobs.training.store import Store, advice
+from hpcjobs.training.store import Store, reason_of
 
 
 def save_jointly(
@@ -32,7 +32,7 @@ def save_jointly(
             # Only the node that wrote a file can flush it.
             return files.flush_to_disk(Path(target))
         except Exception as error:  # raising would leave the other ranks waiting for this one
-            return problems.append(advice(error))
+            return problems.append(reason_of(error))
 
     rank.slot.saving = True
     temporary = channel.from_first_rank(store.temporary_for(checkpoint) if rank.number == 0 else Path())
@@ -45,7 +45,7 @@ def save_jointly(
             if not problems:
                 store.publish(checkpoint, temporary, began)
         except OSError as error:
-            problems.append(advice(error))
+            problems.append(reason_of(error))
         if problems:
-            store.give_up(temporary, problems[0])
+            store.give_up(checkpoint, temporary, problems[0])
     rank.slot.saving = False

@@ -16,13 +16,16 @@ class _Names(NamedTuple):
     limit: str
     used: str
     cache: str
+    shared: str  # the part of the cache that is shared memory and tmpfs, which cannot be dropped
     events: str
 
 
 # For cgroup v2 and v1.
 _NAMES = {
-    "": _Names("", "memory.max", "memory.current", "file", "memory.events"),
-    "memory": _Names("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "memory.oom_control"),
+    "": _Names("", "memory.max", "memory.current", "file", "shmem", "memory.events"),
+    "memory": _Names(
+        "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_shmem", "memory.oom_control"
+    ),
 }
 
 
@@ -46,7 +49,8 @@ def limits(membership: Path = MEMBERSHIP, mount: Path = MOUNT) -> Iterator[tuple
         with contextlib.suppress(OSError, ValueError):  # no such limit, or "max"
             limit = int((folder / names.limit).read_text())
             if limit < 2**60:
-                yield int((folder / names.used).read_text()) - _count(folder / "memory.stat", names.cache), limit
+                cache, shared = (_count(folder / "memory.stat", name) for name in (names.cache, names.shared))
+                yield int((folder / names.used).read_text()) - cache + shared, limit
 
 
 def available_bytes(membership: Path = MEMBERSHIP, mount: Path = MOUNT) -> int:

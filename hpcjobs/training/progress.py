@@ -40,8 +40,10 @@ class Progress:
         self.total_steps: int | None = None
         self.batch_size: int | None = None
         self._marks: deque[tuple[int, float]] = deque(maxlen=RATE_WINDOW)
+        self._latest_mark = (0, 0.0)
         self._kept_step = 0
         self._in_last_row: Mapping[str, Any] = {}
+        self._unwritten = ""  # rows that the disk has refused so far
         if rank.number == 0:
             threading.Thread(target=self._keep_writing, daemon=True).start()
 
@@ -50,6 +52,7 @@ class Progress:
         self._rank.slot.step = step
         if self._rank.number == 0:
             self._latest = (step, time.time(), dict(metrics))
+            self._latest_mark = (step, self._rank.now())
             # A short run gets a curve too, however seldom the script logs.
             if metrics and (keep or step > 1.02 * self._kept_step):
                 self._kept_step = step
@@ -73,19 +76,20 @@ class Progress:
                 return
             self._written = latest
             run, attempt = self._rank.run, self._rank.assignment.attempt
-            rows = []
             while self._updates:
                 step, when, metrics = self._updates.popleft()
                 # Lightning keeps a value until it is logged again, which would draw a validation curve as stairs.
                 numbers = _numbers({name: v for name, v in metrics.items() if v is not self._in_last_row.get(name)})
                 self._in_last_row = metrics
-                rows.append({"step": step, "time": when, "metrics": numbers})
+                self._unwritten += json.dumps({"step": step, "time": when, "metrics": numbers}) + "\n"
                 self._metrics |= numbers
-            if rows:
-                files.append_text(run.metrics(attempt), "".join(json.dumps(row) + "\n" for row in rows))
+            if rows := self._unwritten:
+                self._unwritten = "\n" + rows.lstrip()  # a write that fails may leave half a line
+                files.append_text(run.metrics(attempt), rows)
+                self._unwritten = ""
             step, when, metrics = latest
             self._metrics |= _numbers(metrics)
-            report = {"step": step, "time": when, "metrics": self._metrics, "rate": self._rate(step, when)}
+            report = {"step": step, "time": when, "metrics": self._metrics, "rate": self._rate(*self._latest_mark)}
             report |= {"total_steps": self.total_steps, "batch_size": self.batch_size}
             files.write_json(run.progress(attempt), {**report, "spent": self._rank.pulse.account()})
             if time.monotonic() - self._said_at > SAY_SECONDS:

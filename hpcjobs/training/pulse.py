@@ -18,11 +18,11 @@ class Pulse:
         self._seen = [0] * len(Phase)
         self.data_seconds = 0.0  # of the training batches' time, that spent waiting for them
         self._training_began: float | None = None
-        slot.pulse_at = time.monotonic()
+        slot.pulse_at = slot.now()
 
     def enter(self, phase: Phase) -> None:
         """End one piece of work and begin the next, which may be of the same phase."""
-        slot, now, before = self._slot, time.monotonic(), self.phase
+        slot, now, before = self._slot, self._slot.now(), self.phase
         seconds = now - slot.pulse_at
         self._spent[before] += seconds
         if before is not Phase.SCRIPT:

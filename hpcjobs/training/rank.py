@@ -31,6 +31,7 @@ class Rank:
         self.pid = os.getpid()
         self.board = Board(assignment.board)
         self.slot = self.board.slots[self.local_rank]
+        self.now = self.slot.now
         self.pulse = Pulse(self.slot)
         self.events = EventWriter(run, f"rank{self.number}", attempt=assignment.attempt)
         self.told_script_to_stop = False
@@ -53,23 +54,40 @@ class Rank:
         if self.number == 0:
             print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
 
-    def notice(self, text: str, *, inexact: bool = False, from_any_rank: bool = False) -> None:
-        """Tell the user something, in the log and in `status`."""
+    def notice(
+        self, text: str, *, inexact: bool = False, unverified: bool = False, from_any_rank: bool = False
+    ) -> None:
+        """Tell the user something, in the log and in `status`. The first two flags lower the run's exactness."""
         if text not in self._noticed and (self.number == 0 or from_any_rank):
             self._noticed.add(text)
             print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
-            self.events.write("notice", text=text, inexact=inexact)
+            self.events.write("notice", text=text, inexact=inexact, unverified=unverified)
 
     def record_ending(self, ending: Ending, error: str = "") -> None:
         if self.slot.ending == Ending.NONE and os.getpid() == self.pid:
-            self.slot.error = Redactor().known(error).replace("\0", "").encode(errors="replace")[: ERROR_BYTES - 1]
+            self.slot.error = _for_the_slot(error)
             self.slot.ended_at = time.time()
             self.slot.ending = ending
 
+    def record_not_saved(self, what: str, why: str) -> None:
+        """The script runs on, as it may save elsewhere too, but this attempt cannot complete the run."""
+        self.slot.not_saved = self.slot.not_saved or _for_the_slot(f"could not write {what}: {why}")
+
+    def flush_events(self) -> None:
+        """A notice that is lost could let the run pass for exact."""
+        self.events.flush()
+        if self.events.error:
+            self.record_not_saved("its events", self.events.error)
+
     def leave(self) -> NoReturn:
         """Exit on the spot. An exception would run the script's `finally` on a half-trained model."""
+        self.events.flush()
         self.record_ending(Ending.STOPPED)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
         os._exit(0)
+
+
+def _for_the_slot(text: str) -> bytes:
+    return Redactor().known(text).replace("\0", "").encode(errors="replace")[: ERROR_BYTES - 1]

@@ -5,12 +5,14 @@ import importlib.machinery
 import importlib.util
 import io
 import os
+import platform
 import random
 import signal
 import sys
 import types
 from pathlib import Path
 
+from hpcjobs import versions
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import FrozenCode
 from hpcjobs.spec import staging
@@ -30,7 +32,7 @@ def run_rank(assignment: Assignment) -> int:
     rank = Rank.current = Rank(assignment, RunFolder(Path(assignment.run_dir)))
     for number in STOP_SIGNALS:
         signal.signal(number, rank.take_note)
-    stacks.start_sampling(rank.slot)  # first, so that the signals stay blocked in its thread
+    sampler = stacks.Sampler(rank.slot)  # first, so that the signals stay blocked in its thread
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     faulthandler.enable()
     faulthandler.register(signal.Signals[stacks.DUMP_SIGNAL], assignment.stack_file)
@@ -40,7 +42,7 @@ def run_rank(assignment: Assignment) -> int:
 
     code = FrozenCode(rank.run, rank.spec)
     try:
-        _prepare(rank, code)
+        _prepare(rank, code, sampler)
         _execute(code.script, rank.spec.module)
     except SystemExit as request:
         if request.code not in (None, 0):
@@ -49,11 +51,12 @@ def run_rank(assignment: Assignment) -> int:
     except BaseException as error:
         failures.report(rank, error)
         return 1
+    rank.flush_events()
     rank.record_ending(Ending.YIELDED if _left_early(rank) else Ending.FINISHED)
     return 0
 
 
-def _prepare(rank: Rank, code: FrozenCode) -> None:
+def _prepare(rank: Rank, code: FrozenCode, sampler: stacks.Sampler) -> None:
     os.chdir(rank.spec.workdir)
     local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
     arguments = (staging.on_this_node(text, rank.spec, rank.run.id, local_dir) for text in rank.spec.args)
@@ -71,19 +74,27 @@ def _prepare(rank: Rank, code: FrozenCode) -> None:
 
     # A spawned rank imports nothing before the script does, which may set variables first.
     seed = script_seed(rank.spec.seed)
-    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    given = dict(os.environ)
     random.seed(seed)
+    _note_version(rank, "python", platform.python_version())
+    for name in versions.LIBRARIES.keys() - {"python"}:
+        when_imported(name, lambda module: _note_version(rank, module.__name__, getattr(module, "__version__", "")))
     when_imported("numpy.random", lambda module: module.seed(seed))
-    when_imported("torch", lambda _: _set_up_torch(rank, visible_gpus))
+    when_imported("torch", lambda _: _set_up_torch(rank, given, sampler))
     when_imported("wandb", tracking(rank).install)
     for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
         when_imported(package, lambda module: _adapt(rank, module))
 
 
-def _set_up_torch(rank: Rank, visible_gpus: str | None) -> None:
+def _note_version(rank: Rank, name: str, version: str) -> None:
+    if not versions.refusal(name, version) and (text := versions.caution(name, version)):
+        rank.notice(text, unverified=versions.LIBRARIES[name].decides_exactness)
+
+
+def _set_up_torch(rank: Rank, given: dict[str, str], sampler: stacks.Sampler) -> None:
     from hpcjobs.training.torch_setup import set_up_torch
 
-    set_up_torch(rank, visible_gpus)
+    set_up_torch(rank, given, sampler)
 
 
 def _adapt(rank: Rank, package: types.ModuleType) -> None:

@@ -1,10 +1,11 @@
-"""What a rank's Python stack tells: whether it moves, and whether it waits for the other ranks."""
+"""What a rank's Python stacks tell: whether it moves, and whether it waits for the other ranks or its GPU."""
 
 import functools
 import re
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 
 from hpcjobs.training.board import Phase, Slot
@@ -14,11 +15,15 @@ DUMP_SIGNAL = "SIGURG"
 SAMPLE_SECONDS = 0.1
 # The share of waiting is a running mean over about this many samples.
 SAMPLES = 200
+# The GPU is asked only after this long, so that ordinary steps never meet the question.
+STILL_SECONDS = 10
 _DEPTH = 12
 # DDP sums gradients inside the backward pass.
 _COLLECTIVE = re.compile(
     r"torch/(distributed|autograd|cuda)/|torch/nn/parallel/|deepspeed/comm/|hpcjobs/training/(channel|lightning/preparing)"
 )
+
+_Place = list[tuple[str, int]]
 
 
 @functools.lru_cache(1024)
@@ -26,25 +31,41 @@ def waits_on_peers(innermost_file: str) -> bool:
     return bool(_COLLECTIVE.search(innermost_file))
 
 
-def start_sampling(slot: Slot) -> None:
-    threading.Thread(target=_sample, args=(slot, threading.get_ident()), daemon=True, name="hpcjobs-sampler").start()
+class Sampler:
+    """Watches the thread that starts it."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot, self._thread = slot, threading.get_ident()
+        self.gpu_is_busy: Callable[[], bool] | None = None
+        threading.Thread(target=self._sample, daemon=True, name="hpcjobs-sampler").start()
+
+    def _places(self) -> list[_Place]:
+        """On a GPU, the backward pass and its compiling run in autograd's threads, which `threading` did not start.
+
+        Those that it did start, such as loggers', move whether training does or not.
+        """
+        frames = sys._current_frames()
+        helpers = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
+        return [_place(frames.get(ident)) for ident in (self._thread, *sorted(frames.keys() - helpers))]
+
+    def _sample(self) -> None:
+        slot, before, samples, waiting = self._slot, None, 0, 0.0
+        while (places := self._places())[0]:
+            now, at_peers = slot.now(), waits_on_peers(places[0][0][0])
+            if places != before:
+                before, slot.moved_at = places, now
+            elif self.gpu_is_busy and now - slot.moved_at > STILL_SECONDS:
+                slot.spun_at = now if (at_peers and not places[1:]) or self.gpu_is_busy() else 0
+            if slot.phase in (Phase.STEP, Phase.OWN_LOOP) and now - slot.pulse_at < 2 * slot.usual:
+                samples += 1
+                waiting += (at_peers - waiting) / min(samples, SAMPLES)
+                slot.waiting = 1 + round(100 * waiting) if samples >= SAMPLES // 2 else 0
+            time.sleep(SAMPLE_SECONDS)
 
 
-def _place(frame: FrameType | None) -> list[tuple[str, int]]:
-    place: list[tuple[str, int]] = []
+def _place(frame: FrameType | None) -> _Place:
+    place: _Place = []
     while frame and len(place) < _DEPTH:
         place.append((frame.f_code.co_filename, frame.f_lasti))
         frame = frame.f_back
     return place
-
-
-def _sample(slot: Slot, thread: int) -> None:
-    before, samples, waiting = None, 0, 0.0
-    while place := _place(sys._current_frames().get(thread)):
-        if place != before:
-            before, slot.moved_at = place, time.monotonic()
-        if slot.phase in (Phase.STEP, Phase.OWN_LOOP) and time.monotonic() - slot.pulse_at < 2 * slot.usual:
-            samples += 1
-            waiting += (waits_on_peers(place[0][0]) - waiting) / min(samples, SAMPLES)
-            slot.waiting = 1 + round(100 * waiting) if samples >= SAMPLES // 2 else 0
-        time.sleep(SAMPLE_SECONDS)

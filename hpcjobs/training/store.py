@@ -1,9 +1,9 @@
 """Checkpoints that cannot hurt: one counts only when it is whole and on disk. Rank 0 alone publishes."""
 
+import contextlib
 import errno
 import os
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -59,7 +59,7 @@ class Store:
             except Exception:
                 pass  # whatever cannot be copied can still be saved where it is
             else:
-                stall = time.monotonic() - began
+                stall = self._rank.now() - began
                 self._writer = threading.Thread(target=self._write, args=(checkpoint, content, began, stall))
                 self._writer.start()
                 return
@@ -76,14 +76,19 @@ class Store:
             _torch_save(content, temporary)
             self.publish(checkpoint, temporary, began, stall)
         except Exception as error:
-            self.give_up(temporary, advice(error))
+            self.give_up(checkpoint, temporary, reason_of(error))
         finally:
             self._rank.slot.saving = False
 
-    def give_up(self, temporary: Path | None, reason: str) -> None:
+    def give_up(self, checkpoint: Checkpoint, temporary: Path | None, reason: str) -> None:
         if temporary:
-            files.remove(temporary)
-        self._rank.notice(f"A checkpoint could not be saved; the earlier ones are intact. {reason}")
+            with contextlib.suppress(OSError):
+                files.remove(temporary)
+        if checkpoint.final:
+            self._rank.record_not_saved("the final checkpoint", reason)
+        is_full = reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
+        advice = "The disk or your quota is full: free some space" if is_full else reason.rstrip(".")
+        self._rank.notice(f"A checkpoint could not be saved; the earlier ones are intact. {advice}.")
 
     def publish(self, checkpoint: Checkpoint, temporary: Path, began: float, stall: float | None = None) -> None:
         """Flush a file or folder that is completely written, make it visible, and drop old ones."""
@@ -97,7 +102,7 @@ class Store:
         temporary.replace(path)
         files.flush_to_disk(path.parent)
         self.published = checkpoint
-        seconds = time.monotonic() - began
+        seconds = self._rank.now() - began
         stall = seconds if stall is None else stall
         self._rank.events.write(
             "checkpoint_saved", **vars(checkpoint), name=path.name, seconds=seconds, stall_seconds=stall
@@ -106,7 +111,8 @@ class Store:
         # A finished fit's last checkpoint stays: every later attempt takes that fit's result from it.
         periodic = [other for other in list_checkpoints(self._run) if not other.final and other <= checkpoint]
         for old in periodic[: -self._rank.spec.keep_checkpoints]:
-            files.remove(old.path(self._run))
+            with contextlib.suppress(OSError):  # the new one is safe all the same
+                files.remove(old.path(self._run))
 
 
 class _Unbuffered:
@@ -134,10 +140,11 @@ def _torch_save(content: dict[str, Any], path: Path) -> None:
         os.close(descriptor)
 
 
-def advice(error: BaseException) -> str:
+def reason_of(error: BaseException) -> str:
+    """torch reports a failed write as a RuntimeError that follows the OSError."""
     cause: BaseException | None = error
     while cause:
-        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-            return "The disk or your quota is full: free some space, and the next save will be kept."
+        if isinstance(cause, OSError) and cause.errno:
+            return os.strerror(cause.errno)
         cause = cause.__context__
     return f"{type(error).__name__}: {error}"

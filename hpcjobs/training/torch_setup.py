@@ -1,26 +1,35 @@
 """Make torch ready for the script: its seed, its device, and sums in a fixed order."""
 
+import functools
+import itertools
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from hpcjobs.training.assignment import VISIBLE_DEVICES
 from hpcjobs.training.patching import around
 from hpcjobs.training.rank import Rank
 from hpcjobs.training.seeds import script_seed
+from hpcjobs.training.stacks import Sampler
 
 
-def set_up_torch(rank: Rank, visible_gpus: str | None) -> None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") != visible_gpus:
-        rank.notice("The script sets CUDA_VISIBLE_DEVICES; that gives way to the job's allocation.")
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        os.environ.update({} if visible_gpus is None else {"CUDA_VISIBLE_DEVICES": visible_gpus})
+def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler) -> None:
+    """`given` is the environment in which the script started."""
+    for name in VISIBLE_DEVICES:
+        if os.environ.get(name) != given.get(name):
+            rank.notice(f"The script sets {name}; that gives way to the job's allocation.")
+            os.environ.pop(name, None)
+            os.environ.update({name: given[name]} if name in given else {})
     if rank.on_gpu:
         torch.cuda.set_device(rank.local_rank)
         torch.cuda.init()
+        sampler.gpu_is_busy = functools.partial(_has_work, torch.cuda.default_stream())
+        _watch_allocator_settings(rank)
     torch.manual_seed(script_seed(rank.spec.seed))
     if rank.spec.deterministic:
         torch.use_deterministic_algorithms(True)
@@ -28,6 +37,27 @@ def set_up_torch(rank: Rank, visible_gpus: str | None) -> None:
     register_optimizer_step_post_hook(rank.pulse.own_step)
     if rank.world_size > 2:
         _fix_gradient_buckets()
+
+
+def _has_work(stream: torch.cuda.Stream) -> bool:
+    try:
+        return not stream.query()
+    except RuntimeError:
+        return True
+
+
+def _watch_allocator_settings(rank: Rank) -> None:
+    """Under plain Python, CUDA would start later, and so still read them."""
+
+    def settings() -> dict[str, str]:
+        return {name: text for name, text in os.environ.items() if re.fullmatch(r"PYTORCH_\w*ALLOC_CONF", name)}
+
+    def check() -> None:
+        for name, _text in settings().items() - at_start.items():
+            rank.notice(f"{name} was set after CUDA had started, and has no effect. Set it in the job's `env`.")
+
+    at_start, steps = settings(), itertools.count()
+    register_optimizer_step_post_hook(lambda *_: None if next(steps) else check())
 
 
 def _fix_gradient_buckets() -> None:

@@ -26,6 +26,8 @@ def shield() -> None:
 
 
 def _obey_parent_only() -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+    # Under forkserver, the default from Python 3.14, the process that started this one is not its parent.
+    starter = getattr(multiprocessing.parent_process(), "pid", None)
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid not in (os.getppid(), starter):
         pass
     os._exit(0)

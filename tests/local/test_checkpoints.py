@@ -56,7 +56,7 @@ def test_a_full_disk_is_reported_and_costs_no_earlier_checkpoint(user):
         for name, content in before.items():
             (folder / name).write_bytes(content)
         run.resume()
-        assert "disk or your quota is full" in run.wait()["notices"][0]
+        assert "disk or your quota is full" in run.wait("stopped")["notices"][0]
         assert len(before) == 2 and {name: (folder / name).read_bytes() for name in saved(run)} == before
     finally:
         subprocess.run(["umount", folder], check=True)

@@ -74,6 +74,20 @@ def test_resume_keeps_the_frozen_code_unless_asked(user):
     assert "mended" in run.logs("--attempt", 3) and "old bug" in (run.folder / "resumes/002/code/helper.py").read_text()
 
 
+def test_resume_checks_and_fills_its_settings_as_submit_does(user):
+    user.write("job.py", "import os\nprint(os.environ['FIRST'], os.environ['SECOND'])\n")
+    user.write("other.py", "")
+    run = user.submit("job.py", "--gpus", "a100:1", "--set", "setup=export FIRST=1")
+    run.wait("failed")
+    assert "module cannot change" in user.run("resume", run.id, "--set", "module=other", status=2).stderr
+    token = {"MY_TOKEN": "a-long-enough-secret"}
+    assert "secret" in user.run("resume", run.id, "--set", f"env.AUTH={token['MY_TOKEN']}", env=token, status=2).stderr
+    run.resume("--gpus", 2, "--set", "setup=export SECOND=2", "--set", "on_end=touch {{ run_dir }}/told", "--wait")
+    spec = json.loads((run.folder / "spec.json").read_text())
+    assert "1 2" in run.logs() and (spec["gpus"], spec["gpu_model"]) == (2, "a100")
+    assert spec["on_end"] == ["touch", f"{run.folder}/told"]
+
+
 def test_cancel_ends_a_script_that_does_not_listen_and_all_that_it_started(user):
     user.write("forever.py", FOREVER)
     run = user.submit("forever.py", "--gpus", 2)

@@ -34,6 +34,21 @@ def test_a_failure_before_the_first_step_is_named_and_not_retried(user, cause):
     assert "before its first step" in user.run("why", "last").stdout.replace("\n" + " " * 12, " ")
 
 
+@pytest.mark.parametrize(
+    ("printed", "cause"),
+    [
+        ("CUDA error: device-side assert triggered", "gpu_kernel"),
+        ("CUDA error: an illegal memory access was encountered", "gpu_kernel"),
+    ],
+)
+def test_an_abort_by_nccls_watchdog_for_the_scripts_own_error_is_not_blamed_on_the_node(user, printed, cause):
+    watchdog = f"terminate called: Process group watchdog thread terminated with exception: {printed}"
+    user.without_torch().write("job.py", f"import os\nprint({watchdog!r})\nos.abort()\n")
+    run = user.submit("job.py")
+    run.wait("failed")
+    assert (run.causes(), run.why()["cause"]) == (["script_error"], cause)
+
+
 def test_transient_errors_are_retried_after_a_pause(user):
     user.without_torch().write(
         "job.py", "import os\nif os.environ['HPCJOBS_ATTEMPT'] == '1':\n    raise OSError(116, 'Stale file handle')\n"

@@ -137,3 +137,10 @@ def test_a_script_without_a_trainer_or_a_key_appends_offline_under_its_own_id(us
     assert [(row["_step"], row["attempt"]) for row in offline_rows(run)["mine"]] == [(0, 0), (1, 1)]
     assert "wandb login" in user.run("sync", env=keyless, status=1).stderr
     assert not server.configs
+
+    # The records of wandb 0.31.0 and older have no segments.
+    without_segments = "from hpcjobs.runs import wandb_files as f\nimport types\n"
+    without_segments += "f.record_class = lambda: lambda: types.SimpleNamespace(run=None)\n"
+    user.write("old/sitecustomize.py", without_segments)
+    old = {**server.env, "PYTHONPATH": f"{user.project}/old:{user.env.get('PYTHONPATH', '')}"}
+    assert "would erase the rows" in user.run("sync", env=old, status=1).stderr and not server.configs

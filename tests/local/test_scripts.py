@@ -57,20 +57,13 @@ def test_webdatasets_own_unseeded_shuffle_resumes_and_says_what_differs(user):
     assert (status["attempts"], status["exactness"]) == (2, "inexact") and "pass seed=" in status["notices"][-1]
 
 
-def test_fits_on_different_device_counts_are_refused_and_a_newer_lightning_is_flagged(user):
+def test_fits_on_different_device_counts_are_refused(user):
     user.write(
         "compare.py",
         "import lightning as L\nfrom lightning.pytorch.demos.boring_classes import BoringModel\n"
         "for devices in (1, 2):\n    L.Trainer(devices=devices, max_steps=1, logger=False).fit(BoringModel())\n",
     )
-    user.write(
-        "future/sitecustomize.py",
-        "import sys\nif 'hpcjobs.launcher' in sys.orig_argv:\n"
-        "    import lightning.pytorch as pl\n    pl.__version__ = '2.99.0'\n",
-    )
-    status = user.submit("compare.py", pythonpath=user.project / "future").wait("failed")
-    assert "different numbers of devices (1,2)" in status["reason"]
-    assert "Lightning 2.99.0 is newer" in status["notices"][0]
+    assert "different numbers of devices (1,2)" in user.submit("compare.py").wait("failed")["reason"]
 
 
 @pytest.mark.thorough

@@ -2,16 +2,18 @@
 
 OUT            the folder for records
 FAULTS         like "term@start,term@batch:3,kill@batch:9,term@val:2"; each strikes once, on the last rank. A `bug`
-               strikes every time; `stop` freezes the rank, and `sleep` puts it to sleep
+               strikes every time; `stop` freezes the rank, `sleep` puts it to sleep, and `fill` fills the runs' disk
 SLOW_ATTEMPTS  this many attempts train slowly, so that a test has time to act on them
 SLOW_DISK      in those attempts, flushing a file takes this many seconds
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import signal
 import stat
+import threading
 import time
 from pathlib import Path
 
@@ -50,6 +52,14 @@ def fingerprint(value):
     return hashlib.sha256(repr(flat(value)).encode()).hexdigest()[:16]
 
 
+def fill_disk():
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()  # a save that is under way
+    with contextlib.suppress(OSError), open(f"{os.environ['HPCJOBS_HOME']}/filler", "wb", 0) as filler:
+        filler.writelines([b"x" * 4096] * 9999)
+
+
 def meet_faults(place):
     if int(os.environ.get("WORLD_SIZE", 1)) - 1 != RANK:
         return
@@ -61,6 +71,9 @@ def meet_faults(place):
                 struck.touch()
             if kind in ("raise", "bug"):
                 raise ValueError(f"a bug at {place}")
+            if kind == "fill":
+                fill_disk()
+                return
             if kind == "sleep":
                 time.sleep(3600)
             os.kill(os.getpid(), getattr(signal, f"SIG{kind.upper()}"))

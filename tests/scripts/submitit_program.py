@@ -25,6 +25,8 @@ class Counter(submitit.helpers.Checkpointable):
 def place():
     environment = submitit.JobEnvironment()
     print("hello from", environment.global_rank)
+    exported = submitit.helpers.TorchDistributedEnvironment().export()
+    assert (exported.rank, exported.master_addr) == (int(os.environ["RANK"]), environment.hostnames[0])
     return environment.global_rank, environment.num_tasks, environment.hostname, os.environ["SLURM_JOB_PARTITION"]
 
 
@@ -42,6 +44,7 @@ executor.update_parameters(name="tasks", nodes=2, tasks_per_node=2)
 tasks = executor.submit(place)
 print([(rank, total, partition) for rank, total, _, partition in tasks.results()], len({r[2] for r in tasks.results()}))
 print("hello from 3" in tasks.task(3).stdout(), tasks.state)
+assert tasks.get_info()["NodeList"].startswith("n")
 try:
     failing.result()
 except submitit.core.utils.FailedJobError as error:

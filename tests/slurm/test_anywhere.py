@@ -149,13 +149,18 @@ def test_ranks_run_under_apptainer(ordinary_researcher):
     system = [name for name in ("usr", "bin", "lib", "lib64", "sbin") if os.path.exists(f"/{name}")]
     for name in ("etc", "tmp", "var/tmp", "proc", "sys", "dev", "root", "local", *system):
         (image / name).mkdir(parents=True)
+    person.write(image / ".singularity.d/env/90-image.sh", "export NCCL_DEBUG=image LD_LIBRARY_PATH=/image/lib\n")
     mounts = [f"/{name}" for name in system]
     python = os.path.realpath(person.command[0])
     mounts += [] if python.startswith("/usr") else [sys.base_prefix]
     person.write(
         "job.yaml", f"script: show.py\ncontainer: {image}\ncontainer_python: {python}\ncontainer_mounts: {mounts}\n"
     )
-    run = person.submit("job.yaml", "--nodes", 2, "--gpus", 2, "--set", "start_method=spawn", args=["$(a b)"])
+    variables = ["--set", "env.NCCL_DEBUG=$(job)", "--set", "env.LD_LIBRARY_PATH=/plugin"]
+    run = person.submit(
+        "job.yaml", "--nodes", 2, "--gpus", 2, "--set", "start_method=spawn", *variables, args=["$(a b)"]
+    )
     run.wait()
     got = seen(run.folder, rank=3)
     assert (got["APPTAINER_CONTAINER"], got["host"], got["argv"]) == (str(image), "n2", ["$(a b)"])
+    assert got["NCCL_DEBUG"] == "$(job)" and got["LD_LIBRARY_PATH"].startswith("/plugin")

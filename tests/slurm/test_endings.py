@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 
 import pytest
 
@@ -59,8 +60,7 @@ def test_a_run_never_starts_twice_and_outlives_its_supervisor(lab, researcher, s
     assert "another job is carrying this run" in (run.folder / f"logs/job-{twin}.log").read_text()
     assert "still running" in researcher.run("resume", run.id, status=2).stderr
 
-    [supervisor] = [process for process in researcher.processes() if "hpcjobs.supervisor" in process.cmdline()]
-    supervisor.send_signal(signal.SIGKILL)
+    run.supervisor().send_signal(signal.SIGKILL)
     assert "without a word from its supervisor" in run.wait("failed")["reason"]
     assert run.why()["cause"] == "unknown" and run.why()["evidence"]
     run.resume("--wait")
@@ -81,6 +81,23 @@ def test_a_script_that_raises_fails_after_one_confirming_retry(lab, researcher):
     )
     until(lambda: not researcher.processes(), "the last process to leave", timeout=20)
     until(lambda: lab.slurm("sacct", "-nPX", "-j", run.job_id, "-oState").strip() == "FAILED", "accounting")
+
+
+def test_a_run_folder_that_turns_read_only(ordinary_researcher):
+    if "user" not in ordinary_researcher.account:
+        pytest.skip("root may write anywhere")
+    (out := ordinary_researcher.folder / "open").mkdir(0o777)
+    out.chmod(0o777)
+    run = ordinary_researcher.submit("steady.py", args=[40], slow_attempts=1, out=out)
+    run.out = out
+    run.until_training()
+    subprocess.run(["chmod", "-R", "a-w", run.folder], check=True)
+    status = run.wait("stopped")
+    assert "Permission denied" in status["reason"] and run.why()["cause"] == "not_writable"
+    assert any("could not be written" in notice for notice in status["notices"])
+    subprocess.run(["chmod", "-R", "u+w", run.folder], check=True)
+    run.resume("--wait", slow_attempts=0)
+    assert (run.folder / "final.ckpt").exists()
 
 
 def test_failures_before_the_script(lab, researcher):

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
+
 from support.user import ROOT, until
 
 SCRIPT = ROOT / "tests" / "lab" / "cluster"
@@ -28,11 +30,11 @@ class Lab:
 
     def control(self, *arguments):
         # The daemons would hold a pipe open for ever.
-        env = os.environ | {"LAB_PROCTRACK": self.tracking or "cgroup"}
+        env = os.environ | ({"LAB_GANG": "1"} if self.tracking == "gang" else {"LAB_PROCTRACK": self.tracking or ""})
         subprocess.run([SCRIPT, *arguments], env=env, check=True, stdout=subprocess.DEVNULL, stdin=subprocess.DEVNULL)
 
     def ensure(self, tracking):
-        """Have an idle cluster with this kind of process tracking."""
+        """Have an idle cluster with this kind of process tracking, or with `gang`, one that preempts by suspending."""
         if tracking != self.tracking:
             self.tracking = tracking
             self.control("up")
@@ -59,10 +61,40 @@ class Lab:
         finally:
             self.on_node(node, "umount", "--lazy", folder)
 
+    @contextlib.contextmanager
+    def controller_away(self):
+        controller = psutil.Process(int(self.folder.joinpath("slurmctld.pid").read_text()))
+        self.slurm("scontrol", "shutdown", "slurmctld")
+        until(lambda: not controller.is_running() or controller.status() == "zombie", "the controller to leave")
+        try:
+            yield
+        finally:
+            self.control("start-controller")
+
+    @contextlib.contextmanager
+    def submit_limit(self, jobs):
+        """Let root have only so many jobs."""
+
+        def set_to(value, shown):
+            self.slurm("sacctmgr", "-i", "modify", "user", "root", "set", f"MaxSubmitJobs={value}")
+            known = ["scontrol", "show", "assoc_mgr", "users=root", "flags=assoc"]
+            until(lambda: f" MaxSubmitJobs={shown}" in self.slurm(*known).partition("UserName=root")[2], "the limit")
+
+        set_to(jobs, jobs)
+        try:
+            yield
+        finally:
+            set_to(-1, " ")
+
+    @property
+    def folder(self):
+        return Path(self.env["SLURM_CONF"]).parent
+
     def queue(self):
         return self.slurm("squeue", "-h", "-o%i %T").splitlines()
 
-    def preempt(self, seconds=0):
+    def preempt(self, seconds=0, user="root"):
         """Take every GPU with an urgent job."""
-        command = ["sbatch", "--parsable", "-purgent", "-N3", "--gpus-per-node=4", "-o/dev/null"]
+        command = ["sbatch", "--parsable", "-purgent", "-N3", "--gpus-per-node=4", "-o/dev/null", "-D/"]
+        command = ["setpriv", f"--reuid={user}", *command]
         return self.slurm(*command, "--wrap", f"sleep {seconds}").strip()

@@ -156,7 +156,7 @@ class Run:
 
     def events(self, kind):
         lines = [line for path in self.folder.glob("events/*.jsonl") for line in path.read_text().splitlines(True)]
-        events = [json.loads(line) for line in lines if line.endswith("\n")]
+        events = [json.loads(line) for line in lines if line.endswith("}\n") and line.count('{"format"') == 1]
         return sorted((event for event in events if event["event"] == kind), key=lambda event: event["time"])
 
     def causes(self):
@@ -193,6 +193,10 @@ class Run:
             return sum(record["attempt"] == attempt for record in self.records("batch")) >= batches
 
         self.until(trained, f"training in attempt {attempt}")
+
+    def supervisor(self):
+        [process] = [process for process in self.user.processes() if "hpcjobs.supervisor" in process.cmdline()]
+        return process
 
     def rank_pid(self, rank):
         return self.records("process", rank)[-1]["pid"]

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from hpcjobs.runs.history import Attempt, Cause, State
@@ -7,6 +9,7 @@ from hpcjobs.supervisor.causes import find_cause
 from hpcjobs.supervisor.decisions import Action, decide, stop_lead_seconds
 from hpcjobs.supervisor.watch import Outcome
 from hpcjobs.training.cadence import automatic_interval
+from hpcjobs.training.error_kinds import is_transient, judge_signal
 
 SPEC = JobSpec("n", "s", "c", "w", "s", "p", 0, "slurm", max_attempts=20)
 
@@ -99,6 +102,13 @@ def test_the_interval_follows_the_cost_of_a_save_and_the_rate_of_faults():
     assert automatic_interval(stall=0.001, save=100, seconds_run=0, faults=0) == 300
 
 
+def test_whose_fault_an_error_is():
+    assert is_transient("OSError: [Errno 5] Input/output error") and not is_transient("ValueError: bad TimeoutError")
+    timed_out = "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9"
+    cases = [(signal.SIGABRT, timed_out), (signal.SIGABRT, ""), (signal.SIGSEGV, ""), (signal.SIGKILL, timed_out)]
+    assert [judge_signal(*case)[0] for case in cases] == ["lost_peer", "aborted", "error", "killed"]
+
+
 def fault(kind, rank, when, detail=""):
     return {"fault": kind, "rank": rank, "node": 0, "time": when, "heard_at": when, "detail": detail}
 
@@ -108,9 +118,10 @@ def fault(kind, rank, when, detail=""):
     [
         (Outcome(faults=[fault("lost_peer", 0, 1), fault("killed", 1, 2)]), Cause.RANK_KILLED, 1),
         (Outcome(faults=[fault("lost_peer", 0, 1), fault("error", 1, 2)]), Cause.SCRIPT_ERROR, 1),
-        (Outcome(faults=[fault("killed", 0, 1, "SIGABRT"), fault("error", 1, 2)]), Cause.SCRIPT_ERROR, 1),
-        (Outcome(faults=[fault("error", 1, 2, "raised OSError: [Errno 5] Input/output error")]), Cause.TRANSIENT, 1),
-        (Outcome(faults=[fault("error", 1, 2, "raised ValueError: bad TimeoutError value")]), Cause.SCRIPT_ERROR, 1),
+        (Outcome(faults=[fault("aborted", 0, 1), fault("error", 1, 2)]), Cause.SCRIPT_ERROR, 1),
+        (Outcome(faults=[fault("error", 0, 3), fault("transient", 1, 2)]), Cause.TRANSIENT, 1),
+        (Outcome(not_saved="could not write it: Disk quota exceeded"), Cause.NOT_SAVED, None),
+        (Outcome(not_saved="could not write it: Stale file handle"), Cause.TRANSIENT, None),
         (Outcome(faults=[fault("lost_peer", 0, 1), fault("memory", 1, 2)]), Cause.OUT_OF_MEMORY, 1),
         (Outcome(faults=[fault("error", 1, 2)], stop_asked_at=1), Cause.SIGNALLED, None),
         (Outcome(faults=[fault("lost_peer", 0, 1)], silent_nodes=[1]), Cause.NODE_LOST, None),

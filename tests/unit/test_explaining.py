@@ -1,5 +1,6 @@
 """Diagnoses that the lab cannot produce, from recorded text, and reports from recorded events."""
 
+import json
 import time
 from html.parser import HTMLParser
 from unittest import mock
@@ -127,7 +128,9 @@ def test_the_parts_of_a_report_and_its_page(recorded):
     recorded.event(362, "ended", state="completed", reason="")
     [line] = compare(observe([recorded.entry]))
     expected = {"training": 180, "data": 20, "redone": 20, "checkpoints": 4, "start_up": 25, "stalled": 60}
-    assert line.costs.seconds == pytest.approx(expected | {"validation": 0, "other": 3, "queue": 50}, abs=1e-3)
+    assert line.costs.seconds == pytest.approx(
+        expected | {"validation": 0, "suspended": 0, "other": 3, "queue": 50}, abs=1e-3
+    )
     assert (line.costs.gpu_hours, line.costs.useful_share) == pytest.approx((8 * 312 / 3600, 180 / 312))
     assert line.curves["loss <b>"] == [(step, 1 + (step > 80)) for step in range(1, 201)]
 
@@ -140,6 +143,18 @@ def test_the_parts_of_a_report_and_its_page(recorded):
     for command in ("status", "why", "report", "logs"):
         shown = CliRunner().invoke(main, [command, "last"], color=True, catch_exceptions=False).output
         assert shown and "\x1b" not in shown
+
+
+def test_the_best_value_is_of_every_row_however_many_runs_there_are(recorded):
+    recorded.attempt(1, 55, (0, 6000), 6010, cause="finished", detail="")
+    rows = [{"step": step, "metrics": {"loss": 1 / step}} for step in range(1, 6001)]
+    for step in range(500, 6001, 500):
+        rows[step - 3]["metrics"]["val_acc"] = 0.95 if step == 2500 else 0.7
+    files.write_text(recorded.run.metrics(1), "".join(json.dumps(row) + "\n" for row in rows))
+    recorded.event(6100, "ended", state="completed", reason="")
+    line, *_ = compare(observe([recorded.entry]) * 200)
+    assert line.best == {"loss": 1 / 6000, "val_acc": 0.95}
+    assert len(line.curves["val_acc"]) == 12 and len(line.curves["loss"]) < 1000
 
 
 def test_a_resume_that_comes_second_loses_however_late_it_reads_on(recorded):

@@ -1,12 +1,16 @@
+import _thread
 import math
+import threading
+import time
 from unittest import mock
 
 import pytest
 
 from hpcjobs.supervisor import hangs
 from hpcjobs.supervisor.monitor import Monitor
-from hpcjobs.training.board import Phase, Slot
+from hpcjobs.training.board import Board, Phase, Slot
 from hpcjobs.training.pulse import Pulse
+from hpcjobs.training.stacks import Sampler
 
 
 def beat(phase, usual, quiet, idle=None, frozen=0, node=0):
@@ -20,6 +24,7 @@ def beat(phase, usual, quiet, idle=None, frozen=0, node=0):
         ([beat(Phase.STEP, 0.1, 59)], None, False),
         ([beat(Phase.STEP, 0.1, 61)], None, True),
         ([beat(Phase.STEP, 30, 200)], None, False),
+        ([beat(Phase.STEP, 0.1, 200) | {"waits_for_disk": True}], None, False),
         ([beat(Phase.STEP, 0.1, 1000, idle=0)], None, False),
         ([beat(Phase.STEP, 0.1, 1900, idle=0)], None, True),
         ([beat(Phase.STEP, 0.1, 91, idle=0)], 90, True),
@@ -59,6 +64,39 @@ def test_a_phase_is_not_known_from_the_moment_that_leads_in_to_it():
     pulse = Pulse(slot := Slot())
     usual = [pulse.enter(Phase.FIRST_BATCH) or slot.usual for _ in range(4)]
     assert usual[:3] == [0, 0, 0] and usual[3] > 0
+
+
+def test_work_in_autograds_own_thread_counts_and_a_loggers_does_not():
+    """On a GPU the backward pass runs in a thread that Python did not start, while the main one stands still."""
+
+    def work(done):
+        while not done.is_set():
+            sum(range(1000)), time.sleep(0.001), sum(range(1000)), time.sleep(0.001)
+
+    def moves(start_thread):
+        slot, done = Slot(), threading.Event()
+        main = threading.Thread(target=lambda: (Sampler(slot), start_thread(work, (done,)), done.wait()))
+        main.start()
+        seen = set()
+        while len(seen) < 6 and slot.now() - (slot.moved_at or slot.now()) < 2:
+            seen.add(slot.moved_at)
+            time.sleep(0.05)
+        done.set()
+        main.join()
+        return len(seen) == 6
+
+    assert not moves(lambda target, args: threading.Thread(target=target, args=args).start())
+    assert moves(_thread.start_new_thread)
+
+
+def test_the_ranks_clock_stands_still_while_the_job_is_suspended():
+    board = Board.create(2)
+    times = []
+    for now, launcher_runs in ((100, True), (100.5, True), (500, False), (500, True), (500.5, True)):
+        with mock.patch("time.monotonic", return_value=now):
+            launcher_runs and board.tick()
+            times.append(board.slots[1].now())
+    assert times == [100, 100.5, 101.5, 101.5, 102]
 
 
 def stacks(*descriptions):

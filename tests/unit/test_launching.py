@@ -1,8 +1,11 @@
+import os
 import socket
 
 import pytest
 
+from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
+from hpcjobs.launcher.binding import cores_near, share_out
 from hpcjobs.launcher.devices import Devices, judge
 from hpcjobs.launcher.environment import reserve_port, threads_per_rank
 from hpcjobs.launcher.forking import sets_variables_before_torch
@@ -83,6 +86,20 @@ def test_room_for_a_copy_is_what_the_jobs_cgroup_leaves(tmp_path):
     (tmp_path / "membership").write_text("0::/job/step\n")
     for folder, limit in (("job", "1000"), ("job/step", "max")):
         (tmp_path / folder).mkdir()
-        for name, text in (("max", limit), ("current", "700"), ("stat", "anon 500\nfile 200\n")):
+        for name, text in (("max", limit), ("current", "700"), ("stat", "anon 500\nfile 200\nshmem 150\n")):
             (tmp_path / folder / f"memory.{name}").write_text(text)
-    assert available_bytes(tmp_path / "membership", tmp_path) == 500
+    assert available_bytes(tmp_path / "membership", tmp_path) == 350, "shared memory cannot be dropped as cache can"
+
+
+def test_ranks_are_bound_near_their_gpus_and_keep_their_share_of_the_cores(tmp_path, monkeypatch):
+    left, right = set(range(4)), set(range(4, 8))
+    assert share_out(left | right, [left, left, right, right]) == [left, left, right, right]
+    assert share_out({2, 3, 4, 5}, [left, left]) == [{2, 3, 4, 5}] * 2
+    assert share_out({3, 4, 5, 8}, [left, right]) == [{3, 8}, {4, 5}]
+    cores = sorted(os.sched_getaffinity(0))
+    for address, core in zip(addresses := [f"0000:{core:02x}:00.0" for core in cores], cores[::-1], strict=True):
+        files.write_text(tmp_path / address / "local_cpulist", f"{core},9000-9001\n")
+    assert cores_near(addresses, tmp_path) == [{core} for core in cores[::-1]]
+    assert cores_near(["0000:ff:ff.0"], tmp_path) == []
+    monkeypatch.setenv("HPCJOBS_BIND", "none")
+    assert cores_near(addresses, tmp_path) == []

@@ -40,6 +40,22 @@ def test_source_and_configs_are_copied_and_the_rest_is_linked(tmp_path):
     assert [code.argument(same) for same in ("data/x.bin", "other.yaml")] == ["data/x.bin", "other.yaml"]
 
 
+def test_a_package_that_is_named_like_a_folder_of_results_is_frozen():
+    tree = ["app/outputs/__init__.py", "app/wandb/hooks.py", "outputs/2026/.hydra/config.yaml", "wandb/run/code/a.py"]
+    run, _ = frozen(dict.fromkeys(tree, ""))
+    assert json.loads(run.code_record.read_text())["files"] == [*tree[:2], "train.py"]
+
+
+def test_events_that_the_disk_refuses_are_written_later(tmp_path):
+    events = EventWriter(run := RunFolder(tmp_path), "test")
+    run.events.write_text("in the way")
+    events.write("notice", text="first")
+    assert events.error
+    run.events.unlink()
+    events.write("notice", text="second")
+    assert History.of(run).notices == ["first", "second"] and not events.error
+
+
 def test_a_changed_config_matters_only_if_the_source_names_it():
     _, code = frozen({"train.py": "open('used.yaml')", "used.yaml": "a", "other.yaml": "a"})
     assert code.changed_configs() == []

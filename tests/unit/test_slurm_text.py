@@ -41,6 +41,7 @@ def test_node_kinds():
         ({"mem": 300_000}, "--mem is per node, and can be 256000M"),
         ({"partition": "mig", "time": 9000}, "allows 02:00:00"),
         ({"partition": "gpu,mig", "gpus": 9, "time": 60}, None),
+        ({"partition": "mig", "gpus": 1, "gpu_model": "h100_1g.10gb", "time": 60}, None),
         ({"gpus": 1, "constraint": "gpu"}, None),
     ],
 )
@@ -59,6 +60,10 @@ def test_what_an_interactive_job_has(resources):
     assert parse_allocated(f"JobId=1\n  {resources}\n") == NodeKind(cpus=8, mem=0, gpus=3, count=2)
 
 
+def test_a_job_that_a_sibling_cluster_runs_is_alive():
+    assert parse_jobs("7|REVOKED|None|None|/s/run-1")["run-1", "7"].alive
+
+
 def test_jobs_are_known_by_folder_and_id():
     text = (
         "7|PENDING|Priority|99|/s/a|b/run-1\n7|CANCELLED by 5|None|None|/s/run-2\n8|BRAND_NEW|None|N/A|/s/run-3\nnoise"
@@ -75,6 +80,8 @@ def test_jobs_are_known_by_folder_and_id():
     [
         ("JobState=RUNNING Restarts=1 PreemptTime=None", Fate()),
         ("JobState=RUNNING Restarts=1 PreemptTime=2026-01-01T00:00:00", Fate(Cause.PREEMPTED)),
+        ("JobState=RUNNING Restarts=1 PreemptTime=1700000005 SuspendTime=1700000090 StartTime=1700000000", Fate()),
+        ("JobState=RUNNING Restarts=1 PreemptTime=1700000005 SuspendTime=None StartTime=1700000090", Fate()),
         ("JobState=COMPLETING Restarts=2", Fate(Cause.PREEMPTED, requeued=True)),
         ("JobState=COMPLETING Restarts=1 Reason=TimeLimit", Fate(Cause.TIME_LIMIT, ended=True)),
         ("JobState=COMPLETING Restarts=1 Reason=NodeDown", Fate(Cause.NODE_LOST, ended=True)),

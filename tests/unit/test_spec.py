@@ -64,6 +64,10 @@ def test_mistakes_name_the_place_and_the_fix(job, message):
         spec_of(job)
 
 
+def test_a_description_is_text_as_people_type_it():
+    assert spec_of("description: 10\xa0GB for \U0001f469\u200d\U0001f52c").name == "job"
+
+
 def test_an_activated_environment_brings_its_own_python():
     assert spec_of("setup: [source venv/bin/activate]").python == "python"
     assert Path(spec_of("setup: [module load cuda]").python).is_absolute()
@@ -75,6 +79,7 @@ def test_defaults_follow_the_partition():
     assert (spec.gpus, spec.cpus, spec.mem, spec.time) == (1, 16, 47_500, 7200)
     spec = with_defaults(spec_of("gpus: 2\ncpus: 3"), kinds)
     assert (spec.gpus, spec.cpus, spec.mem) == (2, 3, 95_000)
+    assert with_defaults(spec_of("gpus: A100:4"), kinds).cpus == 16
     assert with_defaults(dataclasses.replace(spec, sbatch={"mem-per-gpu": "9G"}), kinds).mem is None
     spec = with_defaults(spec_of(), kinds[1:])
     assert (spec.gpus, spec.cpus, spec.mem, spec.time) == (0, 4, None, 4 * 3600)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcjobs import words
 from hpcjobs.spec import values
 
 
@@ -47,6 +48,10 @@ def test_values_mean_what_they_look_like(parse, text, expected):
 def test_doubtful_values_are_refused_with_the_fix(parse, text, advice):
     with pytest.raises(ValueError, match=advice):
         parse(text)
+
+
+def test_a_size_has_no_exponent():
+    assert [words.size(count) for count in (999, 1023700, 1 << 30)] == ["999 B", "0.976 MiB", "1 GiB"]
 
 
 @given(st.integers(60, 9999 * 86400))

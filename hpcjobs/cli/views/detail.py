@@ -9,11 +9,12 @@ from hpcjobs.cli.output import labelled, next_step
 from hpcjobs.cli.views.table import bar, remark
 from hpcjobs.control.standing import RunStatus
 from hpcjobs.runs.checkpoints import list_checkpoints
-from hpcjobs.runs.metrics import Curve, loss_name, read_curves
+from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
 
 _EXACTNESS = {
     "bitwise": "bit for bit, unless the script hides state (see `hpcjobs rehearse`)",
     "state": "the same state and data order; the same bits need --deterministic",
+    "unverified": "not known to be exact, as a library's version is untested; see the notes",
     "inexact": "not exact; see the notes",
 }
 _MOST_NODES, _MOST_METRICS = 16, 20
@@ -26,7 +27,7 @@ def detail(status: RunStatus) -> str:
     above = [
         ("run", entry.id),
         (entry.group.kind if entry.group else "", entry.group and f"{entry.group.id}, as {entry.label}"),
-        ("state", ": ".join(filter(None, [status.state.value, remark(status) or status.reason]))),
+        ("state", ": ".join(filter(None, [status.shown_state, remark(status) or status.reason]))),
         ("job", status.job_id),
         ("folder", entry.dir),
         ("step", _progress(status)),
@@ -40,7 +41,7 @@ def detail(status: RunStatus) -> str:
     ]
     below = [*(("note", text) for text in figures.notices), ("next", next_step(status))]
     loss = loss_name(figures.metrics)
-    curve = read_curves(status.run, history, most_rows=2000).get(loss, []) if loss else []
+    curve = sample_curve(status.run, history, loss, most_rows=2000) if loss else []
     return "\n".join(filter(None, [labelled(above), _plot(str(loss), curve), labelled(below)]))
 
 

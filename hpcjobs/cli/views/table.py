@@ -59,7 +59,7 @@ def _run(status: RunStatus, colour: bool, with_label: bool) -> list[str]:
     row = _row(
         colour,
         status.entry.id,
-        status.state.value + "?" * bool(status.stale and not status.state.ended),
+        status.shown_state + "?" * bool(status.stale and not status.state.ended),
         bar(done) if done is not None else f"step {figures.step}" if figures.step else "",
         words.number(outlook.steps_per_second, 3) if outlook.steps_per_second else "",
         "" if loss is None else "nan" if figures.metrics[loss] is None else words.number(figures.metrics[loss], 3),
@@ -76,7 +76,7 @@ def _group(members: list[RunStatus], colour: bool) -> list[str]:
     done = sum(_share_done(member) or 0 for member in members) / len(members)
     tries = str(sum(member.figures.attempts for member in members))
     stale = next((member.stale for member in members if member.stale), None)
-    counts = Counter("stalled" if m.outlook.stalled else m.state.value for m in members)
+    counts = Counter("stalled" if m.outlook.stalled else m.shown_state for m in members)
     text = f"a {group.kind} of {len(members)}: " + ", ".join(f"{count} {state}" for state, count in counts.items())
     if failed := next((member for member in members if member.state in (State.FAILED, State.STOPPED)), None):
         text += f"; {failed.entry.label}: {failed.reason}"

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -140,14 +139,14 @@ class TrainingBatches(_Batches):
         length = self._fetcher.length
         if length is None or (self._has_stateful and self._fetcher.fetched == length - 1):
             self._earlier_marks.append((self._fetched, self._marks()))
-        began = time.monotonic()
+        began = self._rank.now()
         try:
             fetched = next(self.combined)
         except StopIteration:
             self._check_others_are_dry_too()
             raise
         if self._rank.pulse.phase in (Phase.FIRST_BATCH, Phase.STEP):
-            self._rank.pulse.data_seconds += time.monotonic() - began
+            self._rank.pulse.data_seconds += self._rank.now() - began
         if self._channel and self._may_run_dry:
             self._channel.vote(1)
         self._fetched += 1

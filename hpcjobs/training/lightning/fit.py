@@ -10,7 +10,6 @@ import contextlib
 import math
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -196,7 +195,7 @@ class Fit:
 
     def train_batch(self, advance: Call, fetcher: Any) -> None:
         progress = self._epoch_loop.batch_progress.total
-        began, batches_before, step_before = time.monotonic(), progress.completed, self._step
+        began, batches_before, step_before = self._rank.now(), progress.completed, self._step
         if self._is_first_batch:
             self._fits.progress.total_steps = self._total_steps()
         self._pulse.enter(Phase.FIRST_BATCH if self._is_first_batch else Phase.STEP)
@@ -205,7 +204,7 @@ class Fit:
         if not self._training or progress.completed == batches_before:
             return
         self._validation_is_saved = False
-        self._step_seconds += time.monotonic() - began
+        self._step_seconds += self._rank.now() - began
         if self._state.batches is not None and not self._described:
             self._described = True
             layout.describe(self._rank, self.trainer, size := self._state.batches.batch_size)
@@ -263,12 +262,12 @@ class Fit:
         self._agreement.vote_ahead()
 
     def validate(self, run: Call) -> Any:
-        began = time.monotonic()
+        began = self._rank.now()
         seed = derive(self._state.seeds().own, "validation", self._epoch_loop.batch_progress.total.ready)
         with generators.aside(seed, gpu=True), self._pulse.during(self._phase(Phase.VALIDATION)):
             results = run()
         if self._training and not self.trainer.sanity_checking:
-            self._fits.cadence.validation_seconds = time.monotonic() - began
+            self._fits.cadence.validation_seconds = self._rank.now() - began
             self._report(keep=True)
         return results
 

@@ -2,18 +2,18 @@
 
 import functools
 import importlib
-import re
 import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from hpcjobs import versions
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.training.board import Phase
 from hpcjobs.training.lightning import deepspeed, layout, links, loggers, preparing, rehearsal, script_checkpoints
 from hpcjobs.training.lightning.fit import Fit
 from hpcjobs.training.lightning.fits import Fits
-from hpcjobs.training.lightning.internals import NEWEST_TESTED, OLDEST, internal
+from hpcjobs.training.lightning.internals import internal
 from hpcjobs.training.patching import around
 from hpcjobs.training.rank import Rank
 
@@ -59,7 +59,8 @@ def _fits(rank: Rank) -> Fits:
 
 
 def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
-    _check_version(rank, version)
+    if refusal := versions.refusal(package.partition(".")[0], version):
+        raise HpcjobsError(refusal)
     fits, trainer_class = _fits(rank), internal(package, "Trainer")
     _leave_stopping_to_us(package)
     layout.install(rank, trainer_class)
@@ -122,14 +123,3 @@ def _leave_stopping_to_us(package: str) -> None:
 
 def _nothing(_: Any) -> None:
     pass
-
-
-def _check_version(rank: Rank, version: str) -> None:
-    release = tuple(int(part) for part in re.findall(r"\d+", version)[:2])
-    if release < OLDEST:
-        raise HpcjobsError(f"Lightning {version} is too old; install {OLDEST[0]}.{OLDEST[1]} or later.")
-    if release > NEWEST_TESTED:
-        rank.notice(
-            f"Lightning {version} is newer than any that hpcjobs was tested with "
-            f"({NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}). Check that it resumes exactly with `hpcjobs rehearse`."
-        )

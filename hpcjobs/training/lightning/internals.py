@@ -3,8 +3,6 @@
 import importlib
 from typing import Any
 
-OLDEST, NEWEST_TESTED = (2, 2), (2, 6)
-
 
 def internal(package: str, path: str) -> Any:
     """Return, for example, `loops.fit_loop._FitLoop` of the given package."""

@@ -129,5 +129,12 @@ def warn_of_gaps(rank: Rank, trainer: Any, then: dict[str, Any], now: dict[str, 
             "Freeze in on_fit_start instead, with find_unused_parameters.",
             inexact=True,
         )
+    recurrent = (part for part in trainer.lightning_module.modules() if isinstance(part, torch.nn.RNNBase))
+    if rank.on_gpu and torch.backends.cudnn.enabled and any(part.dropout and part.num_layers > 1 for part in recurrent):
+        rank.notice(
+            "cuDNN keeps the random state of a recurrent layer's dropout to itself, so the masks differ after a "
+            "resume. For an exact one, stack single layers with nn.Dropout between them.",
+            inexact=True,
+        )
     if _is_pruned(trainer):
         rank.notice("ModelPruning does not save its masks, so pruned weights may grow back.", inexact=True)

@@ -1,7 +1,6 @@
 """Our checkpoints are Lightning's own, with every rank's state added under one more key."""
 
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +50,10 @@ class Saver:
         trainer, module = self._trainer, self._trainer.lightning_module
         self._store.wait()
         self._forget_failed_save()
-        began = time.monotonic()
+        began = self._rank.now()
+        # What is recorded before a checkpoint is not recorded again.
+        self._rank.events.flush()
+        self._fits.progress.flush()
         loggers.flush(trainer)
         ours = {
             "format": FORMAT,

@@ -24,7 +24,11 @@ def install(fits: Fits, package: str) -> None:
     def _(save: Callable[..., None], callback: Any, trainer: Any, path: str) -> None:
         if rank.number == 0:
             rank.events.write("script_checkpoint", path=path, fit=fits.latest, step=trainer.global_step)
+        before = _stamp(path)
         save(callback, trainer, path)
+        # Lightning swallows a PermissionError here, and then names the missing file as the best.
+        if rank.number == 0 and "://" not in path and _stamp(path) == before:
+            _check_writable(Path(path))
 
     @functools.cache
     def saved_before() -> set[tuple[str, int, int]]:
@@ -45,6 +49,18 @@ def install(fits: Fits, package: str) -> None:
             with contextlib.suppress(OSError):
                 os.replace(path, _set_aside(rank, path))
         remove(callback, trainer, path)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        stat = os.stat(path)
+        return stat.st_ino, stat.st_ctime_ns
+    return None
+
+
+def _check_writable(path: Path) -> None:
+    files.append_text(trial := files.temporary_beside(path), "")
+    trial.unlink()
 
 
 def _set_aside(rank: Rank, path: str) -> Path:

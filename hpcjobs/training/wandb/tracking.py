@@ -14,6 +14,8 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+from hpcjobs import versions
+from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import wandb_files
 from hpcjobs.runs.events import EventWriter, read_events
 from hpcjobs.runs.wandb_runs import Part, parts
@@ -55,6 +57,13 @@ class Tracking:
 
     def install(self, wandb: ModuleType) -> None:
         if not hasattr(wandb, "init"):  # a folder of wandb's output, where wandb is not installed
+            return
+        if refusal := versions.refusal("wandb", wandb.__version__):
+
+            @around(wandb, "init")
+            def refuse(*args: Any, **kwargs: Any) -> None:
+                raise HpcjobsError(refusal)
+
             return
         self._wandb, self._network = wandb, Network(self._rank, wandb)
         try:
@@ -204,7 +213,7 @@ class Tracking:
         if os.getpid() != self._rank.pid:
             return
         if self._rank.slot.ending != Ending.FINISHED:
-            self.leave(preempted=self._rank.slot.ending != Ending.FAILED)
+            self.leave(preempted=self._rank.slot.ending not in (Ending.FAILED, Ending.TRANSIENT))
             return
         self._closing = True
         for known in list(self._open.values()):

@@ -1,0 +1,90 @@
+"""Interrupted against uninterrupted runs, and diagnoses, on the device that the `device` fixture names."""
+
+import importlib.util
+
+import pytest
+
+from support.user import assert_identical
+
+thorough = pytest.mark.thorough
+
+
+def submit(person, cases, ranks=1, **env):
+    options = ["--nodes", ranks, "--gpus", 1, "--seed", 7, "--deterministic", "--checkpoint-every", "2steps"]
+    return person.submit("gpu_cases.py", *options, args=cases, **env)
+
+
+def both_ways(person, cases, ranks):
+    """Each case is stopped in its first epoch, and killed in its second."""
+    faults = ",".join(f"term@{case}:batch:3,kill@{case}:batch:10" for case in cases)
+    run, straight = submit(person, cases, ranks, faults=faults), submit(person, cases, ranks)
+    status = run.wait()
+    straight.wait()
+    assert status["attempts"] == 2 * len(cases) + 1
+    return run, straight, status
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks"),
+    [
+        ("fp16", 1),
+        pytest.param("bf16", 1, marks=thorough),
+        pytest.param("fused_adamw", 1, marks=thorough),
+        pytest.param("compile", 1, marks=thorough),
+        pytest.param("default_device", 1, marks=thorough),
+        pytest.param("ddp", 3, marks=thorough),
+        pytest.param("fsdp", 2, marks=thorough),
+        ("fsdp2", 2),
+        pytest.param("zero2", 2, marks=thorough),
+        pytest.param("zero3", 2, marks=thorough),
+    ],
+)
+def test_an_interrupted_run_ends_as_a_straight_one(person, device, case, ranks):
+    if case == "fsdp" and device == "cpu":
+        pytest.skip("Lightning's FSDPStrategy needs a GPU")
+    if case.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    run, straight, status = both_ways(person, [case], ranks)
+    assert_identical(run, straight, ranks, every_batch=False)
+    assert status["exactness"] == "bitwise"
+    used_device, backend = run.result()[case]["on"]
+    assert used_device == device and (ranks == 1 or ("nccl" if device == "cuda" else "gloo") in backend)
+
+
+@thorough
+def test_an_lstm_with_dropout_is_exact_or_says_that_it_is_not(person, device):
+    run, straight, status = both_ways(person, ["lstm"], 1)
+    if device == "cuda":
+        assert status["exactness"] == "inexact" and "cuDNN" in " ".join(status["notices"])
+        assert run.records("batch")[-1]["data"] == straight.records("batch")[-1]["data"]
+    else:
+        assert status["exactness"] == "bitwise"
+        assert_identical(run, straight, 1, every_batch=False)
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("case", "ranks", "causes"),
+    [
+        ("out_of_memory", 1, {"cuda": "gpu_memory", "cpu": "host_memory"}),
+        ("device_assert", 2, {"cuda": "gpu_kernel", "cpu": "script_error"}),
+    ],
+)
+def test_the_scripts_own_errors_are_named_and_not_blamed_on_the_node(person, device, case, ranks, causes):
+    run = submit(person, [case], ranks)
+    run.wait("failed")
+    assert run.why()["cause"] == causes[device] and set(run.causes()) == {"script_error"}
+
+
+@thorough
+@pytest.mark.parametrize("template", ["onset", "mnist", "audio", "motion", "resnet"])
+def test_a_template_trains_on_its_synthetic_data(person, device, template):
+    needs = {"mnist": "torchinfo", "audio": "deepspeed"}.get(template, "torch")
+    if not importlib.util.find_spec(needs):
+        pytest.skip(f"{needs} is not installed")
+    # The variants of `resnet` that ask for two GPUs then take the one that there is.
+    del person.env["HPCJOBS_TEST_SHARE_GPU"]
+    runs = person.submit_group(template, *([] if template == "resnet" else ["--gpus", 1]))
+    for run in runs:
+        run.wait()
+    assert f"on {device}" in runs[0].logs() and runs[0].status()["step"] > 0
