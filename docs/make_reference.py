@@ -16,7 +16,7 @@ def reference() -> str:
     lines += ["| Key | Flag | Meaning |", "|---|---|---|"]
     for option in OPTIONS.values():
         flag = "" if option.flag is None else f"`--{option.name.replace('_', '-')}`"
-        lines.append(f"| `{option.name}` | {flag} | {option.help} |")
+        lines.append(f"| `{option.name}` | {flag} | {option.description} |")
     lines += ["", "## Commands"]
     top = click.Context(main, info_name="hpcjobs")
     for name in main.list_commands(top):

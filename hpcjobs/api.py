@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpcjobs.control import cancel, observe
+from hpcjobs.control import cancel
 from hpcjobs.control import submit as submitting
 from hpcjobs.control.plan import plan
-from hpcjobs.control.standing import RunStatus, state_of_group
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.spec.settings import as_assignments
+from hpcjobs.status import observe
+from hpcjobs.status.run_status import RunStatus, state_of_group
 
 
 class Run:
@@ -31,7 +32,7 @@ class Run:
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Return the status once the run has ended, in whatever way. Raise TimeoutError after `timeout` seconds."""
         [statuses] = deque(observe.watch(self._entries, timeout), maxlen=1)
-        if not all(status.settled for status in statuses):
+        if not all(status.is_done for status in statuses):
             raise TimeoutError(f"{self.id} is still {state_of_group(statuses).value} after {timeout} s")
         return self._shown(statuses)
 

@@ -1,10 +1,28 @@
 """Failures that we expect. The library raises them; only the command line prints them."""
 
 from collections.abc import Iterable
+from enum import Enum
+
+
+class ErrorCode(str, Enum):
+    """What kind of error it was, for code that must not go by its text. Events store the values."""
+
+    TRANSIENT = "transient"  # of the network, a file system or a device
+    ABORTED = "aborted"  # SIGABRT, which NCCL also sends to the peers of a rank that failed
+    WORKER_DIED = "worker_died"
+    NO_GPUS = "no_gpus"
+    RUN_FOLDER = "run_folder"
+    NETWORK = "network"
+    INTERPRETER = "interpreter"
+    LIBRARY = "library"  # a version that hpcjobs cannot work with
 
 
 class HpcjobsError(Exception):
     """One or two sentences that name the cause and the fix."""
+
+    def __init__(self, *args: object, code: ErrorCode | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
 
 
 class InputError(HpcjobsError):
@@ -12,7 +30,7 @@ class InputError(HpcjobsError):
 
 
 class QueueFull(InputError):
-    """The request is sound, but a limit on the number of jobs is reached."""
+    """The request is valid, but a limit on the number of jobs is reached."""
 
 
 class SchedulerError(HpcjobsError):

@@ -3,8 +3,11 @@
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from hpcjobs.debug import ignoring
 
 
 def temporary_beside(path: Path) -> Path:
@@ -31,13 +34,20 @@ def append_text(path: Path, text: str) -> None:
         file.write(text)
 
 
-def write_text(path: Path, text: str) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write to. It replaces `path` if the block succeeds, and is removed if not."""
     temporary = temporary_beside(path)
     try:
-        append_text(temporary, text)
+        yield temporary
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        append_text(temporary, text)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -46,9 +56,8 @@ def write_json(path: Path, value: Any) -> None:
 
 def link(path: Path, target: Path) -> None:
     """Point `path` at `target`, relatively if that is below it, so that the folder can be moved."""
-    temporary = temporary_beside(path)
-    temporary.symlink_to(target.relative_to(path.parent) if target.is_relative_to(path.parent) else target)
-    temporary.replace(path)
+    with replacing(path) as temporary:
+        temporary.symlink_to(target.relative_to(path.parent) if target.is_relative_to(path.parent) else target)
 
 
 def paths_in(folder: Path, suffix: str = "") -> list[str]:
@@ -121,7 +130,7 @@ def remove(path: Path) -> None:
 
     if path.is_dir() and not path.is_symlink():
         # Renamed first, so that a folder which is half removed is never taken for a whole one.
-        with contextlib.suppress(OSError):  # a full disk may refuse even that
+        with ignoring(OSError):  # a full disk may refuse even that
             path = path.rename(temporary_beside(path.with_name(path.name.lstrip("."))))
         shutil.rmtree(path, ignore_errors=True)
     else:

@@ -79,7 +79,7 @@ def researcher(lab, tmp_path):
 @pytest.fixture
 def ordinary_researcher(lab):
     """A user of the lab cluster who is not root, and has a careless umask."""
-    account = pwd.getpwnam("nobody")
+    account = pwd.getpwnam("daemon")
     with tempfile.TemporaryDirectory() as folder:
         person = User(Path(folder), **lab.env, HOME=folder, LOGNAME=account.pw_name, USER=account.pw_name)
         person.account = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": [], "umask": 0}

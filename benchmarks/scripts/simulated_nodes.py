@@ -9,18 +9,19 @@ import time
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.launcher.protocol import beat_seconds, decode, encode
+from hpcjobs.node.protocol import decode, encode, heartbeat_seconds
+from hpcjobs.node.shared_state import Phase
+from hpcjobs.runs.event_types import CheckpointSaved, FitStarted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.logs import LogWriter
-from hpcjobs.training.board import Phase
+from hpcjobs.runs.logs.writing import LogWriter
 
 run, nodes, ranks = RunFolder(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])
 STEPS, SECONDS, CULPRIT = 1_000_000, 60, nodes * ranks * 2 // 3
 
 
 def say(kind, node, **fields):
-    sys.stdout.buffer.write(encode(kind, node=node, **fields))
+    sys.stdout.buffer.write(encode({"kind": kind, "node": node, **fields}))
     sys.stdout.buffer.flush()
 
 
@@ -42,7 +43,7 @@ def beat(node, step, quiet):
 def write_records(attempt):
     for rank in range(nodes * ranks):
         LogWriter(run.rank_log(attempt, rank)).feed(b"".join(b"loading part %d\n" % part for part in range(20)))
-    EventWriter(run, "rank0", attempt=attempt).write("fit_started", step=STEPS * (attempt - 1), deterministic=True)
+    EventWriter(run, "rank0", attempt=attempt).write(FitStarted, step=STEPS * (attempt - 1), deterministic=True)
     files.write_json(run.progress(attempt), {"step": STEPS, "time": time.time(), "metrics": {"loss": 0.1}})
 
 
@@ -50,18 +51,18 @@ def train():
     write_records(1)
     events = EventWriter(run, "rank0", attempt=1)
     for step in range(1000, STEPS + 1, 1000):
-        events.write("checkpoint_saved", step=step, seconds=9, stall_seconds=0.2)
+        events.write(CheckpointSaved, step=step, seconds=9, stall_seconds=0.2)
     logged = range(50, STEPS + 1, 50)
     LogWriter(run.rank_log(1, 0)).feed(b"".join(b"step %d\n" % step for step in logged))
     rows = (json.dumps({"step": step, "metrics": {"loss": step**-0.2}}) + "\n" for step in logged)
     files.write_text(run.metrics(1), "".join(rows))
     (run.path / "at-rest").touch()
-    for turn in range(round(SECONDS / beat_seconds(nodes))):
+    for turn in range(round(SECONDS / heartbeat_seconds(nodes))):
         for node in range(nodes):
             beat(node, STEPS, 0)
             if turn % 3 == 0:
                 say("usage", node, memory=1 << 38, memory_limit=1 << 39, gpus=[[99, 70000, 81920]] * ranks)
-            time.sleep(beat_seconds(nodes) / nodes)
+            time.sleep(heartbeat_seconds(nodes) / nodes)
     (run.path / "at-rest").unlink()
 
 
@@ -76,6 +77,7 @@ def hang():
             rank // ranks,
             rank=rank,
             condition="",
+            frozen=False,
             place=is_odd,
             waits=not is_odd,
             detail="in read (data.py:9)",
@@ -99,6 +101,6 @@ for attempt in ([train, hang], [fail]):
     for part in attempt:
         part()
     wait_for("abort")
-    all_say("done", finished=False, step=STEPS)
+    all_say("done", finished=False, step=STEPS, trained=True)
     all_say("ready", port=1)
 wait_for("nothing")

@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
-from lightning.pytorch.strategies import Strategy
 from torch.utils.data import BatchSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from hpcjobs.training.lightning.batches import TrainingBatches
-from hpcjobs.training.lightning.stopping import SETTLING_STEPS
-from hpcjobs.training.steering import Steering
+from hpcjobs.training.dataloading.sampler_proxy import SamplerProxy
+from hpcjobs.training.lightning.fit import Fit
+from hpcjobs.training.lightning.state.batches import TrainingBatches
+from hpcjobs.training.session.stop_vote import SETTLING_STEPS
 
 steps = [0.0]
 
@@ -39,15 +39,15 @@ def counted_items(iterate, sign):
     return timed
 
 
-for owner, name in ((_TrainingEpochLoop, "advance"), (Strategy, "backward")):
-    wrapper = getattr(owner, name)
-    [lightnings_own] = [cell for cell in wrapper.__closure__ if cell.cell_contents is wrapper.__wrapped__]
-    lightnings_own.cell_contents = counted(wrapper.__wrapped__, -1)
-    setattr(owner, name, counted(wrapper, +1, ends_a_step=name == "advance"))
-# Getting a batch: we call torch's loader, which calls our steering, which calls torch's sampler.
+wrapper = _TrainingEpochLoop.advance
+[lightnings_own] = [cell for cell in wrapper.__closure__ if cell.cell_contents is wrapper.__wrapped__]
+lightnings_own.cell_contents = counted(wrapper.__wrapped__, -1)
+_TrainingEpochLoop.advance = counted(wrapper, +1, ends_a_step=True)
+Fit._note_loss = counted(Fit._note_loss, +1)
+# Getting a batch: we call torch's loader, which calls our sampler proxy, which calls torch's sampler.
 TrainingBatches.__next__ = counted(TrainingBatches.__next__, +1)
 _BaseDataLoaderIter.__next__ = counted(_BaseDataLoaderIter.__next__, -1)
-Steering.__iter__ = counted_items(Steering.__iter__, +1)
+SamplerProxy.__iter__ = counted_items(SamplerProxy.__iter__, +1)
 BatchSampler.__iter__ = counted_items(BatchSampler.__iter__, -1)
 
 runpy.run_path(str(Path(__file__).with_name("train.py")))

@@ -4,11 +4,11 @@ import click
 
 from hpcjobs import words
 from hpcjobs.cli import flags
-from hpcjobs.control.observe import observe
 from hpcjobs.errors import InputError
 from hpcjobs.explain.archive import write_archive
 from hpcjobs.explain.comparison import compare
 from hpcjobs.runs import index
+from hpcjobs.status.observe import observe
 
 
 @click.command()

@@ -26,7 +26,7 @@ def setting_flags(leave_out: Collection[str] = ()) -> Decorator:
     flags = [
         click.option(
             f"--{option.name.replace('_', '-')}",
-            help=option.help,
+            help=option.description,
             **({"metavar": option.flag} if option.flag else {"is_flag": True}),
         )
         for option in OPTIONS.values()

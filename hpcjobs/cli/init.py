@@ -33,6 +33,6 @@ def init(target: str | None, folder: Path | None, site: bool, force: bool) -> No
     for path, content in wanted.items():
         files.write_text(path, content.decode())
     first = next(iter(wanted))
-    beside = f" and {words.count(len(wanted) - 1, 'file')} beside it" * (len(wanted) > 1)
+    beside = f" and {words.count(len(wanted) - 1, 'file')} beside it" if len(wanted) > 1 else ""
     then = "hpcjobs doctor" if site else f"hpcjobs submit {shlex.quote(str(first))}"
     click.echo(words.plain(f"Wrote {first}{beside}. Look it over, and then run: {then}"))

@@ -5,12 +5,12 @@ import click
 from hpcjobs import words
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import exit_unless_completed, print_log, report_ending, wait_for
-from hpcjobs.control.observe import observe
-from hpcjobs.control.standing import RunStatus
 from hpcjobs.errors import InputError
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
-from hpcjobs.runs.story import Story
+from hpcjobs.runs.logs.run_log import RunLog
+from hpcjobs.status.observe import observe
+from hpcjobs.status.run_status import RunStatus
 
 
 @click.command()
@@ -38,17 +38,17 @@ def logs(run: str, follow: bool, rank: str | None, attempt: int | None, tail: in
     statuses = observe(entries)
     if len(statuses) == 1:
         _check(statuses[0], number, None if follow else attempt)
-    stories = [Story(entry.folder, number, attempt, all_ranks=rank == "all", grep=pattern) for entry in entries]
-    for status, story in zip(statuses, stories, strict=True):
-        story.with_job_log = status.state in (State.FAILED, State.STOPPED) or not (follow or status.figures.attempts)
+    run_logs = [RunLog(entry.folder, number, attempt, all_ranks=rank == "all", grep=pattern) for entry in entries]
+    for status, run_log in zip(statuses, run_logs, strict=True):
+        run_log.with_job_log = status.state in (State.FAILED, State.STOPPED) or not (follow or status.summary.attempts)
         prefix = f"[{status.entry.label}] " if entries[1:] else ""
-        print_log(prefix + line for line in (story.new_lines() if tail is None else story.last_lines(tail)))
+        print_log(prefix + line for line in (run_log.new_lines() if tail is None else run_log.last_lines(tail)))
     if follow:
-        statuses = wait_for(entries, stories)
+        statuses = wait_for(entries, run_logs)
         report_ending(statuses, err=True)
         exit_unless_completed(statuses)
     else:
-        report_ending([status for status in statuses if not status.figures.attempts], err=True)
+        report_ending([status for status in statuses if not status.summary.attempts], err=True)
 
 
 def _check(status: RunStatus, rank: int | None, attempt: int | None) -> None:

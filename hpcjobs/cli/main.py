@@ -74,7 +74,7 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(0)
         except OSError as error:
-            fix = " Free some space (see `hpcjobs clean`), and try again." * (error.errno in _DISK_FULL)
+            fix = " Free some space (see `hpcjobs clean`), and try again." if error.errno in _DISK_FULL else ""
             click.echo(plain(f"Error: {error.filename or 'a file operation failed'}: {error.strerror}.{fix}"), err=True)
             ctx.exit(1)
 

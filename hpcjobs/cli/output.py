@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 import click
 
 from hpcjobs import words
-from hpcjobs.control.observe import observe, watch
-from hpcjobs.control.standing import RunStatus
 from hpcjobs.runs.history import State
 from hpcjobs.runs.index import IndexEntry
-from hpcjobs.runs.story import Story
+from hpcjobs.runs.logs.run_log import RunLog
+from hpcjobs.status.observe import observe, watch
+from hpcjobs.status.run_status import RunStatus
 from hpcjobs.words import plain
 
 
@@ -46,7 +46,7 @@ def print_json(value: object) -> None:
 
 def summary(status: RunStatus) -> str:
     reason = f": {status.reason}" if status.reason and status.state not in (State.COMPLETED, State.CANCELLED) else ""
-    return plain(f"{status.entry.id} is {status.shown_state} at step {status.figures.step}{reason}")
+    return plain(f"{status.entry.id} {status.phrase} at step {status.summary.step}{reason}")
 
 
 def next_step(status: RunStatus, group: str | None = None) -> str | None:
@@ -63,15 +63,15 @@ def next_step(status: RunStatus, group: str | None = None) -> str | None:
 
 
 def wait_for(
-    entries: Sequence[IndexEntry], stories: Sequence[Story] = (), timeout: float | None = None, err: bool = False
+    entries: Sequence[IndexEntry], run_logs: Sequence[RunLog] = (), timeout: float | None = None, err: bool = False
 ) -> list[RunStatus]:
-    """Wait for runs to settle, printing their `stories` as they grow."""
+    """Wait for runs to end, printing their logs as they grow."""
     try:
         for statuses in watch(entries, timeout):
-            for status, story in zip(statuses, stories, strict=False):
-                story.with_job_log = status.state in (State.FAILED, State.STOPPED)
+            for status, run_log in zip(statuses, run_logs, strict=False):
+                run_log.with_job_log = status.state in (State.FAILED, State.STOPPED)
                 prefix = f"[{status.entry.label or status.entry.id}] " if entries[1:] else ""
-                print_log((prefix + line for line in story.new_lines()), err)
+                print_log((prefix + line for line in run_log.new_lines()), err)
     except KeyboardInterrupt:
         click.echo("\nNo longer waiting. The run goes on; `hpcjobs cancel` ends it.", err=True)
         sys.exit(130)
@@ -107,7 +107,7 @@ def report_queued(
         click.echo(f"  folder: {plain(entries[0].dir)}", err=as_json)
     click.echo(f"  next:   hpcjobs status {name}\n          hpcjobs logs {name} --follow", err=as_json)
     if wait or follow:
-        statuses = wait_for(entries, [Story(entry.folder) for entry in entries if follow], err=as_json)
+        statuses = wait_for(entries, [RunLog(entry.folder) for entry in entries if follow], err=as_json)
         report_ending(statuses, err=as_json)
     if as_json:
         print_json([status.to_json() for status in statuses])

@@ -8,9 +8,10 @@ from hpcjobs.cli.output import print_log, wait_for
 from hpcjobs.control import submit as control
 from hpcjobs.control.cancel import cancel
 from hpcjobs.control.plan import plan
-from hpcjobs.control.standing import RunStatus
+from hpcjobs.runs.event_types import Rehearsed
 from hpcjobs.runs.history import State
-from hpcjobs.runs.story import Story
+from hpcjobs.runs.logs.run_log import RunLog
+from hpcjobs.status.run_status import RunStatus
 from hpcjobs.words import plain
 
 # The worst first.
@@ -64,10 +65,10 @@ def rehearse(
 
 
 def _result(status: RunStatus) -> tuple[str, str]:
-    verdicts = status.history.all("rehearsed")
+    verdicts = status.history.all(Rehearsed)
     if status.state is State.COMPLETED and verdicts:
         return verdicts[-1]["verdict"], verdicts[-1]["text"]
-    story = Story(status.run, attempt=status.figures.attempts)
-    story.with_job_log = True
-    print_log(story.last_lines(30), err=True)
-    return "unfinished", f"The rehearsal is {status.state.value}: {status.reason}"
+    run_log = RunLog(status.run, attempt=status.summary.attempts)
+    run_log.with_job_log = True
+    print_log(run_log.last_lines(30), err=True)
+    return "unfinished", f"The rehearsal {status.state.phrase}: {status.reason}"

@@ -5,10 +5,10 @@ import click
 from hpcjobs import files
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import print_json
-from hpcjobs.control.observe import observe
 from hpcjobs.explain.comparison import compare
 from hpcjobs.explain.text_report import text_report
 from hpcjobs.runs import index
+from hpcjobs.status.observe import observe
 
 
 @click.command()

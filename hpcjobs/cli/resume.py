@@ -12,7 +12,7 @@ from hpcjobs.words import plain
 @click.command()
 @flags.run
 @flags.setting_flags(leave_out=control.FIXED)
-@click.option("--current-code", is_flag=True, help="Freeze today's code instead of keeping the run's.")
+@click.option("--current-code", is_flag=True, help="Take a new snapshot of the code, instead of keeping the run's.")
 @flags.after_queueing
 def resume(
     run: str,

@@ -8,10 +8,10 @@ import click
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import print_json
 from hpcjobs.cli.views.table import table
-from hpcjobs.control.observe import observe
-from hpcjobs.control.standing import RunStatus
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
+from hpcjobs.status.observe import observe
+from hpcjobs.status.run_status import RunStatus
 
 RECENT = 10
 WATCH_SECONDS = 2
@@ -66,10 +66,10 @@ def status(
         if as_json:
             return print_json([each.to_json() for each in statuses])
         if (text := view(statuses)) != shown:
-            home_and_clear = "\x1b[H\x1b[J" if watch and sys.stdout.isatty() else "\n" * (shown is not None)
+            home_and_clear = "\x1b[H\x1b[J" if watch and sys.stdout.isatty() else "" if shown is None else "\n"
             click.echo(home_and_clear + (click.unstyle(text) if os.environ.get("NO_COLOR") else text))
             shown = text
-        if not watch or all(each.settled for each in statuses):
+        if not watch or all(each.is_done for each in statuses):
             return None
         try:
             # A view that is left open must not weigh on Slurm.

@@ -1,9 +1,9 @@
 import click
 
 from hpcjobs.cli import flags
-from hpcjobs.control import sync as control
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
+from hpcjobs.wandb_sync import sync as control
 from hpcjobs.words import plain
 
 

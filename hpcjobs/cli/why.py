@@ -2,10 +2,10 @@ import click
 
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import labelled, print_json, print_log
-from hpcjobs.control.observe import observe
 from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
+from hpcjobs.status.observe import observe
 
 _MOST_IN_NEED = [State.FAILED, State.STOPPED, State.CANCELLED, State.RESTARTING, State.RUNNING, State.PENDING]
 
@@ -27,17 +27,17 @@ def why(run: str, as_json: bool) -> None:
         print_json({"id": status.entry.id, "state": status.state.value, "stale": status.stale, **vars(found)})
         return
     where = f", in attempt {found.attempt}, after step {found.step}" if found.attempt else ""
-    state = status.shown_state + f" (last known, as {status.stale})" * bool(status.stale)
+    state = status.phrase + (f" (last known, as {status.stale})" if status.stale else "")
     click.echo(
         labelled(
             [
-                ("run", f"{status.entry.id} is {state}"),
+                ("run", f"{status.entry.id} {state}"),
                 ("why", found.summary),
-                ("first", found.detail and found.detail + where),
+                ("detail", found.detail and found.detail.rstrip(".") + where),
             ]
         )
     )
     if found.evidence:
         print_log(["", *(f"    {line}" for line in found.evidence), ""])
     recent = [(f"attempt {d['attempt']}", f"{d['detail']} → {d['decision']}") for d in found.decisions[-10:]]
-    click.echo(labelled([*recent, *(("note", text) for text in status.figures.notices), ("next", found.next_step)]))
+    click.echo(labelled([*recent, *(("note", text) for text in status.summary.notices), ("next", found.next_step)]))

@@ -1,20 +1,21 @@
 """End a run for good, after it has saved."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 
 from hpcjobs import files
-from hpcjobs.control.observe import observe
-from hpcjobs.control.standing import RunStatus
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import SchedulerError
+from hpcjobs.runs.event_types import CancelRequested
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
-from hpcjobs.schedulers.base import Phase
+from hpcjobs.schedulers.base import JobPhase
 from hpcjobs.spec.places import user_name
+from hpcjobs.status.observe import observe
+from hpcjobs.status.run_status import RunStatus
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
@@ -24,13 +25,13 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
     for status in statuses:
         # Recorded first: whichever job starts next finds it, however this races with a requeue.
         if not status.state.ended:
-            life = status.history.life
-            EventWriter(status.run, "user", life=life).write("cancel_requested", by=user_name())
-            with contextlib.suppress(OSError):
-                files.write_text(status.run.cancel_mark(life), "")
-    told: set[tuple[str, Phase]] = set()
+            generation = status.history.generation
+            EventWriter(status.run, "user", generation=generation).write(CancelRequested, by=user_name())
+            with ignoring(OSError):
+                files.write_text(status.run.cancel_mark(generation), "")
+    told: set[tuple[str, JobPhase]] = set()
     began = time.monotonic()
-    while not all(status.state.ended for status in statuses) and time.monotonic() - began < PATIENCE_SECONDS:
+    while not all(status.state.ended for status in statuses) and time.monotonic() - began < TIMEOUT_SECONDS:
         for status in statuses:
             _tell_jobs(status, told, insist=status.entry in asked_before)
         time.sleep(min(0.3 + (time.monotonic() - began) / 5, 5))
@@ -42,11 +43,11 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
     return statuses
 
 
-def _tell_jobs(status: RunStatus, told: set[tuple[str, Phase]], insist: bool) -> None:
+def _tell_jobs(status: RunStatus, told: set[tuple[str, JobPhase]], insist: bool) -> None:
     scheduler = scheduler_named(status.entry.scheduler)
     for job_id, job in (status.jobs or {}).items():
         if job.alive and (job_id, job.phase) not in told:
-            has_supervisor = job.phase is Phase.RUNNING and job_id == status.history.last_started_job
-            with contextlib.suppress(SchedulerError):  # it ended or was requeued just now; the next round sees
+            has_supervisor = job.phase is JobPhase.RUNNING and job_id == status.history.last_started_job
+            with ignoring(SchedulerError):  # it ended or was requeued just now; the next round sees
                 (scheduler.ask_to_cancel if has_supervisor and not insist else scheduler.cancel)(job_id)
                 told.add((job_id, job.phase))

@@ -1,6 +1,5 @@
 """Free the space of ended runs, without harm to any run that may still need it."""
 
-import contextlib
 import os
 import re
 import time
@@ -9,19 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.control.observe import observe
-from hpcjobs.control.standing import RunStatus
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.choices import Choice, chosen_value
+from hpcjobs.runs.event_types import FitCalled
+from hpcjobs.runs.events import of_kind, read_events
 from hpcjobs.runs.index import IndexEntry
-from hpcjobs.runs.snapshot import FrozenCode
+from hpcjobs.runs.snapshot import CodeSnapshot
+from hpcjobs.status.observe import observe
+from hpcjobs.status.run_status import RunStatus
 
 
 @dataclass(frozen=True)
 class Removal:
     entry: IndexEntry
-    life: int
+    generation: int
     paths: list[Path]
     size: int
     whole: bool
@@ -35,7 +38,7 @@ def plan_cleaning(
     for status in observe(entries):
         last_active = max([status.entry.created, *(event["time"] for event in status.history.events[-1:])])
         if not status.state.ended or status.history.is_too_new:
-            spared[status.entry.id] = f"it is {status.state.value}"
+            spared[status.entry.id] = f"it {status.state.phrase}"
         elif not _is_a_run_folder(status):
             spared[status.entry.id] = f"{status.entry.dir} is not a run folder of its own"
         elif time.time() - last_active >= (older_than or 0):
@@ -55,9 +58,9 @@ def plan_cleaning(
             spared[run.id] = f"run {next(iter(users.values()))} starts from it"
             going.remove(run.id)
         elif whole_runs:
-            removals.append(Removal(status.entry, status.life, [run.path], _size(run.path), whole=True))
+            removals.append(Removal(status.entry, status.generation, [run.path], _size(run.path), whole=True))
         elif old := [path for path in _old_checkpoints(status) if not any(_uses(used, path, own) for used in users)]:
-            removals.append(Removal(status.entry, status.life, old, sum(map(_size, old)), whole=False))
+            removals.append(Removal(status.entry, status.generation, old, sum(map(_size, old)), whole=False))
     return removals[::-1], spared
 
 
@@ -80,15 +83,13 @@ def _paths_used_by(entry: IndexEntry) -> set[str]:
     except HpcjobsError:
         return set()
     texts = [*spec.args, *spec.params.values(), *spec.env.values(), *spec.after, *spec.stage_in]
-    for folder in files.paths_in(entry.folder.settled):
-        settled = files.claimed_value(Path(folder)) or {}
-        texts += (
-            [settled["answer"]] if settled.get("question", "").endswith("starts from") and settled["answer"] else []
-        )
+    if entry.folder.last_claimed_attempt():
+        fits = {event["fit"] for event in of_kind(read_events(entry.folder), FitCalled)}
+        texts += filter(None, (chosen_value(entry.folder, Choice.FIT_START, fit) for fit in fits))
     # A run that has yet to start may name its checkpoint in a config file.
     for config in (text.rpartition("=")[2] for text in spec.args if text.endswith((".yaml", ".yml", ".json", ".toml"))):
-        path = FrozenCode(entry.folder, spec).twin(config) or os.path.join(spec.workdir, config)
-        with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        path = CodeSnapshot(entry.folder, spec).copy_of(config) or os.path.join(spec.workdir, config)
+        with ignoring(OSError), open(path, errors="replace") as file:
             texts += re.findall(r"""[^\s"',]*\.ckpt""", file.read(1 << 20))
     named = {
         part for text in texts for part in (text, text.partition("=")[2]) if os.sep in part or part.endswith(".ckpt")
@@ -110,14 +111,14 @@ def _size(path: Path) -> int:
     below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
     size = 0
     for each in (path, *(() if path.is_symlink() else below)):
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             size += os.lstat(each).st_size
     return size
 
 
 def carry_out(removals: Sequence[Removal]) -> list[Removal]:
     """Return those that were done: a run that was resumed while the user thought it over is left alone."""
-    done = [removal for removal in removals if removal.entry.folder.current_life() == removal.life]
+    done = [removal for removal in removals if removal.entry.folder.current_generation() == removal.generation]
     for removal in done:
         for path in removal.paths:
             files.remove(path)

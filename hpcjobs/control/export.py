@@ -26,7 +26,7 @@ def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
     spec, candidates = run.read_spec(), _candidates(run, best)
     out = Path(os.path.abspath(out))
     _check_target(run, out)
-    arguments = [spec.python, "-m", "hpcjobs.training.weights", *map(str, [out, *candidates])]
+    arguments = [spec.python, "-m", "hpcjobs.training.checkpoint.export", *map(str, [out, *candidates])]
     result = subprocess.run(
         in_job_environment(spec, arguments),
         cwd=run.path,
@@ -68,7 +68,7 @@ def _candidates(run: RunFolder, best: bool) -> list[Path]:
         raise HpcjobsError(f"No ModelCheckpoint of {run.id} has ranked a checkpoint yet; export without --best.")
     if newest_first := [checkpoint.path(run) for checkpoint in reversed(list_checkpoints(run))]:
         return newest_first
-    raise HpcjobsError(f"Run {run.id} has saved no checkpoint of a Trainer's fit, so there is nothing to export.")
+    raise HpcjobsError(f"Run {run.id} has saved no checkpoint of a Lightning fit, so there is nothing to export.")
 
 
 def _check_target(run: RunFolder, out: Path) -> None:

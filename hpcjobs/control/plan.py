@@ -14,11 +14,10 @@ from hpcjobs.schedulers import enclosing_job, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec import places
-from hpcjobs.spec.feasibility import check_request
 from hpcjobs.spec.groups import Member, expand
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resolve import random_seed, resolve, scratch_of
-from hpcjobs.spec.resources import in_partition, with_defaults
+from hpcjobs.spec.resources import check_request, in_partition, with_defaults
 
 REHEARSAL_TIME = 15 * 60
 

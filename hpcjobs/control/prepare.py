@@ -10,9 +10,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcjobs import files, versions
+from hpcjobs import files
 from hpcjobs.control.plan import Plan
 from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.libraries import versions
 from hpcjobs.schedulers.render import in_job_environment
 from hpcjobs.spec.job import JobSpec, import_root
 
@@ -86,7 +87,7 @@ def _installed(spec: JobSpec, names: list[str]) -> dict[str, str]:
         return {}
     if spec.python == sys.executable and "PYTHONPATH" not in spec.env:
         return versions.installed(names)
-    command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.versions", *names])
+    command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.libraries.versions", *names])
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     return dict(re.findall(r"^(\w+)==(\S+)$", result.stdout, re.MULTILINE))
 

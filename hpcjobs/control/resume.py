@@ -1,6 +1,5 @@
 """Continue a run that failed, was cancelled or was stopped."""
 
-import contextlib
 import dataclasses
 import shutil
 import time
@@ -8,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.control.observe import observe
 from hpcjobs.control.plan import fitted_to_cluster
 from hpcjobs.control.prepare import check_modules
 from hpcjobs.control.resharding import check_resumable
-from hpcjobs.control.standing import RunStatus, state_of_group
-from hpcjobs.control.submit import freeze_code, note_submitter, queue
+from hpcjobs.control.submit import note_submitter, queue, snapshot_code
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.lifecycle.release import release_ready, unfinished_before
 from hpcjobs.runs import index
+from hpcjobs.runs.event_types import Ended, Notice, Resumed
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import State
@@ -26,7 +26,8 @@ from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
 from hpcjobs.spec.resolve import amended
 from hpcjobs.spec.settings import Settings, command_line_entries
-from hpcjobs.supervisor.release import release_ready, unfinished_before
+from hpcjobs.status.observe import observe
+from hpcjobs.status.run_status import RunStatus, state_of_group
 
 # With another of these it would be a different run.
 FIXED: tuple[str, ...] = (
@@ -57,20 +58,23 @@ def resume(
     specs = [_next_spec(status, flags, assignments, current_code) for status in chosen]
     changes = {s.entry: _queue_again(s, spec, current_code) for s, spec in zip(chosen, specs, strict=True)}
     for waiting in (status for status in statuses if current_code and status.blocked):
-        # A stage that has yet to start must not meet the bug that was just mended.
-        kept = files.make_folder(waiting.run.life(waiting.history.life) / f"code-{time.time():.0f}")
-        freeze_code(waiting.run, waiting.run.read_spec(), keep_old_in=kept)
+        # A stage that has yet to start must not meet the bug that was just fixed.
+        kept = files.make_folder(waiting.run.generation(waiting.history.generation) / f"code-{time.time():.0f}")
+        snapshot_code(waiting.run, waiting.run.read_spec(), keep_old_in=kept)
     for group in half_queued:
         statuses[0].run.submitting(group).unlink(missing_ok=True)
     release_ready(status.run for status in (statuses if half_queued else chosen))
     return changes
 
 
+_FROM_ITS_WEIGHTS = "To train on from its weights, `hpcjobs export` them, and submit a script that loads them."
+
+
 def _why_not(statuses: list[RunStatus]) -> str:
     entry, state = statuses[0].entry, state_of_group(statuses)
     what = f"The {entry.group.kind} {entry.group.id}" if entry.group and statuses[1:] else f"Run {entry.id}"
     if state is State.COMPLETED:
-        return f"{what} is completed; `hpcjobs submit` starts a new one."
+        return f"{what} is completed, and cannot be resumed. " + _FROM_ITS_WEIGHTS
     if blocked := next((status for status in statuses if status.blocked), None):
         return f"{what} goes on by itself, but {blocked.reason.rstrip('.')}. Resume that one."
     return f"{what} is still {state.value}, and goes on by itself; cancel it first."
@@ -95,8 +99,8 @@ def _next_spec(status: RunStatus, flags: Mapping[str, str], assignments: Sequenc
 
 
 def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool) -> list[str]:
-    run, life = status.run, status.life + 1
-    old, kept = run.read_spec(), run.life(life)
+    run, generation = status.run, status.generation + 1
+    old, kept = run.read_spec(), run.generation(generation)
     if not files.claim(kept, {"time": time.time()}):
         raise InputError(f"Run {run.id} has just been resumed by another command.")
     changes = [
@@ -104,10 +108,10 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool) -> list[s
         for field in dataclasses.fields(spec)
         if field.name != "defaulted" and getattr(old, field.name) != getattr(spec, field.name)
     ]
-    events = EventWriter(run, "user", life=life)
+    events = EventWriter(run, "user", generation=generation)
     try:
-        events.write("resumed", changes=changes, current_code=current_code)
-        note_submitter(run, life)
+        events.write(Resumed, changes=changes, current_code=current_code)
+        note_submitter(run, generation)
         scheduler = scheduler_named(spec.scheduler)
         if status.job_id is None:  # a submit that was killed may have queued a job all the same
             for job_id in scheduler.jobs_in([run]):
@@ -116,19 +120,19 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool) -> list[s
         for path in (run.spec_file, run.batch_script):
             shutil.copyfile(path, kept / path.name)
         if current_code:
-            freeze_code(run, spec, keep_old_in=kept)
+            snapshot_code(run, spec, keep_old_in=kept)
         run.write_spec(spec)
         files.write_text(run.batch_script, render(spec, run))
-        queue(run, spec, life, held=bool(spec.at_once or unfinished_before(spec)))
+        queue(run, spec, generation, held=bool(spec.at_once or unfinished_before(spec)))
     except BaseException:
         # The next resume starts from the settings that Slurm last accepted.
-        events.write("ended", state=status.state, reason=status.reason)
-        with contextlib.suppress(OSError):
+        events.write(Ended, state=status.state, reason=status.reason)
+        with ignoring(OSError):
             run.write_spec(old)
         raise
     if current_code:
-        events.write("notice", text=f"Resumed at step {status.figures.step} with the code as it was then.")
-    return [*changes, *(["code: frozen again from today's"] if current_code else [])]
+        events.write(Notice, text=f"From step {status.summary.step} on, the run uses newer code, by --current-code.")
+    return [*changes, *(["code: a new snapshot of the project"] if current_code else [])]
 
 
 def _changed(run: RunFolder, old: JobSpec, flags: Mapping[str, str], assignments: Sequence[str]) -> JobSpec:

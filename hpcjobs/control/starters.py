@@ -98,7 +98,7 @@ def _argparse_defaults(script: Path) -> dict[str, tuple[str, str]]:
         default, name = getattr(given.get("default"), "value", None), flag[2:].replace("-", "_")
         is_typed = isinstance(default, str) or (type(default) in (int, float) and "type" in given)
         is_free = name and canonical(name) not in OPTIONS and name not in BUILT_IN_PLACEHOLDERS
-        is_plain = isinstance(given.get("default"), ast.Constant) and not given.keys() & {"action", "nargs"}
-        if is_typed and is_free and is_plain and "{{" not in str(default):
+        is_constant = isinstance(given.get("default"), ast.Constant) and not given.keys() & {"action", "nargs"}
+        if is_typed and is_free and is_constant and "{{" not in str(default):
             found[name] = flag, str(default)
     return found

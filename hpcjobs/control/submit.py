@@ -12,15 +12,17 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.control.plan import Plan
 from hpcjobs.control.prepare import prepare
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.lifecycle.release import register_as_dependent, release_ready
 from hpcjobs.runs import index
+from hpcjobs.runs.event_types import Submitted, Submitting
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.provenance import record_code
-from hpcjobs.runs.snapshot import freeze
+from hpcjobs.runs.snapshot import take_snapshot
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.supervisor.release import release_ready, sign_in
 
 
 def submit(plans: Sequence[Plan]) -> list[index.IndexEntry]:
@@ -42,12 +44,12 @@ def submit(plans: Sequence[Plan]) -> list[index.IndexEntry]:
         try:
             _create(plans, entries, mark)
             for planned in plans:
-                job_ids.append(queue(planned.run, planned.spec, life=0, held=planned.run in held))
+                job_ids.append(queue(planned.run, planned.spec, generation=0, held=planned.run in held))
         except BaseException as error:
             stop_interrupts()
             _undo(plans, job_ids, may_be_more=not isinstance(error, InputError))
             if mark:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     mark.unlink()
             raise
         if mark:
@@ -83,19 +85,19 @@ def _interrupted_once() -> Iterator[Callable[[], None]]:
 def _undo(plans: Sequence[Plan], job_ids: list[str], may_be_more: bool) -> None:
     """A submit that was interrupted or unanswered may have been taken all the same."""
     scheduler = scheduler_named(plans[0].spec.scheduler)
-    with contextlib.suppress(HpcjobsError):
+    with ignoring(HpcjobsError):
         job_ids = [*job_ids, *(scheduler.jobs_in([planned.run for planned in plans]) if may_be_more else [])]
     if job_ids:
-        with contextlib.suppress(HpcjobsError):
+        with ignoring(HpcjobsError):
             scheduler.cancel(*dict.fromkeys(job_ids))
     for planned in plans:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             index.remove(planned.run)
         shutil.rmtree(planned.run.path, ignore_errors=True)
 
 
 def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Path | None) -> None:
-    frozen: dict[tuple[str, str], RunFolder] = {}
+    snapshots: dict[tuple[str, str], RunFolder] = {}
     for planned, entry in zip(plans, entries, strict=True):
         run, spec = planned.run, planned.spec
         try:
@@ -105,13 +107,13 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             index.add(entry)
             files.make_folder(run.path.parent)
             run.path.mkdir(0o750)  # the project's own folder may be closed to others, and so must its copy be
-            note_submitter(run, life=0)
+            note_submitter(run, generation=0)
             files.make_folder(run.logs)  # without it, Slurm ends the job and cannot say why
-            twin = frozen.setdefault((spec.code, spec.script), run)
-            freeze_code(run, spec) if twin == run else _share_code(twin, run)
+            first = snapshots.setdefault((spec.code, spec.script), run)
+            snapshot_code(run, spec) if first == run else _share_code(first, run)
             files.write_text(run.batch_script, planned.script)
             run.write_spec(spec)
-            sign_in(run, spec)
+            register_as_dependent(run, spec)
         except OSError as error:
             raise InputError(
                 f"Cannot create the run: {error.strerror}: {error.filename or run.path}. "
@@ -119,25 +121,25 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             ) from None
 
 
-def _share_code(twin: RunFolder, run: RunFolder) -> None:
+def _share_code(first: RunFolder, run: RunFolder) -> None:
     """The runs of a sweep get the very same code, and share its sources on disk."""
 
     def link_or_copy(source: str, target: str) -> None:
         if source.endswith(".py"):  # a script may rewrite a config, which must not reach the other runs
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 return os.link(source, target)
         shutil.copy(source, target)
         return None
 
-    shutil.copytree(twin.code, run.code, symlinks=True, copy_function=link_or_copy)
-    for record in filter(Path.exists, (twin.code_record, twin.code_diff)):
+    shutil.copytree(first.code, run.code, symlinks=True, copy_function=link_or_copy)
+    for record in filter(Path.exists, (first.code_record, first.code_diff)):
         shutil.copy(record, run.path)
 
 
-def freeze_code(run: RunFolder, spec: JobSpec, keep_old_in: Path | None = None) -> None:
+def snapshot_code(run: RunFolder, spec: JobSpec, keep_old_in: Path | None = None) -> None:
     fresh = files.temporary_beside(run.code)
     try:
-        copied = freeze(spec, fresh, run.home)
+        copied = take_snapshot(spec, fresh, run.home)
         for old in (run.code, run.code_record, run.code_diff):
             if keep_old_in and old.exists():
                 old.rename(keep_old_in / old.name)
@@ -147,12 +149,12 @@ def freeze_code(run: RunFolder, spec: JobSpec, keep_old_in: Path | None = None) 
     record_code(run, spec.code, copied)
 
 
-def note_submitter(run: RunFolder, life: int) -> None:
+def note_submitter(run: RunFolder, generation: int) -> None:
     """If this process is killed before the run has a job, `status` can tell."""
-    EventWriter(run, "user", life=life).write("submitting", host=os.uname().nodename, pid=os.getpid())
+    EventWriter(run, "user", generation=generation).write(Submitting, host=os.uname().nodename, pid=os.getpid())
 
 
-def queue(run: RunFolder, spec: JobSpec, life: int, held: bool) -> str:
+def queue(run: RunFolder, spec: JobSpec, generation: int, held: bool) -> str:
     job_id = scheduler_named(spec.scheduler).submit(run, held=held)
-    EventWriter(run, "user", life=life).write("submitted", job_id=job_id, held=held)
+    EventWriter(run, "user", generation=generation).write(Submitted, job_id=job_id, held=held)
     return job_id

@@ -1,10 +1,10 @@
 """Write a site profile from what a cluster says of itself."""
 
-import contextlib
 import re
 import shutil
 
 from hpcjobs.control.starters import quoted
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, SchedulerError
 from hpcjobs.schedulers.slurm import Slurm
 from hpcjobs.schedulers.slurm_commands import call
@@ -56,14 +56,14 @@ def _line(key: str, value: str | None, use: bool) -> str:
 def _describe(kind: NodeKind) -> str:
     gpus = f"{kind.gpus} {'/'.join(kind.gpu_models) or 'GPUs'}" if kind.gpus else "no GPU"
     limit = f"up to {format_walltime(kind.time_limit)}" if kind.time_limit else "no time limit"
-    name = kind.partition + " (default)" * kind.is_default
+    name = f"{kind.partition} (default)" if kind.is_default else kind.partition
     return f"# {name}: {kind.count} nodes with {gpus}, {kind.cpus} CPUs and {kind.mem // 1024}G; {limit}"
 
 
 def _associations(cluster: str) -> tuple[list[str], list[str]]:
     """Return the user's accounts, the default one first, and the QOS that they allow."""
     rows, default, user = [], "", places.user_name()
-    with contextlib.suppress(SchedulerError):  # many sites have no accounting
+    with ignoring(SchedulerError):  # many sites have no accounting
         text = call(
             "sacctmgr", "-nP", "show", "associations", f"user={user}", f"cluster={cluster}", "format=Account,QOS"
         )

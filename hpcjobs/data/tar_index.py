@@ -1,6 +1,5 @@
 """Where each sample lies in a WebDataset shard, so that any of them can be read without the others."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError
 
 # WebDataset's rule: a sample's key runs to the first dot of the file's name.
@@ -52,16 +52,17 @@ def index_of(path: str, cache: Path) -> TarIndex:
     identity = os.fsencode(f"{os.path.realpath(path)}:{stat.st_size}:{stat.st_mtime_ns}")
     cached = cache / f"{hashlib.sha256(identity).hexdigest()[:32]}.npz"
     with (
-        contextlib.suppress(Exception),  # however the cache is damaged, a scan replaces it
+        ignoring(Exception),  # however the cache is damaged, a scan replaces it
         np.load(cached) as stored,
     ):
         return TarIndex(**stored)
     index = _scan(path)
-    with contextlib.suppress(OSError):
-        temporary = files.temporary_beside(files.make_folder(cache) / cached.name)
-        with temporary.open("wb") as file:
-            np.savez(file, **vars(index))
-        temporary.replace(cached)
+    with (
+        ignoring(OSError),
+        files.replacing(files.make_folder(cache) / cached.name) as temporary,
+        temporary.open("wb") as file,
+    ):
+        np.savez(file, **vars(index))
     return index
 
 

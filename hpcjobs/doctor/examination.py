@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hpcjobs.control.cancel import cancel
-from hpcjobs.control.observe import watch
 from hpcjobs.control.plan import Plan, plan
 from hpcjobs.control.submit import submit
 from hpcjobs.doctor import Check
 from hpcjobs.doctor.findings import findings
 from hpcjobs.doctor.login import check_login_node, check_slurm
 from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.status.observe import watch
 
 PROBE = Path(__file__).with_name("probe.py")
 

@@ -1,24 +1,35 @@
 """What the doctor's job found."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from hpcjobs import files, words
-from hpcjobs.control.standing import RunStatus
 from hpcjobs.doctor import Check, judged
+from hpcjobs.errors import ErrorCode
 from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.runs.history import Cause, State
+from hpcjobs.status.run_status import RunStatus
 
 _SLOW_DISK, _SLOW_NETWORK = 20 << 20, 1 << 30
 _NETWORK_FIX = "Name the fast network in your site profile: `env: {GLOO_SOCKET_IFNAME: ib0, NCCL_SOCKET_IFNAME: ib0}`."
-_NODE_FIX = "Tell the help desk. Until it is mended, put `sbatch: {{exclude: {}}}` in your site profile."
+_NODE_FIX = "Tell the help desk. Until it is fixed, put `sbatch: {{exclude: {}}}` in your site profile."
+# The check that an error's code, or a diagnosis, belongs to.
+_SUBJECTS: dict[str | None, str] = {
+    ErrorCode.NO_GPUS: "devices",
+    ErrorCode.RUN_FOLDER: "shared folder",
+    ErrorCode.LIBRARY: "packages",
+    **dict.fromkeys((ErrorCode.NETWORK, "collective_timeout"), "all-reduce"),
+    **dict.fromkeys((ErrorCode.INTERPRETER, "no_hpcjobs", "missing_module", "setup_failed"), "interpreter"),
+}
 
 
 def findings(status: RunStatus) -> Iterator[Check]:
     history = status.history
     for attempt in history.attempts:
         if attempt.cause is Cause.BAD_NODE:
-            yield Check(_subject(attempt.detail), "fail", attempt.detail, _NODE_FIX.format(",".join(attempt.suspects)))
+            subject = _SUBJECTS.get(attempt.code, "job")
+            yield Check(subject, "fail", attempt.detail, _NODE_FIX.format(",".join(attempt.suspects)))
     notes = [files.read_json(path) for path in sorted(status.run.outputs.glob("attempt-*.json"))]
     measured = [note for note in notes if note and "bandwidth" in note]
     if measured:
@@ -26,7 +37,8 @@ def findings(status: RunStatus) -> Iterator[Check]:
     if status.state is not State.COMPLETED:
         found = diagnose(status)
         detail = found.detail or status.reason
-        subject = _subject(f"{found.cause} {detail} {found.evidence}")
+        code = history.attempts[-1].code if history.attempts else None
+        subject = _SUBJECTS.get(code) or _SUBJECTS.get(found.cause) or _of_torchs_error(found.evidence)
         advice = _NETWORK_FIX if subject == "all-reduce" else f"{found.summary} {found.next_step}"
         advice += f" `hpcjobs why {status.entry.id}` has the evidence."
         if status.state.ended:
@@ -44,22 +56,14 @@ def findings(status: RunStatus) -> Iterator[Check]:
         yield judged("requeue", is_as_asked, how, "Put `requeue: false` in your site profile.", "warn")
 
 
-def _subject(text: str) -> str:
-    for subject, signs in (
-        ("devices", ("torch sees",)),
-        ("shared folder", ("run folder",)),
-        ("all-reduce", ("gloo", "reach", "sum over", "NCCL", "collective")),
-        ("interpreter", ("Python does not start", "its launcher", "no_hpcjobs", "missing_module", "setup_failed")),
-    ):
-        if any(sign in text for sign in signs):
-            return subject
-    return "job"
+def _of_torchs_error(evidence: list[str]) -> str:
+    return "all-reduce" if re.search("gloo|NCCL|collective", "".join(evidence), re.IGNORECASE) else "job"
 
 
 def _measurements(notes: list[dict[str, Any]]) -> Iterator[Check]:
     hosts = sorted({note["host"] for note in notes})
     versions = {f"Python {note['python']}, torch {note['torch']}": note["host"] for note in notes}
-    found = "; ".join(text + f" on {host}" * (len(versions) > 1) for text, host in versions.items())
+    found = "; ".join(f"{text} on {host}" if len(versions) > 1 else text for text, host in versions.items())
     yield judged("interpreter", len(versions) == 1, found, "Use one environment, on a disk that all nodes share.")
     yield Check("shared folder", "ok", f"written from {words.some(hosts)}; node-local disk: {notes[0]['local_dir']}")
     devices = sorted({note["device"] for note in notes})

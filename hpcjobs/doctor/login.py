@@ -2,18 +2,23 @@
 
 import importlib.metadata
 import os
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcjobs import files, versions, words
+from hpcjobs import files, words
 from hpcjobs.control.plan import Plan
 from hpcjobs.doctor import Check, judged
 from hpcjobs.errors import SchedulerError
+from hpcjobs.libraries import internals, versions
 from hpcjobs.schedulers import scheduler_named
+from hpcjobs.schedulers.render import in_job_environment
 from hpcjobs.schedulers.slurm_commands import call
 from hpcjobs.spec import places
+from hpcjobs.spec.job import JobSpec
 
 _COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel", "sinfo")
 _LOW_SPACE = 5 << 30
@@ -49,6 +54,20 @@ def _check_versions() -> Iterator[Check]:
             yield Check(name, "warn", text, f"If your scripts use it, prefer a version from {tested}.")
 
 
+def _check_internals(spec: JobSpec) -> Iterator[Check]:
+    """In a process of its own, as it imports torch. Importing DeepSpeed needs a compute node, so a rank checks that."""
+    packages = [package for package in internals.TABLE if package != "deepspeed"]
+    command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.libraries.internals", *packages])
+    output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
+    checked = dict(re.findall(r"^checked (\S+): (.*)$", output, re.MULTILINE))
+    for problem in dict.fromkeys(filter(None, checked.values())):
+        what, _, fix = problem.partition(". Run ")
+        yield Check("libraries", "fail", what, f"Run {fix}")
+    if checked and not any(checked.values()):
+        names = dict.fromkeys(package.partition(".")[0] for package in checked if package != "lightning_fabric")
+        yield Check("libraries", "ok", f"{', '.join(names)} have all that hpcjobs relies on")
+
+
 def check_login_node(planned: Plan) -> Iterator[Check]:
     spec, home = planned.spec, planned.run.home
     if spec.scheduler == "slurm":
@@ -62,6 +81,8 @@ def check_login_node(planned: Plan) -> Iterator[Check]:
             yield from _check_versions()
         except importlib.metadata.PackageNotFoundError as error:
             yield Check("packages", "fail", f"{error.name} is not installed", f"pip install {error.name}")
+    if not spec.container:
+        yield from _check_internals(spec)
     for name, folder in (("run folder", home), ("run index", places.index_folder())):
         try:
             files.write_text(trial := files.temporary_beside(folder / "trial"), "")

@@ -17,7 +17,7 @@ from hpcjobs import files
 from hpcjobs.training.context import context
 
 MEBIBYTES = 32
-SIGNAL_PATIENCE = 60
+SIGNAL_TIMEOUT = 60
 
 here = context()
 found: dict[str, Any] = {"host": socket.gethostname(), "python": f"{sys.version.split()[0]} at {sys.prefix}"}
@@ -52,7 +52,7 @@ def warn_the_job() -> None:
     """As Slurm does before the time limit."""
     claim = json.loads((here.run_dir / "attempts" / f"{here.attempt:03}" / "claim.json").read_text())
     if claim["job_id"] == os.environ.get("SLURM_JOB_ID"):
-        subprocess.run(["scancel", "--batch", "--signal=USR1", claim["job_id"]], timeout=SIGNAL_PATIENCE)
+        subprocess.run(["scancel", "--batch", "--signal=USR1", claim["job_id"]], timeout=SIGNAL_TIMEOUT)
     else:
         os.kill(int(claim["job_id"]), signal.SIGUSR1)
 
@@ -73,7 +73,7 @@ def main() -> None:
     if here.rank == 0:
         files.write_text(here.checkpoint_dir / "measured", "")
         warn_the_job()
-    for _ in range(SIGNAL_PATIENCE * 10):
+    for _ in range(SIGNAL_TIMEOUT * 10):
         if here.should_stop:
             note(warned=True)
             break

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from hpcjobs import files, words
-from hpcjobs.explain.comparison import Line
+from hpcjobs.explain.comparison import ReportRow
 from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.explain.html_report import html_report
 from hpcjobs.explain.text_report import text_report
@@ -24,10 +24,10 @@ _PROFILER_OUTPUT = re.compile(r"(?i)profil|\.trace\.json(\.gz)?$|^(fit|validate|
 _WEIGHTS = (".ckpt", ".pt", ".pth", ".safetensors", ".bin")
 
 
-def write_archive(lines: Sequence[Line], out: Path, with_checkpoints: bool) -> int:
+def write_archive(lines: Sequence[ReportRow], out: Path, with_checkpoints: bool) -> int:
     """Return the number of files in it."""
-    redactor, temporary = Redactor(), files.temporary_beside(out)
-    try:
+    redactor = Redactor()
+    with files.replacing(out) as temporary:
         files.append_text(temporary, "")
         with tarfile.open(temporary, "w:gz", compresslevel=3) as archive:
             for line in lines:
@@ -45,14 +45,10 @@ def write_archive(lines: Sequence[Line], out: Path, with_checkpoints: bool) -> i
                             )
                     except FileNotFoundError:
                         continue  # a live run has replaced it
-            count = len(archive.getnames())
-        temporary.replace(out)
-    finally:
-        temporary.unlink(missing_ok=True)
-    return count
+            return len(archive.getnames())
 
 
-def _made_now(line: Line) -> dict[str, str]:
+def _made_now(line: ReportRow) -> dict[str, str]:
     made = {
         "status.json": json.dumps(line.to_json(), indent=1),
         "why.json": json.dumps(vars(diagnose(line.status)), indent=1),
@@ -66,7 +62,7 @@ def _made_now(line: Line) -> dict[str, str]:
 
 
 def _files_of(run: RunFolder, with_checkpoints: bool) -> Iterator[Path]:
-    records = {run.events, run.logs, run.metrics(1).parent, run.attempt(1).parent, run.life(1).parent}
+    records = {run.events, run.logs, run.metrics(1).parent, run.attempt(1).parent, run.generation(1).parent}
     for folder, subfolders, names in os.walk(run.path):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
         if folder == str(run.path):

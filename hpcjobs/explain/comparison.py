@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from hpcjobs import words
-from hpcjobs.control.standing import RunStatus
 from hpcjobs.explain.costs import Costs, costs_of
+from hpcjobs.runs.event_types import Submitted
 from hpcjobs.runs.metrics import Curve, Series, is_held_out, loss_name, read_series
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
+from hpcjobs.status.run_status import RunStatus
 
 _MORE_IS_BETTER = re.compile(
     r"(?i)(^|[^a-z])(acc|accuracy|f1|auc|auroc|m?iou|dice|m?ap|bleu|rouge|psnr|ssim|score|reward|precision|recall|top)"
@@ -21,7 +22,9 @@ _SETTINGS = ("nodes", "gpus", "gpu_model", "strategy", "partition", "seed")
 
 
 @dataclass
-class Line:
+class ReportRow:
+    """One run in a report: its status, its costs and its metrics."""
+
     status: RunStatus
     spec: JobSpec
     costs: Costs
@@ -67,22 +70,22 @@ class Line:
         }
 
 
-def compare(statuses: Sequence[RunStatus]) -> list[Line]:
+def compare(statuses: Sequence[RunStatus]) -> list[ReportRow]:
     specs = [status.run.read_spec() for status in statuses]
-    jobs = [(s.run, e["job_id"]) for s in statuses if s.entry.scheduler == "slurm" for e in s.history.all("submitted")]
+    jobs = [(s.run, e["job_id"]) for s in statuses if s.entry.scheduler == "slurm" for e in s.history.all(Submitted)]
     accounted = scheduler_named("slurm").accounting(jobs)
     lines = []
     for status, spec in zip(statuses, specs, strict=True):
         own = {job_id for run, job_id in jobs if run == status.run}
         rows = [row for row in accounted if row["JobIDRaw"].partition(".")[0] in own]
         series = read_series(status.run, status.history, most_points=max(50_000 // len(statuses), 200))
-        lines.append(Line(status, spec, costs_of(status, rows), series, rows))
+        lines.append(ReportRow(status, spec, costs_of(status, rows), series, rows))
     _mark_differences(lines)
     _mark_scaling(lines)
     return lines
 
 
-def _mark_differences(lines: list[Line]) -> None:
+def _mark_differences(lines: list[ReportRow]) -> None:
     settings = [
         {
             **{name: str(getattr(line.spec, name) or "-") for name in _SETTINGS},
@@ -97,7 +100,7 @@ def _mark_differences(lines: list[Line]) -> None:
                 line.differs[name] = each.get(name, "-")
 
 
-def _mark_scaling(lines: list[Line]) -> None:
+def _mark_scaling(lines: list[ReportRow]) -> None:
     """Against the run with the fewest ranks. The stages of a pipeline do different work, and are not compared."""
     timed = [line for line in lines if line.costs.steps_per_second]
     if len(timed) < 2 or any(line.status.entry.group and line.status.entry.group.kind == "pipeline" for line in timed):
@@ -114,7 +117,7 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
-def tables(lines: Sequence[Line]) -> list[list[list[str]]]:
+def tables(lines: Sequence[ReportRow]) -> list[list[list[str]]]:
     """Return what differs and what came of it, and then what it cost. Each table's first row is its head."""
 
     def figure(value: float | None) -> str:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpcjobs import files
-from hpcjobs.control.standing import RunStatus
+from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, Released, Submitted
+from hpcjobs.runs.events import of_kind
 from hpcjobs.runs.history import Attempt, Cause, History, State
+from hpcjobs.status.run_status import RunStatus
 
 PARTS = {
     "training": "useful training",
@@ -32,7 +34,7 @@ class Span(NamedTuple):
     start: float
     end: float
     gpus: int
-    life: int
+    generation: int
 
 
 @dataclass(frozen=True)
@@ -87,17 +89,17 @@ def _end_of(attempt: Attempt, status: RunStatus) -> float:
         return attempt.started_at + attempt.seconds
     if status.state is State.RUNNING and not status.stale:
         return time.time()
-    vitals = files.read_json(status.run.vitals(attempt.number)) or {}
-    return float(max(attempt.started_at, attempt.reported_at, vitals.get("time", 0)))
+    node_metrics = files.read_json(status.run.node_metrics(attempt.number)) or {}
+    return float(max(attempt.started_at, attempt.reported_at, node_metrics.get("time", 0)))
 
 
 def _suspended(attempt: Attempt, status: RunStatus) -> float:
     if attempt.cause:
         return attempt.suspended
-    vitals = files.read_json(status.run.vitals(attempt.number)) or {}
+    node_metrics = files.read_json(status.run.node_metrics(attempt.number)) or {}
     is_now = status.suspended and attempt is status.history.attempts[-1]
-    last_seen = max(attempt.started_at, attempt.reported_at, vitals.get("time", 0))
-    return float(vitals.get("suspended", 0) + (max(time.time() - last_seen, 0) if is_now else 0))
+    last_seen = max(attempt.started_at, attempt.reported_at, node_metrics.get("time", 0))
+    return float(node_metrics.get("suspended", 0) + (max(time.time() - last_seen, 0) if is_now else 0))
 
 
 def _parts_of(attempt: Attempt, end: float, steps_lost: int, is_measured: bool) -> dict[str, float]:
@@ -120,9 +122,9 @@ def _parts_of(attempt: Attempt, end: float, steps_lost: int, is_measured: bool) 
 
 def _spans(status: RunStatus, ends: dict[int, float]) -> list[Span]:
     history, spans = status.history, []
-    starts = history.all("allocation_started")
+    starts = history.all(AllocationStarted)
     for start, until in zip(starts, [*(event["time"] for event in starts[1:]), float("inf")], strict=False):
-        own = (e for e in history.events if e["event"] in ("decided", "ended") and e.get("job_id") == start["job_id"])
+        own = (e for e in (*history.all(Decided), *history.all(Ended)) if e.get("job_id") == start["job_id"])
         signs = [e["time"] for e in own if start["time"] <= e["time"] < until]
         signs += [ends[each.number] for each in history.attempts if start["time"] <= each.started_at < until]
         began, end = float(start.get("since") or start["time"]), max([start["time"], *signs])
@@ -132,7 +134,7 @@ def _spans(status: RunStatus, ends: dict[int, float]) -> list[Span]:
 
 def _as_accounted(spans: list[Span], accounted: list[dict[str, str]], history: History) -> list[Span]:
     """Slurm knows better when a job died unseen, and of jobs that never got as far as our code."""
-    lives = {event["job_id"]: event.get("life", 0) for event in history.all("submitted")}
+    generations = {event["job_id"]: event.get("life", 0) for event in history.all(Submitted)}
     spans = list(spans)
     for row in accounted:
         if "." in row["JobIDRaw"] or not (row["Start"].isdecimal() and row["End"].isdecimal()):
@@ -143,21 +145,20 @@ def _as_accounted(spans: list[Span], accounted: list[dict[str, str]], history: H
             spans[spans.index(ours[0])] = ours[0]._replace(start=start, end=max(end, start))
         elif end > start and not any(span.start < end and start < span.end - 2 for span in spans):
             gpus = re.search(r"gres/gpu=([0-9]+)", row["AllocTRES"])
-            spans.append(Span(job_id, start, end, int(gpus[1]) if gpus else 0, lives.get(job_id, 0)))
+            spans.append(Span(job_id, start, end, int(gpus[1]) if gpus else 0, generations.get(job_id, 0)))
     return sorted(spans, key=lambda span: span.start)
 
 
 def _queued(status: RunStatus, spans: list[Span]) -> float:
     """Waiting for other runs does not count, nor does the time between an end and a resume."""
     history, total = status.history, 0.0
-    for life in range(history.life + 1):
-        events = [event for event in history.events if event.get("life") == life]
-        entered = [
-            e["time"] for e in events if e["event"] == "released" or (e["event"] == "submitted" and not e.get("held"))
-        ]
-        own = [span for span in spans if span.life == life]
+    for generation in range(history.generation + 1):
+        events = [event for event in history.events if event.get("life") == generation]
+        entered = [event["time"] for event in of_kind(events, Submitted) if not event.get("held")]
+        entered = sorted(entered + [event["time"] for event in of_kind(events, Released)])
+        own = [span for span in spans if span.generation == generation]
         if entered:
-            is_live = life == history.life and not status.state.ended
+            is_live = generation == history.generation and not status.state.ended
             last = time.time() if is_live else own[-1].end if own else events[-1]["time"]
             total += max(last - min([entered[0], *(span.start for span in own)]) - sum(s.end - s.start for s in own), 0)
     return total

@@ -1,21 +1,22 @@
 """The first cause of how a run stands, with its evidence and a next step."""
 
-import contextlib
 import pwd
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from hpcjobs import words
-from hpcjobs.control.standing import RunStatus
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.explain import rules
-from hpcjobs.explain.rules import Rule
+from hpcjobs.explain.rules import Explanation
+from hpcjobs.runs.event_types import AttemptEnded, CancelRequested, Decided, Ended
 from hpcjobs.runs.history import Attempt, Cause, State
-from hpcjobs.runs.log_files import last_lines
+from hpcjobs.runs.logs.reading import last_lines
 from hpcjobs.schedulers import scheduler_named
-from hpcjobs.schedulers.base import Phase
+from hpcjobs.schedulers.base import JobPhase
 from hpcjobs.schedulers.slurm_reasons import explain
+from hpcjobs.status.run_status import RunStatus
 
 _ERROR_BEGINS = re.compile(r"Traceback \(most recent|Fatal Python error|hpcjobs: training stands still")
 _CHAINED = re.compile(r"During handling of the above|The above exception was the direct")
@@ -55,28 +56,30 @@ def _of_live_run(status: RunStatus) -> Diagnosis:
         return Diagnosis("suspended", "Slurm has suspended its job, for another job or for an administrator.", advice)
     if status.history.held:
         return Diagnosis("waiting", "Its turn has not come.", "Nothing: it starts by itself.", status.reason)
-    if stalled := status.outlook.stalled:
-        advice = f"A hang is restarted by itself. `hpcjobs logs {run_id} --rank all --tail 20` shows the last words."
+    if stalled := status.forecast.stalled:
+        advice = f"A hang is restarted by itself. `hpcjobs logs {run_id} --rank all --tail 20` shows its last output."
         return Diagnosis("stalled", f"It is stalled: {stalled}.", advice)
     last = _last_interruption(status)
     found = _of_attempt(status, last) if last else Diagnosis("none", "Nothing has gone wrong.", "")
     found.next_step = "Nothing: it goes on by itself."
+    earlier = f"{found.summary} " if last else ""
     if status.needs_job:
-        found.summary, found.detail = f"{found.summary * bool(last)} It has no job just now.".strip(), status.reason
+        found.summary, found.detail = f"{earlier}It has no job just now.", status.reason
         found.next_step = f"`hpcjobs wait {run_id}` keeps trying to queue one, and every `hpcjobs status` tries once."
-    elif job and job.phase is Phase.QUEUED:
+    elif job and job.phase is JobPhase.QUEUED:
         reason = explain(job.reason)
-        waits = f"It waits in the queue: {reason.meaning}{f' ({job.reason})' * bool(job.reason)}."
-        found.cause, found.summary = (found.cause, f"{found.summary} {waits}") if last else ("pending", waits)
+        in_slurms_words = f" ({job.reason})" if job.reason else ""
+        found.cause = found.cause if last else "pending"
+        found.summary = f"{earlier}It waits in the queue: {reason.meaning}{in_slurms_words}."
         found.next_step = reason.next_step.format(job=status.job_id)
     return found
 
 
 def _of_interrupted_submit(status: RunStatus) -> Diagnosis:
     name = status.entry.group.id if status.entry.group else status.entry.id
-    advice = f"`hpcjobs resume {name}` queues what is missing." + f" `hpcjobs cancel {name}` ends the rest." * bool(
-        status.entry.group
-    )
+    advice = f"`hpcjobs resume {name}` queues what is missing."
+    if status.entry.group:
+        advice += f" `hpcjobs cancel {name}` ends the rest."
     return Diagnosis("submit_interrupted", "Its submit was killed before it was done.", advice, status.reason)
 
 
@@ -88,7 +91,7 @@ def _of_ending(status: RunStatus) -> Diagnosis:
     history, last = status.history, _last_interruption(status)
     if status.state is State.COMPLETED:
         found = _of_attempt(status, last) if last else Diagnosis("none", "", "")
-        found.summary = "It completed." + f" Its last interruption: {found.summary}" * bool(last)
+        found.summary = f"It ran to its end. Its last interruption: {found.summary}" if last else "Nothing went wrong."
         found.next_step = f"`hpcjobs report {status.entry.id}` shows what it cost."
         return found
     if status.state is State.CANCELLED:
@@ -98,15 +101,15 @@ def _of_ending(status: RunStatus) -> Diagnosis:
         return Diagnosis("no_folder", "Its run folder is gone, or was never finished.", advice, status.reason)
     if status.job_id is None:
         return _of_interrupted_submit(status)
-    if any(event.get("cause") == Cause.NOT_SAVED for event in history.in_this_life("ended")):
+    if any(event.get("cause") == Cause.NOT_SAVED for event in history.in_this_generation(Ended)):
         rule, names = match(status.reason, [])
         found = _filled(rule or rules.OTHERWISE[Cause.NOT_SAVED], status, names)
         found.detail = status.reason
         return found
-    if last and history.in_this_life("ended"):
+    if last and history.in_this_generation(Ended):
         found = _of_attempt(status, last)
         if status.reason != last.detail:
-            found.summary += f" The run is {status.state.value}: {status.reason.rstrip('.')}."
+            found.summary += f" The run {status.state.phrase}: {status.reason.rstrip('.')}."
         return found
     return _of_job(status)
 
@@ -120,13 +123,12 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
         evidence = last_lines(status.run.job_log(str(attempt.job_id)), 20)
     per_node = max((attempt.world_size or 1) // max(len(attempt.hosts), 1), 1)
     host = next(iter(attempt.suspects), None) if attempt.rank is None else attempt.hosts[attempt.rank // per_node]
-    rule, names = (
-        (rules.BY_CAUSE[attempt.cause], {}) if attempt.cause in rules.BY_CAUSE else match(attempt.detail, evidence)
-    )
+    known = rules.BY_CAUSE.get(attempt.cause) or rules.BY_CODE.get(attempt.code)
+    rule, names = (known, {}) if known else match(attempt.detail, evidence)
     if rule and rule.name == "collective_timeout" and attempt.suspects:
         rule = None  # the script's own connection, or a symptom that its log ends with
     found = _filled(rule or rules.OTHERWISE.get(attempt.cause, rules.UNKNOWN), status, {"host": host or "", **names})
-    ending = next(event for event in status.history.all("attempt_ended") if event["attempt"] == attempt.number)
+    ending = next(event for event in status.history.all(AttemptEnded) if event["attempt"] == attempt.number)
     if followers := ending.get("followers"):
         found.summary += f" The NCCL or gloo errors of {words.count(followers, 'other rank')} only followed from that."
     found.detail, found.attempt, found.step = attempt.detail, attempt.number, attempt.last_step
@@ -166,7 +168,7 @@ def _without_library_frames(lines: list[str]) -> list[str]:
     return re.sub(rf"(?:{frame}){{2,}}(?={frame})", "  …\n", "".join(f"{line}\n" for line in lines)).splitlines()
 
 
-def match(error: str, evidence: list[str]) -> tuple[Rule | None, dict[str, str]]:
+def match(error: str, evidence: list[str]) -> tuple[Explanation | None, dict[str, str]]:
     # A traceback's indented lines quote source code, which may mention any error.
     for text in (error, "\n".join(line for line in evidence if not line.startswith("  "))):
         for rule in rules.BY_TEXT:
@@ -175,9 +177,9 @@ def match(error: str, evidence: list[str]) -> tuple[Rule | None, dict[str, str]]
     return None, {}
 
 
-def _filled(rule: Rule, status: RunStatus, names: dict[str, str]) -> Diagnosis:
+def _filled(rule: Explanation, status: RunStatus, names: dict[str, str]) -> Diagnosis:
     memory = None
-    with contextlib.suppress(HpcjobsError):
+    with ignoring(HpcjobsError):
         memory = status.run.read_spec().mem
     more = f"{-(-2 * memory // 1024)}G" if memory else "SIZE"
     names = {"run": status.entry.id, "more_memory": more, "by": "", "host": "", **names}
@@ -189,7 +191,7 @@ def _accounting(status: RunStatus) -> list[dict[str, str]]:
 
 
 def _by_whom(status: RunStatus) -> str:
-    if asked := status.history.in_this_life("cancel_requested"):
+    if asked := status.history.in_this_generation(CancelRequested):
         return f" by {asked[0].get('by', 'you')}, with `hpcjobs cancel`"
     for row in _accounting(status):
         if found := re.fullmatch(r"CANCELLED by ([0-9]{1,10})", row["State"]):
@@ -201,7 +203,7 @@ def _by_whom(status: RunStatus) -> str:
 
 
 def _decisions(status: RunStatus) -> list[dict[str, Any]]:
-    decided = {event.get("attempt"): event for event in status.history.all("decided")}
+    decided: dict[int | None, Decided] = {event.get("attempt"): event for event in status.history.all(Decided)}
     rows = []
     for attempt in (attempt for attempt in status.history.attempts if attempt.cause):
         event = decided.get(attempt.number, {})

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from hpcjobs import words
-from hpcjobs.explain.comparison import Line, percent, tables
+from hpcjobs.explain.comparison import ReportRow, percent, tables
 from hpcjobs.explain.costs import PARTS
 from hpcjobs.explain.text_report import headline
 from hpcjobs.runs.history import Cause
@@ -19,7 +19,7 @@ MOST_POINTS, MOST_CHARTS = 400, 24
 COLOURS = ("#2a6fdb", "#e07b00", "#1a9850", "#a23bc6", "#00a0b0", "#8c6d31", "#d6336c", "#666666")
 
 
-def html_report(lines: Sequence[Line]) -> str:
+def html_report(lines: Sequence[ReportRow]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -47,13 +47,13 @@ def _thinned(curve: Curve) -> Curve:
     return [(group[-1][0], sum(value / len(group) for _, value in group)) for group in groups]
 
 
-def _chart(name: str, lines: Sequence[Line]) -> dict[str, Any]:
+def _chart(name: str, lines: Sequence[ReportRow]) -> dict[str, Any]:
     drawn = [(n, line, _thinned(line.curves[name])) for n, line in enumerate(lines) if name in line.curves]
     values = [value for _, _, curve in drawn for _, value in curve]
     low, high, last = (
         min(values),
         max(values),
-        max(max(line.status.figures.step, curve[-1][0], 1) for _, line, curve in drawn),
+        max(max(line.status.summary.step, curve[-1][0], 1) for _, line, curve in drawn),
     )
 
     def point(step: int, value: float) -> tuple[float, float]:
@@ -77,7 +77,7 @@ def _chart(name: str, lines: Sequence[Line]) -> dict[str, Any]:
     }
 
 
-def _run(line: Line, colour: str) -> dict[str, Any]:
+def _run(line: ReportRow, colour: str) -> dict[str, Any]:
     attempts, spans = line.status.history.attempts, line.costs.spans
     start = min([line.status.entry.created, *(span.start for span in spans)])
     length = max([start + 1, *(span.end for span in spans)]) - start

@@ -5,10 +5,11 @@ Texts may use {run}, {host}, {more_memory}, {by} and the pattern's named groups.
 
 from typing import NamedTuple
 
+from hpcjobs.errors import ErrorCode
 from hpcjobs.runs.history import Cause
 
 
-class Rule(NamedTuple):
+class Explanation(NamedTuple):
     name: str
     pattern: str  # searched in the error, and then in the lines around it
     meaning: str
@@ -16,99 +17,94 @@ class Rule(NamedTuple):
 
 
 _RESUME = "`hpcjobs resume {run}`"
-_MEND = "then `hpcjobs resume {run} --current-code`."
-_HOST_MEMORY = Rule(
+_THEN_RESUME = "then `hpcjobs resume {run} --current-code`."
+_HOST_MEMORY = Explanation(
     "host_memory",
     r"oom[-_]kill|OUT_OF_MEMORY|Exceeded \w+ memory limit|\bMemoryError|Cannot allocate memory|can't allocate memory",
     "The node ran out of host memory, not GPU memory.",
     "`hpcjobs resume {run} --mem {more_memory}`. Fewer loader workers would need less, too.",
 )
 
+# For what other programs print, and for the line with which stored batch scripts report a failed set-up.
 # The first that matches counts.
 BY_TEXT = [
-    Rule(
+    Explanation(
         "setup_failed",
         r"a set-up line failed with status \d+: (?P<line>.*)",
         "The set-up line `{line}` failed, so the job never got to the script.",
         "Try that line on a compute node, fix `setup` in the job file or site profile, and submit again.",
     ),
-    Rule(
+    Explanation(
         "gpu_memory",
         r"(CUDA|HIP)( error:)? out of memory|\bOutOfMemoryError|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
         "A GPU ran out of memory, not the host.",
         "Halve the batch size and double accumulate_grad_batches, or use bf16-mixed or a sharding strategy, "
-        f"{_MEND} Or move to larger GPUs: `hpcjobs resume {{run}} --gpus MODEL:N`.",
+        f"{_THEN_RESUME} Or move to larger GPUs: `hpcjobs resume {{run}} --gpus MODEL:N`.",
     ),
-    Rule(
+    Explanation(
         "shared_memory",
         r"Bus error|insufficient shared memory|unable to (allocate|open|write to).*(shared memory|/torch_)",
         "The loader's workers ran out of shared memory.",
         "Use fewer workers or a lower prefetch_factor, or `hpcjobs resume {run} --mem {more_memory}`.",
     ),
     _HOST_MEMORY,
-    Rule(
+    Explanation(
         "disk_full",
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing",
         "A disk or your quota is full.",
         f"Free some space (`hpcjobs clean` shows what it could), then {_RESUME}.",
     ),
-    Rule(
+    Explanation(
         "not_writable",
-        r"Read-only file system|(PermissionError|could not).*(Permission denied|Operation not permitted)",
+        r"Read-only file system|Permission denied|Operation not permitted",
         "A file or folder is read-only, or closed to you.",
         f"Check its owner, mode and mount, then {_RESUME}.",
     ),
-    Rule(
+    Explanation(
         "gpu_kernel",
         r"device-side assert|illegal (memory access|instruction) was encountered|(CUDA|HIP) error: misaligned address",
         "A GPU kernel failed on the script's data: most often a label or index that is out of range.",
         "The traceback may point at a later line; `hpcjobs resume {run} --set env.CUDA_LAUNCH_BLOCKING=1` shows "
-        f"the real one. Fix it, {_MEND}",
+        f"the real one. Fix it, {_THEN_RESUME}",
     ),
-    Rule(
+    Explanation(
         "no_hpcjobs",
         r"No module named '?hpcjobs|python[\d.]*: (not found|No such file)|execve\(\): .*No such file",
         "The job's Python, or hpcjobs in it, is not to be found on the compute node.",
         "Install hpcjobs in the environment that `setup` activates, on a disk that the nodes share.",
     ),
-    Rule(
+    Explanation(
         "missing_module",
         r"No module named '(?P<module>[\w.]+)'",
         "The job's Python has no module {module}.",
         f"Install it in the job's environment, then {_RESUME}. If it is your own, add --current-code.",
     ),
-    Rule(
+    Explanation(
         "missing_file",
         r"FileNotFoundError(?:.*No such file or directory)?:? ?(?P<path>.*)",
         "A file is missing: {path}",
         "Relative paths start from the folder that you submitted from, and the nodes must share that disk. "
         f"Put the file there, then {_RESUME}.",
     ),
-    Rule(
+    Explanation(
         "unused_parameters",
         r"parameters that were not used in producing|Expected to have finished reduction",
         "Some parameters had no part in the loss, so DDP got no gradients for them.",
-        f"Use all of them, or set strategy='ddp_find_unused_parameters_true', {_MEND}",
+        f"Use all of them, or set strategy='ddp_find_unused_parameters_true', {_THEN_RESUME}",
     ),
-    Rule(
-        "no_gpus",
-        r"GPUs a node, but torch sees",
-        "Slurm granted GPUs that torch cannot use.",
-        f"Install a torch built for them or load their module in `setup`, then {_RESUME}; `hpcjobs doctor` checks it.",
-    ),
-    Rule(
+    Explanation(
         "no_internet",
         r"Name or service not known|Temporary failure in name resolution|Network is unreachable|LocalEntryNotFound",
         "The script tried to reach a host that compute nodes cannot.",
         "Download on the login node, with `prepare:` in the job file, and submit again.",
     ),
-    Rule(
+    Explanation(
         "segmentation_fault",
         r"SIGSEGV|Segmentation fault",
         "A segmentation fault: compiled code crashed, under the innermost Python line below.",
         f"Look for an extension built against another torch or CUDA. Rebuild it, then {_RESUME}.",
     ),
-    Rule(
+    Explanation(
         "collective_timeout",
         r"collective operation timeout|Timed out waiting \d+ms|Connection (closed|reset) by|ncclRemoteError",
         "A collective failed because another rank was gone or late. No rank is known to have failed before it.",
@@ -118,49 +114,68 @@ BY_TEXT = [
 
 BY_CAUSE = {
     Cause.OUT_OF_MEMORY: _HOST_MEMORY,
-    Cause.NON_FINITE: Rule(
+    Cause.NON_FINITE: Explanation(
         "non_finite_loss",
         "",
         "Training diverged: the loss is not finite. The last healthy checkpoint is kept.",
-        f"Lower the learning rate, clip gradients or check that batch's data, {_MEND}",
+        f"Lower the learning rate, clip gradients or check that batch's data, {_THEN_RESUME}",
     ),
-    Cause.HUNG: Rule(
+    Cause.HUNG: Explanation(
         "hang",
         "",
         "Training stood still, so the ranks were ended. Every rank's stack is in its log.",
-        "If that wait is honest, `hpcjobs resume {run} --hang-timeout 1h`.",
+        "If the script needs that long, `hpcjobs resume {run} --hang-timeout 1h`.",
     ),
-    Cause.BAD_NODE: Rule(
+    Cause.BAD_NODE: Explanation(
         "bad_node", "", "A node failed the checks before training.", "Tell the help desk about {host}."
     ),
-    Cause.NODE_LOST: Rule("node_lost", "", "A node died under the job.", f"{_RESUME}."),
-    Cause.PREEMPTED: Rule("preempted", "", "A job of higher priority preempted it.", f"{_RESUME}."),
-    Cause.REQUEUED: Rule("requeued", "", "You or an administrator requeued its job.", f"{_RESUME}."),
-    Cause.TIME_LIMIT: Rule(
+    Cause.NODE_LOST: Explanation("node_lost", "", "A node died under the job.", f"{_RESUME}."),
+    Cause.PREEMPTED: Explanation("preempted", "", "A job of higher priority preempted it.", f"{_RESUME}."),
+    Cause.REQUEUED: Explanation("requeued", "", "You or an administrator requeued its job.", f"{_RESUME}."),
+    Cause.TIME_LIMIT: Explanation(
         "time_limit", "", "Its allocation reached the time limit.", "`hpcjobs resume {run} --time …`."
     ),
-    Cause.CANCELLED: Rule("cancelled", "", "It was cancelled{by}.", f"{_RESUME} goes on from its last checkpoint."),
-    Cause.SIGNALLED: Rule("signalled", "", "Something other than Slurm signalled it to stop.", f"{_RESUME}."),
-    Cause.BUDGET: Rule("budget", "", "It used up a budget.", f"{_RESUME} starts its budgets afresh."),
+    Cause.CANCELLED: Explanation(
+        "cancelled", "", "It was cancelled{by}.", f"{_RESUME} goes on from its last checkpoint."
+    ),
+    Cause.SIGNALLED: Explanation("signalled", "", "Something other than Slurm signalled it to stop.", f"{_RESUME}."),
+    Cause.BUDGET: Explanation("budget", "", "It used up a budget.", f"{_RESUME} starts its budgets afresh."),
+}
+
+BY_CODE: dict[str | None, Explanation] = {
+    ErrorCode.NO_GPUS: Explanation(
+        "no_gpus",
+        "",
+        "Slurm granted GPUs that torch cannot use.",
+        f"Install a torch built for them or load their module in `setup`, then {_RESUME}; `hpcjobs doctor` checks it.",
+    ),
+    ErrorCode.LIBRARY: Explanation(
+        "library_version",
+        "",
+        "hpcjobs cannot work with the version of a library in the job's environment.",
+        f"Install the version that the message names, then {_RESUME}.",
+    ),
 }
 
 # For when no text matches.
 OTHERWISE = {
-    Cause.SCRIPT_ERROR: Rule(
-        "script_error", "", "The script failed, in no way that hpcjobs knows.", f"Mend it, {_MEND}"
+    Cause.SCRIPT_ERROR: Explanation(
+        "script_error", "", "The script failed with an error of its own.", f"Fix it, {_THEN_RESUME}"
     ),
-    Cause.TRANSIENT: Rule(
+    Cause.TRANSIENT: Explanation(
         "transient", "", "The network, a file system or a device failed.", f"{_RESUME} once it is back."
     ),
-    Cause.RANK_KILLED: Rule(
+    Cause.RANK_KILLED: Explanation(
         "rank_killed", "", "A process was killed from outside; hpcjobs does not know by what.", f"{_RESUME}."
     ),
-    Cause.NOT_SAVED: Rule("not_saved", "", "Its result could not be saved.", f"Fix that, {_MEND}"),
-    Cause.CANNOT_LAUNCH: Rule("cannot_launch", "", "The job could not run the script.", f"Mend that, then {_RESUME}."),
+    Cause.NOT_SAVED: Explanation("not_saved", "", "Its result could not be saved.", f"Fix that, {_THEN_RESUME}"),
+    Cause.CANNOT_LAUNCH: Explanation(
+        "cannot_launch", "", "The job could not run the script.", f"Fix that, then {_RESUME}."
+    ),
 }
 # For a job that ended with no word from its supervisor, by Slurm's state.
 BY_JOB_STATE = {"NODE_FAIL": Cause.NODE_LOST, "TIMEOUT": Cause.TIME_LIMIT, "PREEMPTED": Cause.PREEMPTED}
-UNKNOWN = Rule(
+UNKNOWN = Explanation(
     "unknown",
     "",
     "hpcjobs does not know why. All that it found is below.",

@@ -3,29 +3,32 @@
 from collections.abc import Sequence
 
 from hpcjobs import words
-from hpcjobs.explain.comparison import Line, percent, tables
+from hpcjobs.explain.comparison import ReportRow, percent, tables
 from hpcjobs.explain.costs import PARTS
 
 
-def text_report(lines: Sequence[Line]) -> str:
+def text_report(lines: Sequence[ReportRow]) -> str:
     return "\n\n".join(map(words.columns, tables(lines))) if lines[1:] else _of_one(lines[0])
 
 
-def headline(line: Line) -> str:
-    costs, figures = line.costs, line.status.figures
-    useful = "without a Trainer, the useful share is unknown"
+def headline(line: ReportRow) -> str:
+    costs, summary = line.costs, line.status.summary
+    useful = "the useful share is known only for a Lightning Trainer"
     if costs.useful_share is not None:
         useful = f"{percent(costs.useful_share)} of it useful"
+    allocations = words.count(len(costs.spans), "allocation")
+    if len(costs.spans) > summary.attempts:
+        allocations += " (some ended before the script started)"
     return (
-        f"{words.duration(costs.allocated_seconds)} in {words.count(len(costs.spans), 'allocation')}, "
+        f"{words.duration(costs.allocated_seconds)} in {allocations}, "
         f"{costs.gpu_hours:.3g} GPU-hours; {useful}.\n"
-        f"{words.count(figures.step, 'step')} in {words.count(figures.attempts, 'attempt')}, "
-        f"{figures.steps_redone} redone"
+        f"{words.count(summary.step, 'step')} in {words.count(summary.attempts, 'attempt')}, "
+        f"{summary.steps_redone} redone"
         + (f"; {costs.steps_per_second:.3g} steps a second." if costs.steps_per_second else ".")
     )
 
 
-def _of_one(line: Line) -> str:
+def _of_one(line: ReportRow) -> str:
     seconds = line.costs.seconds
     whole = sum(seconds.values())
 
@@ -37,7 +40,7 @@ def _of_one(line: Line) -> str:
         ]
 
     parts = [["", "TIME", "SHARE"], *(row(PARTS[part], value) for part, value in seconds.items()), row("in all", whole)]
-    latest = line.status.figures.metrics
+    latest = line.status.summary.metrics
     best = [[name, words.number(value), words.number(latest.get(name))] for name, value in line.best.items()][:20]
-    sections = [f"{line.status.entry.id} is {line.status.state.value}.\n{headline(line)}", words.columns(parts)]
+    sections = [f"{line.status.entry.id} {line.status.state.phrase}.\n{headline(line)}", words.columns(parts)]
     return "\n\n".join([*sections, *([words.columns([["METRIC", "BEST", "LATEST"], *best])] if best else [])])

@@ -7,12 +7,12 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcjobs.errors import HpcjobsError, NodeFault
-from hpcjobs.launcher.processes import in_throwaway
+from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault
+from hpcjobs.node.processes import in_throwaway
+from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.training.assignment import VISIBLE_DEVICES
 
-PATIENCE = 300
+TIMEOUT = 300
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def choose_devices(spec: JobSpec, ranks: int, fork: bool) -> tuple[Devices, bool
     if spec.device != "cpu" and 0 < spec.gpus < ranks:  # submitit tasks that share GPUs divide them by themselves
         return devices, False
     if spec.device != "cpu" and (spec.gpus or spec.device != "auto"):
-        found = (in_throwaway(_probe, PATIENCE) if fork else None) or {"count": 0}
+        found = (in_throwaway(_probe, TIMEOUT) if fork else None) or {"count": 0}
         if not found["count"] and not found.get("everywhere") and (found := _probe_afresh())["count"]:
             fork = False
         devices = judge(found, spec, ranks)
@@ -49,7 +49,8 @@ def judge(found: dict[str, Any], spec: JobSpec, ranks: int) -> Devices:
         return Devices("cpu", notices=["This machine has no GPU that torch can use, so the ranks run on its CPUs."])
     raise (HpcjobsError if found.get("everywhere") else NodeFault)(
         f"the job needs {ranks} GPUs a node, but torch sees {found['count']} ({found['why']}). Install a torch "
-        "built for these GPUs or load their driver's module in `setup`; --device cpu runs without them"
+        "built for these GPUs or load their driver's module in `setup`; --device cpu runs without them",
+        code=ErrorCode.NO_GPUS,
     )
 
 
@@ -85,10 +86,10 @@ def _probe() -> dict[str, Any]:
 
 def _probe_afresh() -> dict[str, Any]:
     try:
-        output = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, timeout=PATIENCE).stdout
+        output = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, timeout=TIMEOUT).stdout
         return dict(json.loads(output.splitlines()[-1]))
     except subprocess.TimeoutExpired:
-        return {"count": 0, "why": f"they gave no answer in {PATIENCE} s"}
+        return {"count": 0, "why": f"they gave no answer in {TIMEOUT} s"}
     except (IndexError, ValueError):
         return {"count": 0, "why": "asking it crashed the process"}
 

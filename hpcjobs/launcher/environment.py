@@ -9,15 +9,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcjobs.launcher.protocol import Message
+from hpcjobs.debug import ignoring
+from hpcjobs.node.protocol import Start
+from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.snapshot import FrozenCode
+from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import staging
 from hpcjobs.spec.job import JobSpec
 
 
 @dataclass(frozen=True)
 class Layout:
+    """This node's place in the job."""
+
     node: int
     nodes: int
     ranks_per_node: int
@@ -39,7 +43,7 @@ class Layout:
 def usable_cpus() -> int:
     """Return the CPUs that this process can really use, which may be fewer than Slurm advertises."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cpus = min(cpus, int(quota) // int(period))
     return max(cpus, 1)
@@ -49,17 +53,15 @@ def threads_per_rank(cpus: int, ranks_sharing: int, asked_for: int | None) -> in
     return max(1, min(cpus // ranks_sharing, asked_for or cpus))
 
 
-def prepare_for_torch(run: RunFolder, spec: JobSpec, layout: Layout, code: FrozenCode, local_dir: Path) -> None:
+def prepare_for_torch(run: RunFolder, spec: JobSpec, layout: Layout, code: CodeSnapshot, local_dir: Path) -> None:
     """Set what torch, its libraries and imports read once, as they load."""
     os.environ["HPCJOBS_LOCAL_DIR"] = str(local_dir)
     for name in spec.env.keys() & os.environ.keys():
         os.environ[name] = staging.on_this_node(os.environ[name], spec, run.id, str(local_dir))
     sharing = layout.world_size if layout.emulated else layout.ranks_per_node
     # A sum's order follows the thread count, so it must not change with the node that an attempt gets.
-    threads = run.settle(
-        f"threads for {sharing} ranks of {spec.cpus} CPUs",
-        threads_per_rank(usable_cpus(), sharing, spec.cpus),
-    )
+    fitting = threads_per_rank(usable_cpus(), sharing, spec.cpus)
+    threads = choose_once(run, Choice.THREADS, sharing, spec.cpus, value=fitting)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ["PYTHONUNBUFFERED"] = "1"
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -87,7 +89,7 @@ def reserve_port() -> Iterator[int]:
         yield port
 
 
-def torchrun_variables(run: RunFolder, spec: JobSpec, layout: Layout, start: Message) -> dict[str, str]:
+def torchrun_variables(run: RunFolder, spec: JobSpec, layout: Layout, start: Start) -> dict[str, str]:
     variables = {
         "MASTER_ADDR": start["host"],
         "MASTER_PORT": start["port"],

@@ -1,14 +1,14 @@
 """Whether ranks may be forked, and what to import before they are."""
 
 import ast
-import contextlib
 import gc
 import importlib
 import re
 import sys
 from pathlib import Path
 
-from hpcjobs.runs.snapshot import FrozenCode
+from hpcjobs.debug import ignoring
+from hpcjobs.runs.snapshot import CodeSnapshot
 
 # Importing any of these loads torch.
 _TORCH = {"torch", "lightning", "pytorch_lightning"}
@@ -46,7 +46,7 @@ def sets_variables_before_torch(source: bytes) -> bool:
     return False
 
 
-def frameworks_used(code: FrozenCode) -> list[str]:
+def frameworks_used(code: CodeSnapshot) -> list[str]:
     pattern = re.compile(rb"^\s*(?:import|from)\s+(torch|lightning|pytorch_lightning)\b", re.MULTILINE)
     used = set(pattern.findall(code.script.read_bytes()))
     if not used - {b"torch"}:
@@ -59,7 +59,7 @@ def preload(frameworks: list[str]) -> None:
     gc.disable()  # nothing that an import makes is garbage, and looking for some takes a quarter of the time
     # The first optimizer that a script builds imports torch._dynamo, which takes as long as torch itself.
     for name in [*frameworks, "torch._dynamo"] if frameworks else ():
-        with contextlib.suppress(Exception):  # the rank will meet the same error, and show it in its place
+        with ignoring(Exception):  # the rank will meet the same error, and show it in its place
             importlib.import_module(name)
     # Spares each rank a walk over, and so a private copy of, every imported object.
     gc.freeze()

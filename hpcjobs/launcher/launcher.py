@@ -1,58 +1,85 @@
-"""The launcher's life: get ready once, then run attempts as the supervisor asks."""
+"""A node's launcher: get ready once, then run attempts as the supervisor asks."""
 
-import contextlib
 import os
 import signal
 import sys
 import time
 from typing import NoReturn
 
-from hpcjobs.errors import HpcjobsError, NodeFault
-from hpcjobs.launcher import checks, environment, forking, processes
-from hpcjobs.launcher.binding import cores_near
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault
+from hpcjobs.launcher import checks, environment, forking
 from hpcjobs.launcher.devices import choose_devices
-from hpcjobs.launcher.line import Line
 from hpcjobs.launcher.local_disk import LocalDisk
-from hpcjobs.launcher.protocol import Message, beat_seconds
+from hpcjobs.launcher.node_metrics import ActivityMeter, UsageMeter
+from hpcjobs.launcher.pipe import SupervisorPipe
 from hpcjobs.launcher.ranks import Ranks
-from hpcjobs.launcher.vitals import Activity, Usage
+from hpcjobs.node import processes
+from hpcjobs.node.binding import cores_near
+from hpcjobs.node.protocol import (
+    Check,
+    Command,
+    Done,
+    Fault,
+    FaultKind,
+    Heartbeat,
+    NotSaved,
+    Ready,
+    Start,
+    Status,
+    heartbeat_seconds,
+)
+from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.snapshot import FrozenCode
-from hpcjobs.training.assignment import Assignment
+from hpcjobs.runs.snapshot import CodeSnapshot
 
 TICK_SECONDS = 0.1
 USAGE_SECONDS = 30
 
 
+def _installation() -> tuple[int, int] | None:
+    with ignoring(OSError):
+        stat = os.stat(__file__)
+        return stat.st_ino, stat.st_mtime_ns
+    return None
+
+
 class Launcher:
+    """It checks its node, imports torch, forks the ranks of each attempt, and reports on them."""
+
     def __init__(self, run: RunFolder, nodes: int, ranks_per_node: int) -> None:
-        self._signalled = False
+        self._signalled, self._installation = False, _installation()
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
         signal.signal(signal.SIGUSR2, lambda *_: None)
         self._run, self._layout = run, environment.Layout.of_this_node(nodes, ranks_per_node)
-        self._line = Line(self._layout.node)
+        self._pipe = SupervisorPipe(self._layout.node)
         self._disk: LocalDisk | None = None
-        self._next_beat = 0.0
+        self._next_heartbeat = 0.0
         processes.adopt_orphans()
         processes.raise_open_files_limit()
         if self._layout.emulated:
             processes.die_with_parent()
 
-    def serve(self) -> Assignment:
+    def serve(self) -> RankConfig:
         """Run attempts until the supervisor leaves. This returns only in a newly forked rank."""
         try:
             self._prepare()
         except HpcjobsError as error:
-            self._report_fault(error)
-            self._await("nothing")
+            kind = FaultKind.NODE if isinstance(error, NodeFault) else FaultKind.LAUNCH
+            self._pipe.report(Fault(kind="fault", fault=kind, code=error.code, detail=str(error), time=time.time()))
+            while True:
+                self._await_start()
         while True:
             with environment.reserve_port() as port:
-                self._line.report("ready", port=port)
-                start = self._await("start")
-                ranks = Ranks(self._run, self._layout, self._line.report)
+                self._pipe.report(Ready(kind="ready", port=port))
+                start = self._await_start()
+                if _installation() != self._installation:
+                    # Ranks would mix our modules with newer ones. The supervisor starts new launchers.
+                    sys.exit("hpcjobs: hpcjobs was upgraded, so this launcher makes way for a new one")
+                ranks = Ranks(self._run, self._layout, self._pipe.report)
                 ranks_env = environment.torchrun_variables(self._run, self._spec, self._layout, start)
-                assignment = Assignment(
+                config = RankConfig(
                     run_dir=str(self._run.path),
                     attempt=start["attempt"],
                     device=self._devices.kind,
@@ -60,10 +87,10 @@ class Launcher:
                     notices=self._devices.notices,
                     warning_seconds=start["warning_seconds"],
                     rehearsal_pass=start["rehearsal_pass"],
-                    board=ranks.board.descriptor,
+                    shared_state=ranks.shared_state.descriptor,
                 )
-                if own := ranks.start(assignment, ranks_env, self._fork, cores_near(self._devices.pci_addresses)):
-                    self._line.close()
+                if own := ranks.start(config, ranks_env, self._fork, cores_near(self._devices.pci_addresses)):
+                    self._pipe.close()
                     return own
                 self._watch(ranks)
 
@@ -72,94 +99,96 @@ class Launcher:
         self._spec = spec = self._run.read_spec()
         self._disk = LocalDisk(self._run, spec, self._layout, self._still_busy)
         self._disk.stage_in()
-        code = FrozenCode(self._run, spec)
+        code = CodeSnapshot(self._run, spec)
         environment.prepare_for_torch(self._run, spec, self._layout, code, self._disk.path)
         self._frameworks = forking.frameworks_used(code)
         fork = forking.may_fork(spec.start_method, code.script)
         if fork:
             forking.preload(self._frameworks)
         self._devices, self._fork = choose_devices(spec, self._layout.ranks_per_node, fork)
-        self._usage = Usage(self._devices, spec.mem and spec.mem << 20)
+        self._usage = UsageMeter(self._devices, spec.mem and spec.mem << 20)
 
-    def _report_fault(self, error: HpcjobsError) -> None:
-        kind = "node" if isinstance(error, NodeFault) else "launch"
-        self._line.report("fault", fault=kind, detail=str(error), time=time.time())
-
-    def _is_time_to_beat(self) -> bool:
-        if is_time := time.monotonic() >= self._next_beat:
-            self._next_beat = time.monotonic() + beat_seconds(self._layout.nodes)
+    def _heartbeat_is_due(self) -> bool:
+        if is_time := time.monotonic() >= self._next_heartbeat:
+            self._next_heartbeat = time.monotonic() + heartbeat_seconds(self._layout.nodes)
         return is_time
 
     def _still_busy(self) -> None:
-        if self._is_time_to_beat():
-            self._line.report("busy")
+        if self._heartbeat_is_due():
+            self._pipe.report(Status(kind="busy"))
 
-    def _await(self, kind: str) -> Message:
+    def _await_start(self) -> Start:
         while True:
             if self._signalled:
                 self._signalled = False
-                self._line.report("signalled")
+                self._pipe.report(Status(kind="signalled"))
             # One at a time: a stop may follow the start in the same read.
-            command = self._line.receive(TICK_SECONDS)
-            if command["kind"] == kind:
+            if (command := self._pipe.receive(TICK_SECONDS)) is None:
+                continue
+            if command["kind"] == "start":
                 return command
-            if command["kind"] == "leave":
-                self._leave()
+            if command["kind"] == "exit":
+                self._exit()
             if command["kind"] == "check":
                 self._check(command)
 
-    def _check(self, command: Message) -> None:
+    def _check(self, command: Check) -> None:
         is_needed = self._frameworks and not self._layout.emulated
-        failure = checks.check_collective(self._layout, command["host"], command["port"]) if is_needed else {}
-        if failure:
-            self._line.report("fault", fault="node", **failure, time=time.time())
+        if is_needed and (failure := checks.check_collective(self._layout, command["host"], command["port"])):
+            fault = Fault(kind="fault", fault=FaultKind.NODE, detail=failure["detail"], time=time.time())
+            fault["stage"], fault["code"] = failure["stage"], ErrorCode.NETWORK
+            self._pipe.report(fault)
         else:
-            self._line.report("checked")
+            self._pipe.report(Status(kind="checked"))
 
     def _watch(self, ranks: Ranks) -> None:
-        activity, began = Activity(ranks.board.slots[0].now), time.monotonic()
-        beaten_as_listening, self._next_beat, next_usage = False, 0.0, began + 1
+        activity, began = ActivityMeter(ranks.shared_state.records[0].now), time.monotonic()
+        reported_as_stop_aware, self._next_heartbeat, next_usage = False, 0.0, began + 1
         while ranks.poll():
-            ranks.copy_output(TICK_SECONDS, also_wake_on=self._line.commands)
-            self._obey(self._line.receive(timeout=0), ranks)
-            listening = any(slot.listening for slot in ranks.board.slots)
-            if self._is_time_to_beat() or listening != beaten_as_listening:
-                beaten_as_listening = listening
-                self._line.report(
-                    "beat", **ranks.board.summary(), **activity.summary(ranks.running_slots, ranks.output_at)
-                )
+            ranks.copy_output(TICK_SECONDS, also_wake_on=self._pipe.commands)
+            self._obey(self._pipe.receive(timeout=0), ranks)
+            stop_aware = any(record.stop_aware for record in ranks.shared_state.records)
+            if self._heartbeat_is_due() or stop_aware != reported_as_stop_aware:
+                reported_as_stop_aware = stop_aware
+                progress = activity.summary(ranks.running_records, ranks.output_at)
+                heartbeat: Heartbeat = {**ranks.shared_state.summary(), **progress, "kind": "beat"}
+                self._pipe.report(heartbeat)
             if (now := time.monotonic()) >= next_usage:
                 next_usage = now + min(1 + now - began, USAGE_SECONDS)
-                self._line.report("usage", **self._usage.measure())
-        summary, finished = ranks.board.summary(), ranks.all_finished
+                self._pipe.report(self._usage.measure())
+        summary, finished = ranks.shared_state.summary(), ranks.all_finished
         finished = self._wind_up(ranks) and finished
         self._signalled = False
-        self._line.report("done", finished=finished, step=summary["step"], trained=summary["trained"])
+        self._pipe.report(Done(kind="done", finished=finished, step=summary["step"], trained=summary["trained"]))
 
-    def _obey(self, command: Message, ranks: Ranks) -> None:
-        if (self._signalled or ranks.board.signalled) and not ranks.board.stop:
-            self._line.report("signalled")
+    def _obey(self, command: Command | None, ranks: Ranks) -> None:
+        if (self._signalled or ranks.shared_state.signalled) and not ranks.shared_state.stop:
+            self._pipe.report(Status(kind="signalled"))
             ranks.ask_to_stop()
+        if command is None:
+            return
         match command["kind"]:
             case "stop":
                 ranks.ask_to_stop()
             case "dump":
                 ranks.dump_stacks()
-                self._line.report("dumped")
+                self._pipe.report(Status(kind="dumped"))
             case "abort":
                 ranks.abort(command["force"])
-            case "leave":
+            case "exit":
                 # With the supervisor gone the job is ending, but there may still be time to save.
                 ranks.ask_to_stop()
                 while ranks.poll():
                     ranks.copy_output(TICK_SECONDS)
                 self._wind_up(ranks)
-                self._leave()
+                self._exit()
 
     def _wind_up(self, ranks: Ranks) -> bool:
         """Return whether the results are safe."""
         ranks.clean_up()
-        problems = [slot.not_saved.decode(errors="replace") for slot in ranks.board.slots if slot.not_saved]
+        problems = [
+            record.not_saved.decode(errors="replace") for record in ranks.shared_state.records if record.not_saved
+        ]
         if not ranks.all_finished:
             problems = []  # the next attempt saves again
         try:
@@ -168,12 +197,12 @@ class Launcher:
         except HpcjobsError as error:
             problems.append(str(error))
         if problems:
-            self._line.report("not_saved", detail=problems[-1])
+            self._pipe.report(NotSaved(kind="not_saved", detail=problems[-1]))
         return not problems
 
-    def _leave(self) -> NoReturn:
+    def _exit(self) -> NoReturn:
         if self._disk:
             self._disk.remove()
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             sys.stderr.flush()
         os._exit(0)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from hpcjobs import files, words
 from hpcjobs.errors import HpcjobsError, NodeFault
-from hpcjobs.launcher.copying import Copier, size_unpacked
 from hpcjobs.launcher.environment import Layout
+from hpcjobs.node.copying import Copier, size_unpacked
+from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec.job import JobSpec
@@ -28,6 +29,8 @@ def _disk(spec: JobSpec) -> str:
 
 
 class LocalDisk:
+    """A node's own disk: what is staged in before the ranks start, and copied out after they end."""
+
     def __init__(self, run: RunFolder, spec: JobSpec, layout: Layout, still_busy: Callable[[], None]) -> None:
         self._run, self._spec, self._copier = run, spec, Copier(still_busy)
         self.path = Path(_disk(spec), f"hpcjobs-{run.id}-{layout.node}" if layout.emulated else f"hpcjobs-{run.id}")
@@ -54,7 +57,7 @@ class LocalDisk:
                 self._staged_at = (self.path / ".staged").stat().st_ctime
                 time.sleep(0.02)  # the disk's clock must tick before the script can write
         except OSError as error:
-            fix = "; stage less, or set local_dir to a larger disk" * (error.errno == errno.ENOSPC)
+            fix = "; stage less, or set local_dir to a larger disk" if error.errno == errno.ENOSPC else ""
             raise NodeFault(f"it cannot stage to {self.path}: {error.strerror}: {error.filename}{fix}") from None
 
     def _check_space(self, sources: list[Path]) -> None:
@@ -75,7 +78,7 @@ class LocalDisk:
             for name in map(staged_name, self._spec.stage_in):
                 if self._copier.bring_out(self.path / name, self._run.outputs / name, self._staged_at):
                     text = f"The script wrote into the staged copy of {name}. What it wrote is in outputs/{name}."
-                    EventWriter(self._run, "launcher").write("notice", text=text)
+                    EventWriter(self._run, "launcher").write(Notice, text=text)
         except OSError as error:
             raise HpcjobsError(f"stage_out failed ({error.strerror}); the results are still in {self.path}") from None
         self._holds_the_only_copy = False

@@ -1,6 +1,5 @@
 """The rank processes of one attempt on one node."""
 
-import contextlib
 import dataclasses
 import os
 import select
@@ -10,23 +9,26 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hpcjobs.launcher import environment, processes, stack_dumps
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import ErrorCode
+from hpcjobs.launcher import environment, stack_dumps
+from hpcjobs.node import processes
+from hpcjobs.node.cgroups import kills_for_memory
+from hpcjobs.node.error_kinds import judge_signal
+from hpcjobs.node.protocol import Fault, FaultKind, Report, Status
+from hpcjobs.node.rank_config import RankConfig
+from hpcjobs.node.shared_state import Ending, RankRecord, SharedState, anonymous_file
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.logs import Appender, LogWriter
-from hpcjobs.training.assignment import Assignment
-from hpcjobs.training.board import Board, Ending, Slot, anonymous_file
-from hpcjobs.training.error_kinds import judge_signal
-from hpcjobs.training.memory import kills_for_memory
+from hpcjobs.runs.logs.writing import Appender, LogWriter
 
 # A rank that has raised may close its loggers, but not wait for ever on peers that are gone.
 WIND_DOWN_SECONDS = 10
 # What a rank wrote before a signal killed it: its error, and then every thread's stack.
 TAIL_BYTES, LAST_READS = 1 << 16, 2
 _FAULTS = {
-    Ending.FAILED: "error",
-    Ending.TRANSIENT: "transient",
-    Ending.LOST_PEER: "lost_peer",
-    Ending.NON_FINITE: "non_finite",
+    Ending.FAILED: FaultKind.ERROR,
+    Ending.LOST_PEER: FaultKind.LOST_PEER,
+    Ending.NON_FINITE: FaultKind.NON_FINITE,
 }
 
 
@@ -43,24 +45,26 @@ class _Process:
 
 
 class Ranks:
-    def __init__(self, run: RunFolder, layout: environment.Layout, report: Callable[..., None]) -> None:
+    """It starts them, logs their output, and reports how each ends."""
+
+    def __init__(self, run: RunFolder, layout: environment.Layout, report: Callable[[Report], None]) -> None:
         self._run, self._layout, self._report = run, layout, report
-        self.board = Board.create(layout.ranks_per_node)
+        self.shared_state = SharedState.create(layout.ranks_per_node)
         self._processes: list[_Process] = []
         self._aborting = self._forced = False
         self._kills_for_memory = kills_for_memory()
-        self._now = self.board.slots[0].now
+        self._now = self.shared_state.records[0].now
         self.output_at = self._now()
         self._appender = Appender()
 
     def start(
-        self, assignment: Assignment, shared_env: Mapping[str, str], fork: bool, cores: Sequence[set[int]]
-    ) -> Assignment | None:
-        """Start the ranks. Like fork, this returns in both: a forked rank gets its assignment."""
+        self, config: RankConfig, shared_env: Mapping[str, str], fork: bool, cores: Sequence[set[int]]
+    ) -> RankConfig | None:
+        """Start the ranks. Like fork, this returns in both: a forked rank gets its config."""
         for local_rank in range(self._layout.ranks_per_node):
             reader, writer = os.pipe()
-            assignment = dataclasses.replace(assignment, stack_file=anonymous_file())
-            self.board.slots[local_rank].pulse_at = self._now()
+            config = dataclasses.replace(config, stack_file=anonymous_file())
+            self.shared_state.records[local_rank].progress_at = self._now()
             sys.stdout.flush()
             sys.stderr.flush()
             # Held back until the rank has handlers of its own.
@@ -72,12 +76,12 @@ class Ranks:
                 if cores:
                     os.sched_setaffinity(0, cores[local_rank])
                 if fork:
-                    return assignment
-                os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.training", assignment.to_json()])
+                    return config
+                os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.training", config.to_json()])
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGUSR1})
             os.close(writer)
-            log = LogWriter(self._run.rank_log(assignment.attempt, self._layout.rank(local_rank)), self._appender)
-            self._processes.append(_Process(local_rank, pid, reader, log, assignment.stack_file))
+            log = LogWriter(self._run.rank_log(config.attempt, self._layout.rank(local_rank)), self._appender)
+            self._processes.append(_Process(local_rank, pid, reader, log, config.stack_file))
         self._appender.start()
         return None
 
@@ -94,11 +98,11 @@ class Ranks:
 
     @property
     def all_finished(self) -> bool:
-        return all(slot.ending == Ending.FINISHED for slot in self.board.slots)
+        return all(record.ending == Ending.FINISHED for record in self.shared_state.records)
 
     def ask_to_stop(self) -> None:
-        if not self.board.stop:
-            self.board.stop = True
+        if not self.shared_state.stop:
+            self.shared_state.stop = True
             # For scripts with a handler of their own, which torchrun would call too.
             for process in self._running():
                 os.kill(process.pid, signal.SIGTERM)
@@ -108,61 +112,64 @@ class Ranks:
         self._aborting, self._forced = True, force
 
     @property
-    def running_slots(self) -> dict[int, Slot]:
-        return {process.pid: self.board.slots[process.local_rank] for process in self._running()}
+    def running_records(self) -> dict[int, RankRecord]:
+        return {process.pid: self.shared_state.records[process.local_rank] for process in self._running()}
 
     def dump_stacks(self) -> None:
         dumps = stack_dumps.dump({process.pid: process.stack_file for process in self._running()})
         for process in self._running():
             condition, text = dumps[process.pid]
             process.log.feed(f"\nhpcjobs: training stands still. This rank's stack:\n{text}\n".encode())
-            summary = stack_dumps.boil_down(text, self._run.code)
-            self._report("stack", rank=self._layout.rank(process.local_rank), condition=condition, **summary)
+            self._report(stack_dumps.summarize(self._layout.rank(process.local_rank), condition, text, self._run.code))
 
     def _running(self) -> list[_Process]:
         return [process for process in self._processes if process.running]
 
     def poll(self) -> bool:
         """Report on ranks that have ended, and carry out an abort; return whether any still runs."""
-        self.board.tick()
+        self.shared_state.tick()
         statuses = processes.reap()
         for process in self._running():
-            slot = self.board.slots[process.local_rank]
-            if fault := _FAULTS.get(slot.ending):
-                self._blame(process, fault, slot.error.decode(errors="replace"), slot.ended_at)
+            record = self.shared_state.records[process.local_rank]
+            if fault := _FAULTS.get(record.ending):
+                code = record.error_code.decode() or None
+                fault = FaultKind.LAUNCH if code == ErrorCode.LIBRARY else fault
+                self._blame(process, fault, code, record.error.decode(errors="replace"), record.ended_at)
             if process.pid in statuses:
                 process.running = False
                 self._judge_exit(process, statuses[process.pid])
-            elif self._forced or (self._aborting and not slot.saving and not self._winding_down(process)):
+            elif self._forced or (self._aborting and not record.saving and not self._winding_down(process)):
                 process.blameless = True
                 os.kill(process.pid, signal.SIGKILL)
         return bool(self._running())
 
     def _winding_down(self, process: _Process) -> bool:
-        slot = self.board.slots[process.local_rank]
-        return slot.ending != Ending.NONE and time.time() - slot.ended_at < WIND_DOWN_SECONDS
+        record = self.shared_state.records[process.local_rank]
+        return record.ending != Ending.NONE and time.time() - record.ended_at < WIND_DOWN_SECONDS
 
     def _judge_exit(self, process: _Process, status: int) -> None:
-        slot = self.board.slots[process.local_rank]
-        if slot.ending == Ending.STOPPED:
-            self._report("rank_stopped")
-        elif slot.ending != Ending.NONE:
+        record = self.shared_state.records[process.local_rank]
+        if record.ending == Ending.STOPPED:
+            self._report(Status(kind="rank_stopped"))
+        elif record.ending != Ending.NONE:
             return  # how the interpreter then shut down is no verdict on the script
         elif status < 0:
             for _ in range(LAST_READS):
                 self.copy_output(timeout=0)
             self._blame(process, *judge_signal(-status, process.last_output.decode(errors="replace")), time.time())
         elif status > 0:
-            self._blame(process, "error", f"exited with status {status}", time.time())
+            self._blame(process, FaultKind.ERROR, None, f"exited with status {status}", time.time())
         else:  # the script called os._exit(0)
-            slot.ending = Ending.YIELDED if self.board.stop else Ending.FINISHED
+            record.ending = Ending.YIELDED if self.shared_state.stop else Ending.FINISHED
 
-    def _blame(self, process: _Process, fault: str, detail: str, when: float) -> None:
+    def _blame(self, process: _Process, fault: FaultKind, code: str | None, detail: str, when: float) -> None:
         if not process.blameless:
             process.blameless = True
-            if fault in ("killed", "aborted", "lost_peer") and kills_for_memory() > self._kills_for_memory:
-                fault, detail = "memory", "ran out of host memory, and the kernel killed it or one of its workers"
-            self._report("fault", fault=fault, rank=self._layout.rank(process.local_rank), detail=detail, time=when)
+            if fault in (FaultKind.KILLED, FaultKind.LOST_PEER) and kills_for_memory() > self._kills_for_memory:
+                fault, code = FaultKind.MEMORY, None
+                detail = "ran out of host memory, and the kernel killed it or one of its workers"
+            rank = self._layout.rank(process.local_rank)
+            self._report(Fault(kind="fault", fault=fault, code=code, rank=rank, detail=detail, time=when))
 
     def copy_output(self, timeout: float, also_wake_on: int | None = None) -> bool:
         """Move what the ranks have written to their logs; return whether there was anything."""
@@ -192,7 +199,7 @@ class Ranks:
             process.log.close()
             os.close(process.stack_file)
             if process.output is not None:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     os.close(process.output)
         self._appender.close()
-        self.board.close()
+        self.shared_state.close()

@@ -1,1 +1,1 @@
-"""The run folder: its layout, its frozen code, its events and the state that they add up to."""
+"""The run folder: its layout, its code snapshot, its events and the state that they add up to."""

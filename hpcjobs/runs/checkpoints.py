@@ -1,10 +1,10 @@
 """The names of a run's checkpoints, which the login node reads without torch."""
 
-import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcjobs.debug import ignoring
 from hpcjobs.runs.folder import RunFolder
 
 
@@ -33,7 +33,7 @@ def progress_mark(run: RunFolder) -> int:
     newest = 0
     for path in run.checkpoints.rglob("*"):
         unfinished = any(part.startswith(".") for part in path.relative_to(run.checkpoints).parts)
-        with contextlib.suppress(FileNotFoundError):
+        with ignoring(FileNotFoundError):
             if not unfinished and path.is_file():
                 newest = max(newest, path.stat().st_mtime_ns)
     return newest

@@ -6,39 +6,25 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
 
 from hpcjobs import files
+from hpcjobs.debug import debug, ignoring
+from hpcjobs.runs.event_types import REQUIRED, Event, name_of
 from hpcjobs.runs.folder import FORMAT, RunFolder
 
-Event = dict[str, Any]
-
 RESERVE_BYTES = 8192
-_NUMBER = (int, float)
-# The fields without which an event of these kinds says nothing about the run's state.
-_REQUIRED: dict[str, dict[str, Any]] = {
-    "submitting": {"host": str, "pid": int},
-    "submitted": {"job_id": str},
-    "allocation_started": {"job_id": str, "hosts": list},
-    "attempt_started": {"life": int, "job_id": str, "hosts": list, "world_size": int, "checkpoint_mark": int},
-    "fit_started": {"step": int, "deterministic": bool},
-    "checkpoint_saved": {"step": int, "seconds": _NUMBER, "stall_seconds": _NUMBER},
-    "warned": {"cause": str},
-    "attempt_ended": {"cause": str, "detail": str, "step": int, "made_progress": bool},
-    "node_excluded": {"host": str, "reason": str},
-    "notice": {"text": str},
-    "ended": {"state": str, "reason": str},
-    "end_observed": {"state": str, "reason": str},
-}
+E = TypeVar("E", bound=Event)
+P = ParamSpec("P")
 
 
 class EventWriter:
     """A full disk must not end the job, so an event that cannot be written is kept and tried again with the next."""
 
-    def __init__(self, run: RunFolder, role: str, **in_every_event: Any) -> None:
+    def __init__(self, run: RunFolder, role: str, generation: int | None = None, **in_every_event: Any) -> None:
         self._path = run.events / f"{role}-{time.time():.0f}-{os.urandom(3).hex()}.jsonl"
-        self._common = in_every_event
+        self._common = in_every_event if generation is None else {"life": generation, **in_every_event}
         self._lock = threading.RLock()
         self._backlog: list[str] = []
         self._torn = False
@@ -49,13 +35,13 @@ class EventWriter:
     def with_reserve(self) -> Iterator[None]:
         """Hold an open file of blanks, to be overwritten with events when the disk takes no more."""
         path = self._path.with_suffix(".reserve.jsonl")
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             files.append_text(path, " " * RESERVE_BYTES)
             self._reserve = os.open(path, os.O_WRONLY | os.O_SYNC)
         try:
             yield
         finally:
-            with self._lock, contextlib.suppress(OSError):
+            with self._lock, ignoring(OSError):
                 reserve, self._reserve = self._reserve, None
                 if reserve is not None:
                     is_unused = os.lseek(reserve, 0, os.SEEK_CUR) == 0
@@ -63,13 +49,15 @@ class EventWriter:
                     if is_unused:
                         path.unlink()
 
-    def write(self, kind: str, **fields: Any) -> None:
-        line = json.dumps({"format": FORMAT, "time": time.time(), "event": kind, **self._common, **fields})
+    def write(self, kind: Callable[P, Event], *_: P.args, **fields: P.kwargs) -> None:
+        """`kind` is a class of `event_types`, against which mypy checks the fields."""
+        line = json.dumps({"format": FORMAT, "time": time.time(), "event": name_of(kind), **self._common, **fields})
+        debug("event %s", line)
         with self._lock:
             self._backlog.append(line + "\n")
             self.flush()
             if self.error:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     print(f"hpcjobs: could not record {line}: {self.error}", file=sys.stderr)
 
     def flush(self) -> None:
@@ -84,7 +72,7 @@ class EventWriter:
 
     def _store(self, line: str) -> None:
         try:
-            files.append_text(self._path, "\n" * self._torn + line)
+            files.append_text(self._path, f"\n{line}" if self._torn else line)
             self._torn = False
         except OSError:
             self._torn = True
@@ -93,16 +81,21 @@ class EventWriter:
 
 
 def read_events(run: RunFolder) -> list[Event]:
-    """Return the events that are whole, oldest first."""
+    """Return the events that are complete, oldest first."""
     found = (event for path in files.paths_in(run.events, ".jsonl") for event in files.read_json_lines(path))
-    return sorted(filter(_is_whole, found), key=lambda event: event["time"])
+    return cast(list[Event], sorted(filter(_is_complete, found), key=lambda event: event["time"]))
 
 
-def _is_whole(event: Event) -> bool:
+def of_kind(events: Iterable[Event], kind: type[E]) -> list[E]:
+    name = name_of(kind)
+    return cast(list[E], [event for event in events if event["event"] == name])
+
+
+def _is_complete(event: dict[str, Any]) -> bool:
     kind, when = event.get("event"), event.get("time")
-    if not isinstance(kind, str) or not isinstance(when, _NUMBER) or not 0 <= when < 1e11:
+    if not isinstance(kind, str) or not isinstance(when, int | float) or not 0 <= when < 1e11:
         return False
-    for name, expected in _REQUIRED.get(kind, {}).items():
+    for name, expected in REQUIRED.get(kind, {}).items():
         if not isinstance(event.get(name), expected):
             return False
     return isinstance(event.get("attempt", 0), int) and isinstance(event.get("format", 0), int)

@@ -5,18 +5,19 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from hpcjobs import files
 from hpcjobs.errors import InputError
 from hpcjobs.spec.job import JobSpec
 
 FORMAT = 1
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths in one run's folder. Their names are a stored format."""
+
     path: Path
 
     @classmethod
@@ -127,23 +128,23 @@ class RunFolder:
     def progress(self, attempt: int) -> Path:
         return self.attempt(attempt) / "progress.json"
 
-    def vitals(self, attempt: int) -> Path:
+    def node_metrics(self, attempt: int) -> Path:
         """What the supervisor last heard from the nodes."""
         return self.attempt(attempt) / "vitals.json"
 
     def data_prepared(self, attempt: int, call: int) -> Path:
         return self.attempt(attempt) / f"prepared-{call}"
 
-    def life(self, life: int) -> Path:
+    def generation(self, generation: int) -> Path:
         """Return the folder that `resume` claims, which keeps the files that it replaced."""
-        return self.path / "resumes" / f"{life:03}"
+        return self.path / "resumes" / f"{generation:03}"
 
-    def current_life(self) -> int:
+    def current_generation(self) -> int:
         return _highest_number_in(self.path / "resumes")
 
-    def cancel_mark(self, life: int) -> Path:
+    def cancel_mark(self, generation: int) -> Path:
         """Exists once a cancel is asked for. A supervisor that no signal can reach looks for it."""
-        return self.path / "events" / f"cancel-{life:03}"
+        return self.path / "events" / f"cancel-{generation:03}"
 
     def picked_up(self, key: str) -> Path:
         """Claimed by the command that queues a run which was left without a job."""
@@ -153,8 +154,8 @@ class RunFolder:
         """Exists until every run of the sweep or pipeline is in the queue. None of them may start before."""
         return self.home / "submitting" / group
 
-    def notified(self, life: int) -> Path:
-        return self.path / "notified" / f"{life:03}"
+    def notified(self, generation: int) -> Path:
+        return self.path / "notified" / f"{generation:03}"
 
     @property
     def container_packages(self) -> Path:
@@ -170,17 +171,8 @@ class RunFolder:
         """Return where runs sign in when their scripts write checkpoints to `folder`."""
         return self.home / "writers" / _digest(os.path.realpath(folder))
 
-    @property
-    def settled(self) -> Path:
-        return self.path / "settled"
-
-    def settle(self, question: str, answer: T) -> T:
-        """Return the first answer that any rank of any attempt gave to `question`."""
-        folder = self.settled / _digest(question)
-        if not folder.exists():
-            files.claim(folder, {"question": question, "answer": answer})
-        settled = files.claimed_value(folder)
-        return cast(T, settled["answer"]) if settled else answer
+    def choice(self, key: str) -> Path:
+        return self.path / "settled" / _digest(key)
 
     def write_spec(self, spec: JobSpec) -> None:
         files.write_json(self.spec_file, {"format": FORMAT, **dataclasses.asdict(spec)})

@@ -1,17 +1,37 @@
 """What a run's events add up to.
 
 The clocks of login and compute nodes disagree, so nothing here relies on the order of two writers'
-events. Events name their attempt and their life instead: a run starts in life 0, and each
+events. Events name their attempt and their generation instead: a run starts in generation 0, and each
 `hpcjobs resume` begins the next.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from itertools import pairwise
 
 from hpcjobs import files
-from hpcjobs.runs.events import Event, read_events
+from hpcjobs.errors import ErrorCode
+from hpcjobs.runs.event_types import (
+    AllocationStarted,
+    AttemptEnded,
+    AttemptStarted,
+    CancelRequested,
+    CheckpointSaved,
+    Ended,
+    EndObserved,
+    Event,
+    FitStarted,
+    NodeExcluded,
+    Notice,
+    Released,
+    Resumed,
+    Submitted,
+    Warned,
+    Withdrawn,
+)
+from hpcjobs.runs.events import E, of_kind, read_events
 from hpcjobs.runs.folder import FORMAT, RunFolder
 
 
@@ -23,6 +43,11 @@ class State(str, Enum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     STOPPED = "stopped"
+
+    @property
+    def phrase(self) -> str:
+        """What follows the run's name in a sentence."""
+        return "has failed" if self is State.FAILED else f"is {self.value}"
 
     @property
     def ended(self) -> bool:
@@ -57,8 +82,10 @@ _ENDINGS = {state.value: state for state in State if state.ended}
 
 @dataclass
 class Attempt:
+    """One start of a run's ranks."""
+
     number: int
-    life: int = 0
+    generation: int = 0
     job_id: str | None = None
     hosts: list[str] = field(default_factory=list)
     world_size: int | None = None
@@ -68,6 +95,7 @@ class Attempt:
     suspended: float = 0  # of those
     warned_of: Cause | None = None
     cause: Cause | None = None
+    code: str | None = None  # an ErrorCode
     detail: str = ""
     made_progress: bool = False
     first_step: int | None = None
@@ -85,9 +113,11 @@ class Attempt:
 
 @dataclass
 class History:
+    """A run's events, read once, and the attempts that they describe."""
+
     events: list[Event]
     attempts: list[Attempt]
-    life: int
+    generation: int
 
     @classmethod
     def of(cls, run: RunFolder) -> "History":
@@ -99,13 +129,18 @@ class History:
                 attempt.metrics, attempt.spent = progress.get("metrics", {}), progress.get("spent", {})
                 attempt.total_steps, attempt.batch_size = progress.get("total_steps"), progress.get("batch_size")
                 attempt.steps_per_second, attempt.reported_at = progress.get("rate"), progress.get("time", 0)
-        return cls(events, attempts, run.current_life())
+        return cls(events, attempts, run.current_generation())
 
-    def all(self, kind: str) -> list[Event]:
-        return [event for event in self.events if event["event"] == kind]
+    def all(self, kind: type[E]) -> list[E]:
+        return of_kind(self.events, kind)
 
-    def in_this_life(self, *kinds: str) -> list[Event]:
-        return [event for event in self.events if event["event"] in kinds and event.get("life") == self.life]
+    def in_this_generation(self, kind: type[E]) -> list[E]:
+        return [event for event in self.all(kind) if event.get("life") == self.generation]
+
+    @property
+    def code_version(self) -> int:
+        """Return how many resumes have brought new code. After one, places in the script say nothing."""
+        return sum(event["current_code"] for event in self.all(Resumed))
 
     @property
     def is_too_new(self) -> bool:
@@ -114,39 +149,40 @@ class History:
     @property
     def recent_attempts(self) -> list[Attempt]:
         """Return those since the run was submitted or last resumed."""
-        return [attempt for attempt in self.attempts if attempt.life == self.life]
+        return [attempt for attempt in self.attempts if attempt.generation == self.generation]
 
     @property
     def excluded_nodes(self) -> list[str]:
-        return list(dict.fromkeys(event["host"] for event in self.in_this_life("node_excluded")))
+        return list(dict.fromkeys(event["host"] for event in self.in_this_generation(NodeExcluded)))
 
     @cached_property
     def job_ids(self) -> list[str]:
-        """Return this life's jobs, oldest first."""
-        withdrawn = {event.get("successor") for event in self.in_this_life("withdrawn")}
-        named = (event["job_id"] for event in self.in_this_life("submitted", "allocation_started"))
+        """Return this generation's jobs, oldest first."""
+        withdrawn = {event.get("successor") for event in self.in_this_generation(Withdrawn)}
+        events: list[Event] = [*self.in_this_generation(Submitted), *self.in_this_generation(AllocationStarted)]
+        named = (event["job_id"] for event in sorted(events, key=lambda event: event["time"]))
         return [job_id for job_id in dict.fromkeys(named) if job_id not in withdrawn]
 
     @cached_property
     def predecessors(self) -> dict[str, str]:
         """Return, for each job that was queued to follow another, that other."""
-        chained = (event for event in self.in_this_life("submitted") if event.get("after"))
+        chained = (event for event in self.in_this_generation(Submitted) if event.get("after"))
         return {event["job_id"]: event["after"] for event in chained if event["job_id"] in self.job_ids}
 
     @property
     def last_started_job(self) -> str | None:
-        started = self.in_this_life("allocation_started")
+        started = self.in_this_generation(AllocationStarted)
         return started[-1]["job_id"] if started else None
 
     @property
     def cancel_requested(self) -> bool:
-        return bool(self.in_this_life("cancel_requested"))
+        return bool(self.in_this_generation(CancelRequested))
 
     @property
     def held(self) -> bool:
         """Return whether its job waits for other runs, and not yet for the scheduler."""
-        is_held = any(event.get("held") for event in self.in_this_life("submitted"))
-        return is_held and not self.in_this_life("released", "allocation_started")
+        is_held = any(event.get("held") for event in self.in_this_generation(Submitted))
+        return is_held and not (self.in_this_generation(Released) or self.in_this_generation(AllocationStarted))
 
     @property
     def completed(self) -> bool:
@@ -154,8 +190,8 @@ class History:
 
     @cached_property
     def ending(self) -> tuple[State, str] | None:
-        # The supervisor's own word outranks what an onlooker gathered from the scheduler.
-        endings = self.in_this_life("ended") or self.in_this_life("end_observed")
+        # The supervisor's own word outranks what the login node gathered from the scheduler.
+        endings: Sequence[EndObserved] = self.in_this_generation(Ended) or self.in_this_generation(EndObserved)
         return (_ENDINGS.get(endings[0]["state"], State.FAILED), endings[0]["reason"]) if endings else None
 
     @property
@@ -188,47 +224,50 @@ class History:
 
     @property
     def notices(self) -> list[str]:
-        return list(dict.fromkeys(event["text"] for event in self.all("notice")))
+        return list(dict.fromkeys(event["text"] for event in self.all(Notice)))
 
     @property
     def exactness(self) -> str | None:
-        """Return how the result compares with an uninterrupted run's; None until a Trainer fits."""
-        if any(event.get("inexact") for event in self.all("notice")):
+        """Return how the result compares with an uninterrupted run's; None until a fit has started."""
+        if any(event.get("inexact") for event in self.all(Notice)):
             return "inexact"
-        fits = self.all("fit_started")
+        fits = self.all(FitStarted)
         if not fits:
             return None
-        if any(event.get("unverified") for event in self.all("notice")):
+        if any(event.get("unverified") for event in self.all(Notice)):
             return "unverified"
         return "bitwise" if all(event["deterministic"] for event in fits) else "state"
 
 
 def _attempts(events: list[Event]) -> list[Attempt]:
-    attempts: dict[int, Attempt] = {}
-    for event in events:
-        if "attempt" not in event:
-            continue
-        attempt = attempts.setdefault(event["attempt"], Attempt(event["attempt"]))
-        match event["event"]:
-            case "attempt_started":
-                attempt.life, attempt.job_id, attempt.hosts = event["life"], event["job_id"], event["hosts"]
-                attempt.world_size, attempt.checkpoint_mark = event["world_size"], event["checkpoint_mark"]
-                attempt.started_at = event["time"]
-            case "fit_started":
-                if attempt.first_step is None:
-                    attempt.first_step = event["step"]
-                attempt.last_step = max(attempt.last_step, event["step"])
-            case "checkpoint_saved":
-                attempt.last_step = max(attempt.last_step, event["step"])
-            case "warned":
-                attempt.warned_of = _CAUSES.get(event["cause"])
-            case "attempt_ended":
-                attempt.cause, attempt.detail = _CAUSES.get(event["cause"], Cause.SIGNALLED), event["detail"]
-                attempt.rank, attempt.suspects = event.get("rank"), event.get("suspects", [])
-                attempt.trained, attempt.suspended = event.get("trained", False), event.get("suspended", 0)
-                attempt.made_progress = event["made_progress"]
-                # An attempt whose job died is closed by the next job, which may start days later.
-                ended_at = event.get("last_seen") or event["time"]
-                attempt.seconds = max(ended_at - attempt.started_at, 0) if attempt.started_at else 0
-                attempt.last_step = max(attempt.last_step, event["step"])
-    return [attempts[number] for number in sorted(attempts)]
+    events = [event for event in events if "attempt" in event]
+    attempts = {number: Attempt(number) for number in sorted({event["attempt"] for event in events})}
+    for start in of_kind(events, AttemptStarted):
+        attempt = attempts[start["attempt"]]
+        attempt.generation, attempt.job_id, attempt.hosts = start["life"], start["job_id"], start["hosts"]
+        attempt.world_size, attempt.checkpoint_mark = start["world_size"], start["checkpoint_mark"]
+        attempt.started_at = start["time"]
+    for fit in reversed(of_kind(events, FitStarted)):
+        attempt = attempts[fit["attempt"]]
+        attempt.first_step, attempt.last_step = fit["step"], max(attempt.last_step, fit["step"])
+    for save in of_kind(events, CheckpointSaved):
+        attempt = attempts[save["attempt"]]
+        attempt.last_step = max(attempt.last_step, save["step"])
+    for warning in of_kind(events, Warned):
+        attempts[warning["attempt"]].warned_of = _CAUSES.get(warning["cause"])
+    for end in of_kind(events, AttemptEnded):
+        attempt = attempts[end["attempt"]]
+        attempt.cause, attempt.detail = _CAUSES.get(end["cause"], Cause.SIGNALLED), end["detail"]
+        attempt.code = end["code"] if "code" in end else _code_before_codes(end["detail"])
+        attempt.rank, attempt.suspects = end.get("rank"), end.get("suspects", [])
+        attempt.trained, attempt.suspended = end.get("trained", False), end.get("suspended", 0)
+        attempt.made_progress, attempt.last_step = end["made_progress"], max(attempt.last_step, end["step"])
+        # An attempt whose job died is closed by the next job, which may start days later.
+        ended_at = end.get("last_seen") or end["time"]
+        attempt.seconds = max(ended_at - attempt.started_at, 0) if attempt.started_at else 0
+    return list(attempts.values())
+
+
+def _code_before_codes(detail: str) -> str | None:
+    """Events of the first release have no `code`. Their text is stored, and so can no longer change."""
+    return ErrorCode.NO_GPUS if "GPUs a node, but torch sees" in detail else None

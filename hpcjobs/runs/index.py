@@ -1,6 +1,5 @@
 """The list of a user's runs, and finding them by what the user types."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.runs.folder import FORMAT, RunFolder
 from hpcjobs.runs.history import History
@@ -55,7 +55,7 @@ def add(entry: IndexEntry) -> None:
 
 
 def update(entry: IndexEntry) -> None:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if _entry_file(entry.id).exists():
             add(entry)
 
@@ -88,7 +88,7 @@ def find(reference: str) -> IndexEntry:
     """Return the one run that a reference names."""
     found = find_all(reference)
     if len(found) > 1 and (group := found[0].group):
-        some = ", ".join(entry.id for entry in found[:4]) + ", …" * (len(found) > 4)
+        some = ", ".join(entry.id for entry in found[:4]) + (", …" if len(found) > 4 else "")
         raise InputError(f"{reference!r} is a {group.kind} of {len(found)} runs; name one of them: {some}.")
     return found[0]
 

@@ -1,4 +1,4 @@
-"""Freeze a project, so that an edit while the job waits changes nothing.
+"""Take a snapshot of a project, so that an edit while the job waits changes nothing.
 
 Source and small config files are copied. Everything else is linked, so that paths built from
 `__file__` still find data and weights.
@@ -31,15 +31,15 @@ _NEVER_CODE = {"node_modules", "site-packages"}
 _USUALLY_RESULTS = {"lightning_logs", "wandb", "mlruns", "outputs", "multirun"}
 
 
-def freeze(spec: JobSpec, target: Path, home: Path) -> list[str]:
-    """Build the frozen tree at `target`; return the copied files' relative paths."""
+def take_snapshot(spec: JobSpec, target: Path, home: Path) -> list[str]:
+    """Build the snapshot at `target`; return the copied files' relative paths."""
     root, script = Path(spec.code), Path(spec.script)
     copied: list[str] = []
     size = 0
     pending = [root]
     while pending:
         folder = pending.pop()
-        frozen = files.make_folder(target / folder.relative_to(root))
+        copy = files.make_folder(target / folder.relative_to(root))
         for entry in os.scandir(folder):
             path = Path(entry.path)
             if entry.name == "__pycache__" or path == home:
@@ -49,15 +49,15 @@ def freeze(spec: JobSpec, target: Path, home: Path) -> list[str]:
             elif path == script or _is_copied(entry):
                 size += entry.stat().st_size
                 if size <= MAX_BYTES:
-                    shutil.copyfile(path, frozen / entry.name)
-                    (frozen / entry.name).chmod(entry.stat().st_mode & 0o755)
+                    shutil.copyfile(path, copy / entry.name)
+                    (copy / entry.name).chmod(entry.stat().st_mode & 0o755)
                 copied.append(str(path.relative_to(root)))
             else:
-                (frozen / entry.name).symlink_to(path)
+                (copy / entry.name).symlink_to(path)
             if len(copied) > MAX_FILES or size > MAX_BYTES:
                 raise InputError(
                     f"{root} holds over {MAX_FILES} source files or {MAX_BYTES >> 20} MiB of them, "
-                    "too much to freeze; name a smaller folder with --set code=FOLDER."
+                    "too much for a snapshot; name a smaller folder with --set code=FOLDER."
                 )
     return sorted(copied)
 
@@ -106,8 +106,8 @@ def _holds_code(folder: Path, home: Path) -> bool:
     return len(names) < SURVEY_ENTRIES and any(name.endswith(CONFIG) for name in names)
 
 
-class FrozenCode:
-    """Maps paths in the live project to a run's frozen copy of it."""
+class CodeSnapshot:
+    """Maps paths in the live project to a run's snapshot of it."""
 
     def __init__(self, run: RunFolder, spec: JobSpec) -> None:
         self._spec = spec
@@ -117,8 +117,11 @@ class FrozenCode:
     @property
     def script(self) -> Path:
         script = Path(self._spec.script)
-        # What runs a submitit task is ours, and no part of the project.
-        return self._root / script.relative_to(self._spec.code) if script.is_relative_to(self._spec.code) else script
+        # These scripts are ours, and must match the installed version even where the project holds a copy of it.
+        is_ours = script.parent in (Path(__file__).parents[1] / name for name in ("submitit_plugin", "doctor"))
+        if is_ours or not script.is_relative_to(self._spec.code):
+            return script
+        return self._root / script.relative_to(self._spec.code)
 
     @property
     def sources(self) -> list[Path]:
@@ -132,22 +135,22 @@ class FrozenCode:
         # Homes and projects are often reached through a link.
         return os.path.relpath(os.path.realpath(absolute), os.path.realpath(self._spec.code))
 
-    def twin(self, path: str) -> Path | None:
-        """Return the frozen copy of a file, if it has one."""
+    def copy_of(self, path: str) -> Path | None:
+        """Return the snapshot's copy of a file, if it has one."""
         return self._root / relative if (relative := self._relative(path)) in self._copied else None
 
     def import_path(self, entry: str) -> str:
-        """Return the frozen twin of an entry of `sys.path`, or the entry itself if it has none."""
+        """Return the snapshot's path for an entry of `sys.path`, or the entry itself if it has none."""
         relative = self._relative(entry)
         is_frozen = relative == "." or any(name.startswith(f"{relative}/") for name in self._copied)
         return os.path.normpath(self._root / relative) if is_frozen else entry
 
     def argument(self, argument: str) -> str:
-        """Point an argument that names a frozen config, alone or after `=`, at the frozen copy."""
+        """Point an argument that names a copied config, alone or after `=`, at the snapshot's copy."""
         key, equals, value = argument.partition("=")
         for prefix, path in (("", argument), (key + equals, value)):
-            if path.endswith(CONFIG) and (frozen := self.twin(path)):
-                return prefix + str(frozen)
+            if path.endswith(CONFIG) and (copy := self.copy_of(path)):
+                return prefix + str(copy)
         return argument
 
     def changed_configs(self) -> list[str]:

@@ -98,7 +98,7 @@ def _record(trace: Trace, rank: int, position: int) -> dict[str, Any]:
 
 def verdict(straight: Trace, interrupted: Trace, straight_again: Trace) -> Verdict:
     if not straight:
-        return Verdict("no_trainer", "The script called no Trainer's fit, so there is nothing to compare.")
+        return Verdict("no_trainer", "The script called no Lightning Trainer's fit, so there is nothing to compare.")
     by_chance = list(differences(straight, straight_again)) if straight_again else []
     if unrepeatable := next((found for found in by_chance if found.item not in _NAMED), None):
         fix = _UNREPEATABLE_DATA if unrepeatable.item == "batch" else _UNREPEATABLE_STEP

@@ -12,7 +12,7 @@ from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resources import NodeKind
 
 
-class Phase(Enum):
+class JobPhase(Enum):
     QUEUED = auto()
     RUNNING = auto()
     SUSPENDED = auto()
@@ -23,14 +23,14 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Job:
-    phase: Phase
+    phase: JobPhase
     state: str  # in the scheduler's own words
     reason: str = ""
     starts_at: float | None = None  # when it is expected to, while it is queued
 
     @property
     def alive(self) -> bool:
-        return self.phase not in (Phase.CANCELLED, Phase.OVER)
+        return self.phase not in (JobPhase.CANCELLED, JobPhase.OVER)
 
     @property
     def ended_by_site(self) -> bool:
@@ -39,7 +39,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Fate:
+class JobState:
     """What the scheduler has in mind for the job that we are in."""
 
     cause: Cause | None = None  # None while the allocation is ours to keep
@@ -58,7 +58,7 @@ class Allocation(Protocol):
     notices: list[str]
     can_requeue: bool
     needs_successor: bool  # the job may be killed and not requeued, so another must wait for it from the start
-    suspended_seconds: float  # as of the last call of `fate`
+    suspended_seconds: float  # as of the last call of `job_state`
     has_queue: bool  # without one, the run goes on right here
     warning_seconds: float | None  # from a preemption's signal to the kill
     started_at: float
@@ -71,7 +71,7 @@ class Allocation(Protocol):
 
     def seconds_left(self) -> float: ...
 
-    def fate(self, terminated: bool) -> Fate:
+    def job_state(self, terminated: bool) -> JobState:
         """`terminated` tells whether the supervisor has had a SIGTERM."""
 
     def nodes_answer(self) -> bool: ...

@@ -1,6 +1,5 @@
 """This machine as a scheduler: a job is a detached process, and its id is that process's."""
 
-import contextlib
 import math
 import os
 import signal
@@ -13,10 +12,11 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers import enclosing_job
-from hpcjobs.schedulers.base import Allocation, Fate, Job, Phase
+from hpcjobs.schedulers.base import Allocation, Job, JobPhase, JobState
 from hpcjobs.schedulers.slurm_commands import call, parse_allocated
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resources import NodeKind
@@ -27,6 +27,8 @@ _DETACH = """bash -c '[ -z "$3" ] || kill -STOP $$; exec bash "$0" >>"$1$$$2" 2>
 
 
 class Local:
+    """The `Scheduler` for this machine: a job is a detached process."""
+
     def cluster_name(self, ask: bool = True) -> str | None:
         return socket.gethostname()
 
@@ -38,7 +40,7 @@ class Local:
     def submit(self, run: RunFolder, after: str | None = None, held: bool = False, exclude: Sequence[str] = ()) -> str:
         log_start, _, log_end = str(run.job_log("\0")).partition("\0")
         pid = subprocess.check_output(
-            ["bash", "-c", _DETACH, "bash", str(run.batch_script), log_start, log_end, "held" * held],
+            ["bash", "-c", _DETACH, "bash", str(run.batch_script), log_start, log_end, "held" if held else ""],
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             umask=files.careful_umask(),
@@ -50,11 +52,11 @@ class Local:
 
     def release(self, job_ids: Sequence[str]) -> None:
         for job_id in job_ids:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with ignoring(ProcessLookupError, PermissionError):
                 os.kill(int(job_id), signal.SIGCONT)
 
     def jobs(self, wanted: Sequence[tuple[RunFolder, str]]) -> dict[tuple[RunFolder, str], Job]:
-        return {(run, job_id): Job(Phase.RUNNING, "RUNNING") for run, job_id in wanted if _serves(job_id, run)}
+        return {(run, job_id): Job(JobPhase.RUNNING, "RUNNING") for run, job_id in wanted if _serves(job_id, run)}
 
     def accounting(self, jobs: Sequence[tuple[RunFolder, str]]) -> list[dict[str, str]]:
         return []
@@ -65,12 +67,12 @@ class Local:
         return [str(p.pid) for p in ours if p.info["cmdline"][0] == "bash" or "hpcjobs.supervisor" in p.info["cmdline"]]
 
     def ask_to_cancel(self, job_id: str) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             os.kill(int(job_id), signal.SIGUSR2)
 
     def cancel(self, *job_ids: str) -> None:
         for job_id in job_ids:
-            with contextlib.suppress(ProcessLookupError):
+            with ignoring(ProcessLookupError):
                 os.kill(int(job_id), signal.SIGKILL)
 
     def requeue(self, job_id: str) -> bool:
@@ -108,6 +110,8 @@ def _count_gpus() -> int:
 
 
 class LocalAllocation:
+    """The `Allocation` of a local run."""
+
     has_queue = False
     can_requeue = False
     needs_successor = False
@@ -151,8 +155,8 @@ class LocalAllocation:
     def seconds_left(self) -> float:
         return math.inf
 
-    def fate(self, terminated: bool) -> Fate:
-        return Fate(Cause.CANCELLED if terminated else None)
+    def job_state(self, terminated: bool) -> JobState:
+        return JobState(Cause.CANCELLED if terminated else None)
 
     def nodes_answer(self) -> bool:
         return True

@@ -1,6 +1,5 @@
 """Slurm from the login node."""
 
-import contextlib
 import functools
 import os
 import re
@@ -11,10 +10,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, QueueFull, SchedulerError
 from hpcjobs.runs.events import read_events
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.schedulers.base import Allocation, Job, Phase
+from hpcjobs.schedulers.base import Allocation, Job, JobPhase
 from hpcjobs.schedulers.slurm_commands import SINFO_FORMAT, CommandFailed, call, parse_node_kinds
 from hpcjobs.spec import places
 from hpcjobs.spec.job import JobSpec
@@ -33,13 +33,13 @@ _SLOW_SUBMIT_SECONDS = 10
 # A state that is not listed counts as running: to call a live job dead could start its run twice.
 # REVOKED is such a state: in a federation, a sibling cluster runs the job.
 _PHASES = {
-    **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), Phase.QUEUED),
-    **dict.fromkeys(("RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"), Phase.QUEUED),
-    **dict.fromkeys(("COMPLETING", "STAGE_OUT"), Phase.ENDING),
-    **dict.fromkeys(("COMPLETED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"), Phase.OVER),
-    **dict.fromkeys(("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"), Phase.OVER),
-    **dict.fromkeys(("SUSPENDED", "STOPPED"), Phase.SUSPENDED),
-    "CANCELLED": Phase.CANCELLED,
+    **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), JobPhase.QUEUED),
+    **dict.fromkeys(("RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"), JobPhase.QUEUED),
+    **dict.fromkeys(("COMPLETING", "STAGE_OUT"), JobPhase.ENDING),
+    **dict.fromkeys(("COMPLETED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"), JobPhase.OVER),
+    **dict.fromkeys(("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"), JobPhase.OVER),
+    **dict.fromkeys(("SUSPENDED", "STOPPED"), JobPhase.SUSPENDED),
+    "CANCELLED": JobPhase.CANCELLED,
 }
 
 
@@ -52,7 +52,7 @@ def parse_jobs(text: str) -> dict[tuple[str, str], Job]:
     for line in text.split("\n"):
         if match := re.fullmatch(r"\s*([0-9]+)\|([A-Z_]+)[^|]*\|([^|]*)\|(?:([0-9]{1,11})|[^|]*)\|(.*)", line):
             reason = "" if match[3] == "None" else match[3]
-            job = Job(_PHASES.get(match[2], Phase.RUNNING), match[2], reason, (match[4] and float(match[4])) or None)
+            job = Job(_PHASES.get(match[2], JobPhase.RUNNING), match[2], reason, (match[4] and float(match[4])) or None)
             jobs[os.path.basename(match[5]), match[1]] = job
     return jobs
 
@@ -89,15 +89,17 @@ def _sbatch(*arguments: str) -> str:
 
 
 class Slurm:
+    """The `Scheduler` for Slurm, through its commands."""
+
     def cluster_name(self, ask: bool = True) -> str | None:
         remembered = places.index_folder().parent / "clusters" / os.uname().nodename
         for path in filter(None, [os.environ.get("SLURM_CONF"), *_CONFIG_FILES, remembered]):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if found := _CLUSTER_NAME.search(Path(path).read_text(errors="replace")):
                     return found[1].lower()
-        with contextlib.suppress(SchedulerError):
+        with ignoring(SchedulerError):
             if ask and (found := _CLUSTER_NAME.search(call("scontrol", "show", "config"))):
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     files.write_text(remembered, found[0])
                 return found[1].lower()
         return None
@@ -144,7 +146,7 @@ class Slurm:
         known = {event["job_id"] for event in read_events(run) if "job_id" in event}
         for pause in (0, 1, 2, 4):
             time.sleep(pause)
-            with contextlib.suppress(SchedulerError):
+            with ignoring(SchedulerError):
                 if new := [job_id for run_id, job_id in self._queue() if run_id == run.id and job_id not in known]:
                     return new[0]
         return None

@@ -1,6 +1,5 @@
 """Slurm from inside a job."""
 
-import contextlib
 import math
 import os
 import re
@@ -8,10 +7,11 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import SchedulerError
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
-from hpcjobs.schedulers.base import Fate
+from hpcjobs.schedulers.base import JobState
 from hpcjobs.schedulers.slurm_commands import call, parse_allocated, parse_duration, parse_fields
 from hpcjobs.spec.job import JobSpec
 
@@ -30,26 +30,28 @@ def _is_being_preempted(job: Mapping[str, str]) -> bool:
     return preempted[:1].isdecimal() and not is_old
 
 
-def read_fate(job: Mapping[str, str], restarts_at_start: int) -> Fate:
+def read_job_state(job: Mapping[str, str], restarts_at_start: int) -> JobState:
     """Tell preemption, the time limit, a dead node and a cancel apart; they all arrive as SIGTERM."""
     state, reason = job.get("JobState"), job.get("Reason")
     preempted = _is_being_preempted(job) or state == "PREEMPTED"
     node_lost = state == "NODE_FAIL" or reason == "NodeDown"
     if state == "CANCELLED":
-        return Fate(Cause.CANCELLED, ended=True)
+        return JobState(Cause.CANCELLED, ended=True)
     if int(job.get("Restarts", 0)) > restarts_at_start:
-        return Fate(Cause.NODE_LOST if node_lost else Cause.PREEMPTED, requeued=True)
+        return JobState(Cause.NODE_LOST if node_lost else Cause.PREEMPTED, requeued=True)
     if state in ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED"):
-        return Fate(Cause.PREEMPTED if preempted else None)
+        return JobState(Cause.PREEMPTED if preempted else None)
     if state == "TIMEOUT" or reason == "TimeLimit":
-        return Fate(Cause.TIME_LIMIT, ended=True)
+        return JobState(Cause.TIME_LIMIT, ended=True)
     # COMPLETING hides whether a cancel came on top of these two. The next job can see, and checks.
     if node_lost or preempted:
-        return Fate(Cause.NODE_LOST if node_lost else Cause.PREEMPTED, ended=True)
-    return Fate(Cause.CANCELLED, ended=True)
+        return JobState(Cause.NODE_LOST if node_lost else Cause.PREEMPTED, ended=True)
+    return JobState(Cause.CANCELLED, ended=True)
 
 
 class SlurmAllocation:
+    """The `Allocation` as a Slurm job sees it from inside."""
+
     has_queue = True
 
     def __init__(self, run: RunFolder, spec: JobSpec) -> None:
@@ -114,18 +116,18 @@ class SlurmAllocation:
     def seconds_left(self) -> float:
         return self._ends_at - time.monotonic()
 
-    def fate(self, terminated: bool) -> Fate:
+    def job_state(self, terminated: bool) -> JobState:
         job = self._show_job()
         if job is None:
             # With no answer to go by, leave it to a following job to find out what happened.
-            return Fate(Cause.PREEMPTED if terminated else None, ended=terminated, answered=False)
-        fate = read_fate(job, self._restarts)
-        is_by_hand = fate.requeued and fate.cause is Cause.PREEMPTED and self._log_says(_REQUEUED_BY_HAND)
-        return Fate(Cause.REQUEUED, requeued=True) if is_by_hand else fate
+            return JobState(Cause.PREEMPTED if terminated else None, ended=terminated, answered=False)
+        job_state = read_job_state(job, self._restarts)
+        is_by_hand = job_state.requeued and job_state.cause is Cause.PREEMPTED and self._log_says(_REQUEUED_BY_HAND)
+        return JobState(Cause.REQUEUED, requeued=True) if is_by_hand else job_state
 
     def _log_says(self, pattern: re.Pattern[bytes]) -> bool:
         """The controller shows a preemption without grace just as it shows `scontrol requeue`. The log does not."""
-        with contextlib.suppress(OSError), self._log.open("rb") as log:
+        with ignoring(OSError), self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - (1 << 20)))
             return bool(pattern.search(log.read()))
         return False
@@ -139,14 +141,14 @@ class SlurmAllocation:
     def requeue(self) -> bool:
         # A plain requeue would revive a job that was just cancelled. This form does not, but it
         # reports success even when it did nothing, so look at the result.
-        with contextlib.suppress(SchedulerError):
+        with ignoring(SchedulerError):
             call("scontrol", "requeue", "Incomplete", self.job_id)
-        return self.fate(terminated=False).requeued
+        return self.job_state(terminated=False).requeued
 
     def forbid_requeue(self) -> None:
         # Slurm 24.05 to 25.x requeues a job that was once preempted with a grace time, whenever it exits.
         if self._restarts and self.has_queue:
-            with contextlib.suppress(SchedulerError):
+            with ignoring(SchedulerError):
                 call("scontrol", "update", f"JobId={self.job_id}", "Requeue=0", timeout=20)
 
 
@@ -170,9 +172,9 @@ class BorrowedAllocation(SlurmAllocation):
         gpus = [f"--gpus-per-node={allocated.gpus}"] if allocated.gpus else []
         self._step_options = ["--overlap", f"--nodelist={','.join(self.hosts)}", *gpus]
 
-    def fate(self, terminated: bool) -> Fate:
-        is_ending = terminated or super().fate(terminated).cause or self.seconds_left() < 30
-        return Fate(Cause.CANCELLED if is_ending else None)
+    def job_state(self, terminated: bool) -> JobState:
+        is_ending = terminated or super().job_state(terminated).cause or self.seconds_left() < 30
+        return JobState(Cause.CANCELLED if is_ending else None)
 
     def requeue(self) -> bool:
         return False
@@ -188,7 +190,7 @@ def _show(*what: str) -> str:
 def _preemption_of_qos(name: str, config: str) -> tuple[int, str]:
     """Return its grace time and its PreemptMode."""
     grace = mode = ""
-    with contextlib.suppress(SchedulerError):
+    with ignoring(SchedulerError):
         row = call("sacctmgr", "-nP", "show", "qos", name, "format=GraceTime,PreemptMode", timeout=10)
         grace, _, mode = row.strip().partition("|")
     of_cluster = re.search(r"^PreemptMode\s*= (.*)", config, re.MULTILINE)

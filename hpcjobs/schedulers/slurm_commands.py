@@ -5,6 +5,7 @@ import re
 import subprocess
 
 from hpcjobs import files
+from hpcjobs.debug import debug
 from hpcjobs.errors import SchedulerError
 from hpcjobs.spec.resources import NodeKind
 
@@ -50,6 +51,7 @@ def call(*command: str, timeout: float = 60) -> str:
         raise CommandFailed(command[0], f"timed out after {timeout:g} s") from None
     except OSError as error:
         raise CommandFailed(command[0], str(error.strerror)) from None
+    debug("%s exited with %d: %s", " ".join(command), result.returncode, result.stderr.strip())
     if result.returncode != 0:
         lines = (re.sub(r"^\w+: (error: )?", "", line).strip() for line in result.stderr.splitlines())
         raise CommandFailed(command[0], "; ".join(filter(None, lines)) or f"exit status {result.returncode}")

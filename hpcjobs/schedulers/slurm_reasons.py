@@ -21,7 +21,7 @@ _OWN_JOBS = "Wait for your other jobs to end, or cancel some. `sacctmgr show qos
 _REASONS = [
     Reason("Priority", "jobs of higher priority are ahead of it", _WAIT),
     Reason("Resources", "it is next in line, and waits for nodes to come free", _WAIT),
-    Reason("BeginTime", "it was requeued or deferred, and may not start yet", "Wait; a requeue takes two minutes."),
+    Reason("BeginTime", "Slurm holds it back for a while, as after a requeue", "Wait; it starts by itself."),
     Reason("SchedDefer", "Slurm has yet to look at it", "Wait a moment."),
     Reason("Constraints|MaxPoweredUpNodes", "the kind of nodes that it needs is not to be had just now", _WAIT),
     Reason("Cleaning|Prolog", "its nodes are being made ready", "Wait a few minutes."),

@@ -129,7 +129,8 @@ def _check_every_value_counts(
             hint = did_you_mean(name, [*known, *OPTIONS]) or (
                 f" Its parameters are {', '.join(known)}."
                 if known
-                else f" Pass the script's own arguments after `--`, like `-- --{name} VALUE`."
+                else f" The script's own arguments go after `--`. To set or sweep one by name, write a job file "
+                f"(`hpcjobs init SCRIPT`) with {name!r} under `params`, and use `{{{{ {name} }}}}` in its `args`."
             )
             raise InputError(f"{target} has no parameter or setting {name!r}.{hint}")
         if variants and all(_sets(variant, key, or_parameter=True) for variant in variants):

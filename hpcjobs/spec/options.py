@@ -9,6 +9,7 @@ from typing import Any
 from hpcjobs.errors import did_you_mean
 from hpcjobs.redaction import is_secret_name
 from hpcjobs.spec import values
+from hpcjobs.spec.job import JobSpec
 
 Written = str | list[str] | dict[str, str]
 
@@ -22,6 +23,10 @@ class Option:
     flag: str | None = None  # the flag's metavar; empty for a switch, None where there is no flag
     is_path: bool = False  # relative to the file that names it
     one_for_list: bool = False  # a single value stands for a list of one
+
+    @property
+    def description(self) -> str:
+        return self.help.replace("{default}", str(getattr(JobSpec, self.name, "")).lower())
 
 
 # These would break supervision or repeat a setting. Each maps to the setting to use, if there is one.
@@ -147,8 +152,13 @@ _ALL = [
     Option("at_once", values.whole_number(1), "The most runs of a sweep in the queue or running at once.", flag="N"),
     Option("env", _env, "Environment variables for the job.", dict),
     Option("description", values.prose, "One line about the job, shown by `hpcjobs templates`."),
-    Option("code", values.path, "The folder to freeze. Default: the script's project.", is_path=True),
-    Option("nodes", values.whole_number(1), "Number of nodes. Default: 1.", flag="N"),
+    Option(
+        "code",
+        values.path,
+        "The folder of which the run keeps a snapshot. Default: the script's project.",
+        is_path=True,
+    ),
+    Option("nodes", values.whole_number(1), "Number of nodes. Default: {default}.", flag="N"),
     Option(
         "gpus",
         values.gpus,
@@ -207,14 +217,14 @@ _ALL = [
     Option(
         "container_runtime",
         values.one_of("auto", "apptainer", "singularity", "pyxis"),
-        "auto, apptainer, singularity or pyxis. Default: auto.",
+        "auto, apptainer, singularity or pyxis. Default: {default}.",
     ),
-    Option("container_python", values.line, "The interpreter inside the image. Default: python3."),
+    Option("container_python", values.line, "The interpreter inside the image. Default: {default}."),
     Option(
         "container_mounts", list, "Further folders for the container, as PATH or PATH:INSIDE.", list, one_for_list=True
     ),
     Option("host_suffix", values.line, "Added to the first node's name to form the rendezvous address."),
-    Option("requeue", values.boolean, "`false` continues in new jobs instead of requeueing. Default: true."),
+    Option("requeue", values.boolean, "`false` continues in new jobs instead of requeueing. Default: {default}."),
     Option(
         "device",
         values.one_of("auto", "cuda", "rocm", "cpu"),
@@ -233,26 +243,26 @@ _ALL = [
     Option(
         "checkpoint_every",
         values.interval_text,
-        "auto, a time like 10m, or a count like 50steps. Default: auto.",
+        "auto, a time like 10m, or a count like 50steps. Default: {default}.",
         flag="INTERVAL",
     ),
-    Option("keep_checkpoints", values.whole_number(2), "Checkpoints to keep for resuming. Default: 3."),
+    Option("keep_checkpoints", values.whole_number(2), "Checkpoints to keep for resuming. Default: {default}."),
     Option(
         "hang_timeout",
         values.hang_timeout,
-        "How long training may stand still before a restart: auto, off, or a time like 90s. Default: auto.",
+        "How long training may stand still before a restart: auto, off, or a time like 90s. Default: {default}.",
         flag="TIME",
     ),
-    Option("stop_on_nan", values.boolean, "`false` trains on after a loss that is not finite. Default: true."),
+    Option("stop_on_nan", values.boolean, "`false` trains on after a loss that is not finite. Default: {default}."),
     Option("max_total_time", values.duration, "Time in all allocations before the run stops. Default: 60d."),
     Option("max_gpu_hours", values.positive_number, "GPU-hours before the run stops. Default: no limit."),
     Option("on_end", _command, "A command to run when the run ends, for notifications.", (str, list)),
-    Option("max_restarts", values.whole_number(0), "Restarts in a row without progress. Default: 3."),
-    Option("max_attempts", values.whole_number(1), "Attempts before the run stops. Default: 500."),
+    Option("max_restarts", values.whole_number(0), "Restarts in a row without progress. Default: {default}."),
+    Option("max_attempts", values.whole_number(1), "Attempts before the run stops. Default: {default}."),
     Option(
         "start_method",
         values.one_of("auto", "fork", "spawn"),
-        "How ranks start: auto, fork or spawn. Default: auto.",
+        "How ranks start: auto, fork or spawn. Default: {default}.",
     ),
 ]
 OPTIONS = {option.name: option for option in _ALL}

@@ -20,6 +20,8 @@ _SBATCH_VARIABLES = {"SBATCH_ACCOUNT": "account", "SBATCH_PARTITION": "partition
 
 @dataclass
 class Settings:
+    """The settings from all sources, merged in order, with where each came from."""
+
     values: dict[str, Any] = field(default_factory=dict)
     where: dict[str, str] = field(default_factory=dict)
     # From the command line. Unlike a file's values, these are plain text with no placeholders.

@@ -3,12 +3,13 @@
 Each raises ValueError with the rest of a sentence that begins with the setting's name.
 """
 
-import contextlib
 import os
 import re
 import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
+
+from hpcjobs.debug import ignoring
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNIT = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
@@ -118,7 +119,7 @@ def walltime(text: str) -> int:
 
 def duration(text: str) -> float:
     """Return the seconds in a time with a unit, or on a clock."""
-    with contextlib.suppress(ValueError):
+    with ignoring(ValueError):
         if seconds := walltime(text) if ":" in text else _with_units(text.strip().lower()):
             return seconds
     raise ValueError(f"must be a time like 90s, 10m, 12h or 30d, not {text!r}")

@@ -1,6 +1,7 @@
 """The executor that submitit finds by its entry point."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from submitit.core.utils import DelayedSubmission
 
 
 class HpcjobsExecutor(Executor):
+    """What `AutoExecutor(cluster="hpcjobs")` uses. Each submission becomes a run."""
+
     def __init__(self, folder: str | Path) -> None:
         super().__init__(folder)
         _pass_on_slurm_parameters()
@@ -32,14 +35,17 @@ class HpcjobsExecutor(Executor):
 @functools.cache
 def _pass_on_slurm_parameters() -> None:
     """AutoExecutor silently drops `slurm_partition` and its kin unless the cluster is "slurm"."""
-    update = AutoExecutor._internal_update_parameters
+    # Imported here, as submitit loads this module for every user of it.
+    from hpcjobs.libraries.internals import require
+    from hpcjobs.libraries.patching import around
 
-    def update_and_pass_on(self: Any, **given: Any) -> None:
+    require("submitit")
+
+    @around(AutoExecutor, "_internal_update_parameters")
+    def update_and_pass_on(update: Callable[..., None], self: Any, **given: Any) -> None:
         update(self, **given)
         if isinstance(self._executor, HpcjobsExecutor):
             named = {self._deprecated_args.get(name, name): value for name, value in given.items() if value is not None}
             self._executor.parameters |= {
                 name.removeprefix("slurm_"): value for name, value in named.items() if name.startswith("slurm_")
             }
-
-    AutoExecutor._internal_update_parameters = update_and_pass_on  # type: ignore[method-assign]

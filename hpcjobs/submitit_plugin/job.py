@@ -6,10 +6,10 @@ from typing import Any
 from submitit.core.core import InfoWatcher, Job
 
 from hpcjobs.control.cancel import cancel
-from hpcjobs.control.observe import observe
-from hpcjobs.control.standing import RunStatus
 from hpcjobs.runs import index
-from hpcjobs.runs.log_files import LogFile
+from hpcjobs.runs.logs.reading import LogFile
+from hpcjobs.status.observe import observe
+from hpcjobs.status.run_status import RunStatus
 
 _STATES = {"restarting": "REQUEUED", "stopped": "TIMEOUT"}
 
@@ -27,7 +27,12 @@ class _Watcher(InfoWatcher):
         if entry is None:
             return {"State": "UNKNOWN"}
         [status], seen = observe([entry], ask_scheduler=False), self._seen.get(job_id)
-        if seen and not status.state.ended and seen.state.ended and seen.history.life == status.history.life:
+        if (
+            seen
+            and not status.state.ended
+            and seen.state.ended
+            and seen.history.generation == status.history.generation
+        ):
             status = seen
         state = _STATES.get(status.state.value, status.state.value.upper())
         attempts = status.history.recent_attempts

@@ -1,6 +1,5 @@
 """The script of a submitit job's ranks: load the pickled function, call it, and store what it returns."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -13,43 +12,44 @@ from submitit.core.utils import DelayedSubmission, JobPaths, cloudpickle_dump
 from submitit.helpers import TorchDistributedEnvironment
 
 from hpcjobs import files
-from hpcjobs.runs.snapshot import FrozenCode
-from hpcjobs.training.patching import around
-from hpcjobs.training.rank import STOP_SIGNALS, Rank
+from hpcjobs.debug import ignoring
+from hpcjobs.libraries.internals import require
+from hpcjobs.libraries.patching import around
+from hpcjobs.runs.snapshot import CodeSnapshot
+from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
 
 
 def store(value: Any, path: Path) -> None:
     """submitit's own way leaves a moment with no file, and fails on what a killed attempt left."""
-    temporary = files.temporary_beside(path)
-    cloudpickle_dump(value, temporary)
-    files.flush_to_disk(temporary)
-    temporary.replace(path)
+    with files.replacing(path) as temporary:
+        cloudpickle_dump(value, temporary)
+        files.flush_to_disk(temporary)
 
 
 def checkpoint_when_warned(rank: Rank, submission: DelayedSubmission, path: Path) -> None:
     def stop(*_: object) -> None:
-        if os.getpid() != rank.pid or rank.slot.signalled:
+        if os.getpid() != rank.pid or rank.record.signalled:
             return
-        rank.take_note()
+        rank.handle_signal()
         if rank.number == 0:  # as in submitit. The others must not leave first, and take it with them
-            rank.slot.saving = True
+            rank.record.saving = True
             if (next_submission := submission._checkpoint_function()) is not None:
                 store(next_submission, path)
                 files.write_text(rank.state.checkpoints / "submitit", str(path))
-            rank.leave()
+            rank.exit()
 
-    rank.slot.listening = hasattr(submission.function, "checkpoint")
+    rank.record.stop_aware = hasattr(submission.function, "checkpoint")
     for number in STOP_SIGNALS:
         signal.signal(number, stop)
-    if rank.slot.signalled:
-        rank.leave()
+    if rank.record.signalled:
+        rank.exit()
 
 
 def keep_our_rendezvous() -> None:
     """submitit refuses to export torchrun's variables where they are set already, as they are here."""
 
     @around(TorchDistributedEnvironment, "export")
-    def _(
+    def export_again(
         export: Callable[..., Any], environment: Any, set_cuda_visible_devices: bool = True, *_: Any, **__: Any
     ) -> Any:
         environment.master_addr = os.environ["MASTER_ADDR"]  # it may name a faster network
@@ -57,14 +57,15 @@ def keep_our_rendezvous() -> None:
 
 
 def main(folder: str, *import_paths: str) -> None:
+    require("submitit")
     rank = Rank.current
     assert rank is not None
-    sys.path[:] = dict.fromkeys([*map(FrozenCode(rank.run, rank.spec).import_path, import_paths), *sys.path[1:]])
+    sys.path[:] = dict.fromkeys([*map(CodeSnapshot(rank.run, rank.spec).import_path, import_paths), *sys.path[1:]])
     os.environ.update(SUBMITIT_EXECUTOR="hpcjobs", SUBMITIT_FOLDER=folder, SUBMITIT_HPCJOBS_ID=rank.run.id)
     paths = JobPaths(folder, rank.run.id, rank.number)
     for log in (paths.stdout, paths.stderr):
-        with contextlib.suppress(OSError):
-            files.link(log, rank.run.rank_log(rank.assignment.attempt, rank.number))
+        with ignoring(OSError):
+            files.link(log, rank.run.rank_log(rank.config.attempt, rank.number))
     paths.result_pickle.unlink(missing_ok=True)
     keep_our_rendezvous()
     try:
@@ -72,7 +73,7 @@ def main(folder: str, *import_paths: str) -> None:
         checkpoint_when_warned(rank, submission, paths.submitted_pickle)
         result = submission.result()
         for number in STOP_SIGNALS:
-            signal.signal(number, rank.take_note)
+            signal.signal(number, rank.handle_signal)
         store(("success", result), paths.result_pickle)
     except Exception:
         store(("error", traceback.format_exc()), paths.result_pickle)

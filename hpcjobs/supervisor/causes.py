@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hpcjobs import words
-from hpcjobs.launcher.protocol import Message
+from hpcjobs.errors import ErrorCode
+from hpcjobs.node.error_kinds import is_transient
+from hpcjobs.node.protocol import Fault, FaultKind
 from hpcjobs.runs.history import Cause
-from hpcjobs.schedulers.base import Fate
+from hpcjobs.schedulers.base import JobState
 from hpcjobs.supervisor import hangs
 from hpcjobs.supervisor.watch import Outcome
-from hpcjobs.training.error_kinds import is_transient
 
 _DETAILS = {
     Cause.FINISHED: "the script ran to its end",
@@ -22,71 +23,74 @@ _DETAILS = {
     Cause.BUDGET: "a budget ran out",
 }
 _OF_A_FAULT = {
-    "memory": Cause.OUT_OF_MEMORY,
-    "non_finite": Cause.NON_FINITE,
-    "error": Cause.SCRIPT_ERROR,
-    "transient": Cause.TRANSIENT,
+    FaultKind.MEMORY: Cause.OUT_OF_MEMORY,
+    FaultKind.NON_FINITE: Cause.NON_FINITE,
+    FaultKind.ERROR: Cause.SCRIPT_ERROR,
 }
-_KILLED = ("killed", "aborted")
-# Each kind tends to set off the later ones on other ranks. Errors of both kinds count by their time.
-_BLAME = {"launch": 0, "node": 1, "memory": 2, "killed": 3, "non_finite": 4, "error": 5, "transient": 5}
-_BLAME |= {"aborted": 6, "lost_peer": 7}
+# Each tends to set off the later ones on other ranks.
+_BLAME = (
+    *(FaultKind.LAUNCH, FaultKind.NODE, FaultKind.MEMORY, FaultKind.KILLED, FaultKind.NON_FINITE, FaultKind.ERROR),
+    *(ErrorCode.ABORTED, FaultKind.LOST_PEER),
+)
 
 
-class Finding(NamedTuple):
+class RootCause(NamedTuple):
+    """Why an attempt ended."""
+
     cause: Cause
     detail: str
     rank: int | None = None
     suspects: Sequence[str] = ()  # hosts
     followers: int = 0  # ranks that failed only because this one had
+    code: str | None = None
 
 
-def plainly(cause: Cause) -> Finding:
-    return Finding(cause, _DETAILS[cause])
+def with_usual_detail(cause: Cause) -> RootCause:
+    return RootCause(cause, _DETAILS[cause])
 
 
 def find_cause(
-    outcome: Outcome, fate: Fate, cancelled: bool, hosts: Sequence[str], nodes_answer: Callable[[], bool]
-) -> Finding:
+    outcome: Outcome, job_state: JobState, cancelled: bool, hosts: Sequence[str], nodes_answer: Callable[[], bool]
+) -> RootCause:
     if outcome.finished:
-        return plainly(Cause.FINISHED)
+        return with_usual_detail(Cause.FINISHED)
     if cancelled:
-        return plainly(Cause.CANCELLED)
+        return with_usual_detail(Cause.CANCELLED)
     if outcome.not_saved and not is_transient(outcome.not_saved):
-        return Finding(Cause.NOT_SAVED, outcome.not_saved)
-    if fate.cause:
+        return RootCause(Cause.NOT_SAVED, outcome.not_saved)
+    if job_state.cause:
         # A requeued job shows no trace of why, but a preemption would have warned the ranks first.
-        unwarned = fate.requeued and outcome.silent_nodes and outcome.faults and not _after_stop(outcome)
-        return plainly(Cause.NODE_LOST if unwarned else fate.cause)
+        unwarned = job_state.requeued and outcome.silent_nodes and outcome.faults and not _after_stop(outcome)
+        return with_usual_detail(Cause.NODE_LOST if unwarned else job_state.cause)
     fault = min(outcome.faults, key=_blame_order, default=None)
-    if fault and fault["fault"] in ("launch", "non_finite"):
+    if fault and fault["fault"] in (FaultKind.LAUNCH, FaultKind.NON_FINITE):
         return _from_fault(fault, outcome, hosts)
     if outcome.out_of_time or outcome.out_of_budget:
-        return plainly(Cause.BUDGET if outcome.out_of_budget else Cause.TIME_LIMIT)
-    if fault and fault["fault"] == "node":
+        return with_usual_detail(Cause.BUDGET if outcome.out_of_budget else Cause.TIME_LIMIT)
+    if fault and fault["fault"] == FaultKind.NODE:
         return _from_checks(outcome.faults, hosts)
     if fault and fault["fault"] in _OF_A_FAULT and not _after_stop(outcome):
         return _from_fault(fault, outcome, hosts)
     if outcome.silent_nodes:
         silent = [hosts[node] for node in outcome.silent_nodes]
         if outcome.hung_for is not None or not nodes_answer():
-            return Finding(
+            return RootCause(
                 Cause.NODE_LOST,
                 f"node {words.some(silent)} stopped answering",
                 suspects=silent[:1] * (len(silent) == 1),
             )
-        return Finding(Cause.RANK_KILLED, "a node's launcher died (see the job's log)")
-    if outcome.hung_for is not None and not (fault and fault["fault"] in _KILLED):
-        odd = hangs.odd_ones(outcome.stacks)
+        return RootCause(Cause.RANK_KILLED, "a node's launcher died (see the job's log)")
+    if outcome.hung_for is not None and not (fault and fault["fault"] == FaultKind.KILLED):
+        odd = hangs.outliers(outcome.stacks)
         detail = f"no progress for {words.duration(outcome.hung_for)}: {hangs.describe(outcome.stacks, odd, hosts)}"
-        return Finding(Cause.HUNG, detail, odd[0]["rank"] if odd else None, [hosts[each["node"]] for each in odd[:1]])
-    if fault and (fault["fault"] in (*_KILLED, "memory") or not _after_stop(outcome)):
+        return RootCause(Cause.HUNG, detail, odd[0]["rank"] if odd else None, [hosts[each["node"]] for each in odd[:1]])
+    if fault and (fault["fault"] in (FaultKind.KILLED, FaultKind.MEMORY) or not _after_stop(outcome)):
         return _from_fault(fault, outcome, hosts)
-    return Finding(Cause.TRANSIENT, outcome.not_saved) if outcome.not_saved else plainly(Cause.SIGNALLED)
+    return RootCause(Cause.TRANSIENT, outcome.not_saved) if outcome.not_saved else with_usual_detail(Cause.SIGNALLED)
 
 
-def _blame_order(fault: Message) -> tuple[int, float]:
-    return _BLAME[fault["fault"]], fault["time"]
+def _blame_order(fault: Fault) -> tuple[int, float]:
+    return _BLAME.index(ErrorCode.ABORTED if fault.get("code") == ErrorCode.ABORTED else fault["fault"]), fault["time"]
 
 
 def _after_stop(outcome: Outcome) -> bool:
@@ -95,34 +99,38 @@ def _after_stop(outcome: Outcome) -> bool:
     return asked_at is not None and all(asked_at <= fault["heard_at"] for fault in outcome.faults)
 
 
-def _from_fault(fault: Message, outcome: Outcome, hosts: Sequence[str]) -> Finding:
-    host = hosts[fault["node"]]
-    if fault["fault"] == "launch":
-        return Finding(Cause.CANNOT_LAUNCH, f"{host}: {fault['detail']}")
-    cause = _OF_A_FAULT.get(fault["fault"], Cause.RANK_KILLED)
-    followers = sum(other is not fault and _BLAME[other["fault"]] >= _BLAME["aborted"] for other in outcome.faults)
+def _from_fault(fault: Fault, outcome: Outcome, hosts: Sequence[str]) -> RootCause:
+    host, code = hosts[fault["node"]], fault.get("code")
+    if fault["fault"] == FaultKind.LAUNCH:
+        return RootCause(Cause.CANNOT_LAUNCH, f"{host}: {fault['detail']}", code=code)
+    cause = Cause.TRANSIENT if code == ErrorCode.TRANSIENT else _OF_A_FAULT.get(fault["fault"], Cause.RANK_KILLED)
+    others = (other for other in outcome.faults if other is not fault)
+    followers = sum(_blame_order(other)[0] >= _BLAME.index(ErrorCode.ABORTED) for other in others)
     # A rank that only lost a peer says nothing about its own node.
-    suspects = [host] if fault["fault"] != "lost_peer" or "DataLoader" in fault["detail"] else []
-    return Finding(cause, f"rank {fault['rank']} on {host} {fault['detail']}", fault["rank"], suspects, followers)
+    suspects = [host] if fault["fault"] != FaultKind.LOST_PEER or code == ErrorCode.WORKER_DIED else []
+    detail = f"rank {fault['rank']} on {host} {fault['detail']}"
+    return RootCause(cause, detail, fault["rank"], suspects, followers, code)
 
 
-def _from_checks(faults: Sequence[Message], hosts: Sequence[str]) -> Finding:
+def _from_checks(faults: Sequence[Fault], hosts: Sequence[str]) -> RootCause:
     stages = ("alone", "reach", "together")
     earliest = min((fault.get("stage", "alone") for fault in faults), key=stages.index)
     failed = sorted((fault for fault in faults if fault.get("stage", "alone") == earliest), key=lambda f: f["node"])
     names, detail = [hosts[fault["node"]] for fault in failed], failed[0]["detail"]
+    root = RootCause(Cause.BAD_NODE, "", code=failed[0].get("code"))
     if earliest == "together":
-        return Finding(Cause.TRANSIENT, f"the nodes failed their check: {detail}")
+        return root._replace(cause=Cause.TRANSIENT, detail=f"the nodes failed their check: {detail}")
     if earliest == "alone" and len(failed) == len(hosts) > 1:
-        return Finding(Cause.CANNOT_LAUNCH, f"every node failed its check alike: {detail}")
+        return root._replace(cause=Cause.CANNOT_LAUNCH, detail=f"every node failed its check alike: {detail}")
     if earliest == "reach" and len(failed) == len(hosts) - 1 > 1:
-        return Finding(Cause.BAD_NODE, f"{hosts[0]} failed its check: no node can reach it", suspects=hosts[:1])
-    return Finding(Cause.BAD_NODE, f"{words.some(names)} failed its check: {detail}", suspects=names)
+        return root._replace(detail=f"{hosts[0]} failed its check: no node can reach it", suspects=hosts[:1])
+    return root._replace(detail=f"{words.some(names)} failed its check: {detail}", suspects=names)
 
 
-def from_roll_call(heard: set[int], hosts: Sequence[str]) -> Finding | None:
+def from_start_check(heard: set[int], hosts: Sequence[str]) -> RootCause | None:
     if not heard:
-        return Finding(Cause.CANNOT_LAUNCH, "no node could start its launcher (see the job's log)")
+        detail = "no node could start its launcher (see the job's log)"
+        return RootCause(Cause.CANNOT_LAUNCH, detail, code=ErrorCode.INTERPRETER)
     absent = [host for node, host in enumerate(hosts) if node not in heard]
     detail = f"{words.some(absent)} failed its check: the job's Python does not start there"
-    return Finding(Cause.BAD_NODE, detail, suspects=absent) if absent else None
+    return RootCause(Cause.BAD_NODE, detail, suspects=absent, code=ErrorCode.INTERPRETER) if absent else None

@@ -24,10 +24,10 @@ class Rule:
     state: State
     because: str = ""
     # Whether an attempt that ends this way without a new checkpoint counts against `max_restarts`.
-    charged: bool = False
+    counts_as_restart: bool = False
     # It may be a bug, so it is tried again only until it has shown that it repeats.
     until_confirmed: bool = False
-    back_off: float = 0  # seconds, doubled for each fruitless attempt
+    back_off: float = 0  # seconds, doubled for each attempt without progress
     may_be_the_node: bool = False
 
 
@@ -35,15 +35,17 @@ _AGAIN = State.RESTARTING
 RULES = {
     Cause.FINISHED: Rule(Action.FINISH, State.COMPLETED),
     Cause.CANCELLED: Rule(Action.FINISH, State.CANCELLED),
-    Cause.CANNOT_LAUNCH: Rule(Action.FINISH, State.FAILED, "another try would meet the same"),
+    Cause.CANNOT_LAUNCH: Rule(Action.FINISH, State.FAILED, "another try would fail in the same way"),
     Cause.NON_FINITE: Rule(Action.FINISH, State.FAILED, "an exact resume would diverge again"),
-    Cause.NOT_SAVED: Rule(Action.FINISH, State.STOPPED, "another try would meet the same"),
+    Cause.NOT_SAVED: Rule(Action.FINISH, State.STOPPED, "another try would fail in the same way"),
     Cause.BUDGET: Rule(Action.STOP, State.STOPPED),
-    Cause.SCRIPT_ERROR: Rule(Action.RESTART, _AGAIN, "one retry tells a bug from bad luck", True, until_confirmed=True),
+    Cause.SCRIPT_ERROR: Rule(
+        Action.RESTART, _AGAIN, "one retry shows whether the error repeats", True, until_confirmed=True
+    ),
     Cause.OUT_OF_MEMORY: Rule(Action.RESTART, _AGAIN, "a restart frees what has leaked", True, until_confirmed=True),
     Cause.TRANSIENT: Rule(Action.RESTART, _AGAIN, "such errors often pass", True, back_off=5, may_be_the_node=True),
     Cause.RANK_KILLED: Rule(Action.RESTART, _AGAIN, "the nodes still answer", True, may_be_the_node=True),
-    Cause.HUNG: Rule(Action.RESTART, _AGAIN, "waiting would burn the allocation", True, may_be_the_node=True),
+    Cause.HUNG: Rule(Action.RESTART, _AGAIN, "waiting would waste the allocation", True, may_be_the_node=True),
     Cause.SIGNALLED: Rule(Action.RESTART, _AGAIN, "the allocation is still ours", True),
     Cause.BAD_NODE: Rule(Action.RESUBMIT, _AGAIN, "other nodes may pass", True),
     Cause.NODE_LOST: Rule(Action.REQUEUE, _AGAIN, "it needs another node", True, may_be_the_node=True),
@@ -88,12 +90,12 @@ def decide(
     if cause is Cause.BAD_NODE and not exclude:
         return Decision(Action.FINISH, State.FAILED, detail, "no other nodes are left that could do better")
     if spent := spent_budget(attempts, spec, at_least_one=rule.action is Action.STOP):
-        return Decision(Action.STOP, State.STOPPED, spent, "a run may not cost without end")
+        return Decision(Action.STOP, State.STOPPED, spent, "it has reached one of its limits")
     if exclude:
         how = "failed its check" if cause is Cause.BAD_NODE else f"failed {FAULTS_OF_A_BAD_NODE} times in a row"
         return Decision(Action.RESUBMIT, rule.state, detail, f"{words.some(exclude)} {how}", exclude=exclude)
     if rule.action is Action.RESTART or not has_queue:
-        delay = min(rule.back_off * 2 ** min(max(len(_fruitless(attempts)) - 1, 0), 10), LONGEST_BACK_OFF)
+        delay = min(rule.back_off * 2 ** min(max(len(_without_progress(attempts)) - 1, 0), 10), LONGEST_BACK_OFF)
         return Decision(Action.RESTART, rule.state, detail, rule.because, delay)
     return Decision(Action.REQUEUE if can_requeue else Action.RESUBMIT, rule.state, detail, rule.because)
 
@@ -122,15 +124,15 @@ def _bad_nodes(attempts: Sequence[Attempt]) -> list[str]:
     return last.suspects if is_a_streak and all(attempt.suspects == last.suspects for attempt in recent) else []
 
 
-def _fruitless(attempts: Sequence[Attempt]) -> list[Attempt]:
-    """Return the charged attempts since the last progress, newest first."""
+def _without_progress(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Return the attempts that count against max_restarts, since the last progress, newest first."""
     since = takewhile(lambda each: not each.made_progress and each.cause is not Cause.FINISHED, reversed(attempts))
-    return [attempt for attempt in since if attempt.cause and RULES[attempt.cause].charged]
+    return [attempt for attempt in since if attempt.cause and RULES[attempt.cause].counts_as_restart]
 
 
-def lenience_with_hangs(attempts: Sequence[Attempt]) -> float:
+def hang_timeout_multiplier(attempts: Sequence[Attempt]) -> float:
     """A hang that comes back before any progress may be honest waiting, so each gets longer than the last."""
-    return float(4 ** sum(attempt.cause is Cause.HUNG for attempt in _fruitless(attempts)))
+    return float(4 ** sum(attempt.cause is Cause.HUNG for attempt in _without_progress(attempts)))
 
 
 def _budgets(attempts: Sequence[Attempt], spec: JobSpec) -> list[tuple[float, str]]:
@@ -152,16 +154,16 @@ def spent_budget(attempts: Sequence[Attempt], spec: JobSpec, at_least_one: bool 
     seconds, all_used = min(_budgets(attempts, spec))
     if seconds <= 0 or at_least_one:
         return all_used
-    fruitless = _fruitless(attempts)
-    if len(fruitless) > spec.max_restarts:
+    without_progress = _without_progress(attempts)
+    if len(without_progress) > spec.max_restarts:
         advice = (
-            "Raise --time or, without a Trainer, save to hpcjobs.context().checkpoint_dir"
-            if fruitless[0].cause is Cause.TIME_LIMIT
-            else "Mend that, or raise max_restarts"
+            "Raise --time or, without a Lightning Trainer, save to hpcjobs.context().checkpoint_dir"
+            if without_progress[0].cause is Cause.TIME_LIMIT
+            else "Fix that, or raise max_restarts"
         )
         return (
-            f"no progress: {len(fruitless)} attempts in a row saved no checkpoint, "
-            f"the last as {fruitless[0].detail}. {advice}"
+            f"no progress: {len(without_progress)} attempts in a row saved no checkpoint, "
+            f"the last as {without_progress[0].detail}. {advice}"
         )
     if len(attempts) >= spec.max_attempts:
         return f"it has used all of its {spec.max_attempts} attempts (max_attempts)"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpcjobs import words
-from hpcjobs.launcher.protocol import Message
-from hpcjobs.training.board import Phase
+from hpcjobs.node.protocol import Heartbeat, Stack
+from hpcjobs.node.shared_state import Phase
 
 SHORTEST = 60
 TIMES_THE_USUAL = 10
@@ -17,16 +17,16 @@ SLOW_RANK_GAP = 35  # percentage points less waiting than its peers
 _REPEATED = (Phase.STEP, Phase.VALIDATION, Phase.OWN_LOOP)
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     idle: float  # for ranks that show no sign of work: no CPU time, no output, no change of stack
     busy: float
 
 
-def patience(phase: Phase, usual: float, timeout: float | None) -> Patience:
+def timeouts(phase: Phase, usual: float, timeout: float | None) -> Timeouts:
     """`usual` is the longest that the phase has taken, or 0. `timeout` is the user's, or None for auto."""
     learned = TIMES_THE_USUAL * usual
     if phase is Phase.SCRIPT:
-        return Patience(max(timeout, UNKNOWN_PHASE) if timeout else OUTSIDE_A_FIT, math.inf)
+        return Timeouts(max(timeout, UNKNOWN_PHASE) if timeout else OUTSIDE_A_FIT, math.inf)
     if phase is Phase.SAVE:
         idle = max(timeout or 0, UNKNOWN_PHASE / 2, learned) if usual else max(timeout or 0, OUTSIDE_A_FIT)
     elif timeout:
@@ -34,29 +34,29 @@ def patience(phase: Phase, usual: float, timeout: float | None) -> Patience:
     else:
         idle = max(SHORTEST, learned) if usual else UNKNOWN_PHASE
     if phase is not Phase.STEP:
-        return Patience(idle, math.inf)  # compiling, evaluating, or whatever follows a script's own loop
-    return Patience(idle, timeout if timeout and usual else max(WHILE_BUSY, idle))
+        return Timeouts(idle, math.inf)  # compiling, evaluating, or whatever follows a script's own loop
+    return Timeouts(idle, timeout if timeout and usual else max(WHILE_BUSY, idle))
 
 
-def overdue(beats: Sequence[Message], timeout: float | None) -> float:
-    """Return how much of the patience with these nodes is used up. At 1 they hang."""
-    phases = [pair for beat in beats for pair in beat["phases"]]
+def overdue(heartbeats: Sequence[Heartbeat], timeout: float | None) -> float:
+    """Return the share of their timeout for which these nodes have stood still. At 1 they hang."""
+    phases = [pair for heartbeat in heartbeats for pair in heartbeat["phases"]]
     # A rank that waits for a peer in another phase waits as long as that one may take.
-    each = [patience(Phase(phase), usual, timeout) for phase, usual in phases]
+    each = [timeouts(Phase(phase), usual, timeout) for phase, usual in phases]
     if not each:
         return 0
-    quiet, idle = (min(beat[key] for beat in beats) for key in ("quiet", "idle"))
-    # Waiting for a process that is stopped has no honest explanation, in any phase.
-    frozen = min(idle, max(beat["frozen"] for beat in beats)) / (timeout or SHORTEST)
-    least = DISK_FAILOVER if timeout is None and any(beat.get("waits_for_disk") for beat in beats) else 0
+    quiet, idle = min(each["quiet"] for each in heartbeats), min(each["idle"] for each in heartbeats)
+    # No phase has a reason to wait for a process that is stopped.
+    frozen = min(idle, max(heartbeat["frozen"] for heartbeat in heartbeats)) / (timeout or SHORTEST)
+    least = DISK_FAILOVER if timeout is None and any(heartbeat.get("waits_for_disk") for heartbeat in heartbeats) else 0
     return float(max(idle / max(least, *(one.idle for one in each)), quiet / max(one.busy for one in each), frozen))
 
 
-def odd_ones(stacks: Sequence[Message]) -> list[Message]:
+def outliers(stacks: Sequence[Stack]) -> list[Stack]:
     """Return the ranks that the others wait for, or none if all are alike."""
     crowd = Counter(stack["place"] for stack in stacks)
     for is_odd in (
-        lambda stack: "frozen" in stack["condition"],
+        lambda stack: stack["frozen"],
         lambda stack: stack["condition"] and not stack["waits"],
         lambda stack: not stack["waits"] and crowd[stack["place"]] < max(crowd.values()),
         lambda stack: not stack["waits"],
@@ -68,7 +68,7 @@ def odd_ones(stacks: Sequence[Message]) -> list[Message]:
     return []
 
 
-def describe(stacks: Sequence[Message], odd: Sequence[Message], hosts: Sequence[str]) -> str:
+def describe(stacks: Sequence[Stack], odd: Sequence[Stack], hosts: Sequence[str]) -> str:
     if not stacks:
         return "no rank gave its stack"
     if not odd:
@@ -78,7 +78,7 @@ def describe(stacks: Sequence[Message], odd: Sequence[Message], hosts: Sequence[
     text = f"rank {first['rank']} on {hosts[first['node']]} {first['condition'] or 'is stuck'} {first['detail']}"
     if odd[1:]:
         text += f", and so are ranks {words.some(words.ranges(stack['rank'] for stack in odd[1:]).split(','))}"
-    return text + ", while the others wait" * (len(stacks) > len(odd))
+    return f"{text}, while the others wait" if len(stacks) > len(odd) else text
 
 
 def slow_rank(waiting: Sequence[int]) -> int | None:

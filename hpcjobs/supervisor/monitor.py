@@ -1,4 +1,4 @@
-"""The latest word from each node, and what it adds up to."""
+"""The nodes' latest heartbeats and metrics, and what they add up to."""
 
 import json
 import math
@@ -8,64 +8,74 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hpcjobs import files
-from hpcjobs.launcher.protocol import Message, beat_seconds
+from hpcjobs.node.protocol import Heartbeat, Report, Usage, heartbeat_seconds
+from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.supervisor import hangs
-from hpcjobs.training.board import Phase
 
 WRITE_SECONDS = 30
-# `status` calls a run stalled once this much of the patience with a hang is used up.
+# `status` calls a run stalled once this much of the hang timeout has passed.
 STALLED = 0.25
 SLOW_FOR_SECONDS = 10
 
 
 class Monitor:
-    def __init__(self, hosts: Sequence[str], timeout: float | None, lenience: float) -> None:
-        """`timeout` is None for auto, and infinite for off. `lenience` stretches an automatic one."""
-        self._hosts, self._timeout, self._lenience = hosts, timeout, lenience if timeout is None else 1
-        self.beats: dict[int, Message] = {}
+    """It tells whether an attempt is stalled or hangs, and which rank is slow."""
+
+    def __init__(self, hosts: Sequence[str], timeout: float | None, timeout_multiplier: float) -> None:
+        """`timeout` is None for auto, and infinite for off. The multiplier applies to an automatic one."""
+        self._hosts, self._timeout = hosts, timeout
+        self._timeout_multiplier = timeout_multiplier if timeout is None else 1
+        self.heartbeats: dict[int, Heartbeat] = {}
         self.heard_at: dict[int, float] = {}
-        self._usage: dict[int, Message] = {}
+        self._usage: dict[int, Usage] = {}
         self._looked_at = self._awake_since = time.monotonic()
         self.quiet = 0.0
         self.is_stalled = self.is_hung = False
         self._slow: tuple[int | None, float] = (None, 0)
 
-    def hear(self, message: Message) -> None:
+    def hear(self, message: Report) -> None:
         self.heard_at[message["node"]] = time.monotonic()
         if message["kind"] == "beat":
-            self.beats[message["node"]] = message
+            self.heartbeats[message["node"]] = message
         elif message["kind"] == "usage":
             self._usage[message["node"]] = message
         elif message["kind"] == "done":
-            self.beats.pop(message["node"], None)
-        elif message["kind"] == "busy" and message["node"] in self.beats:  # it is copying results
-            self.beats[message["node"]] |= {"quiet": 0, "idle": 0, "frozen": 0, "phases": [(Phase.SAVE, 0)]}
+            self.heartbeats.pop(message["node"], None)
+        elif message["kind"] == "busy" and message["node"] in self.heartbeats:  # it is copying results
+            self.heartbeats[message["node"]] |= {"quiet": 0, "idle": 0, "frozen": 0, "phases": [(Phase.SAVE, 0)]}
 
     def look(self) -> None:
-        now, silence = time.monotonic(), 5 + 3 * beat_seconds(len(self._hosts))
+        now, silence = time.monotonic(), 5 + 3 * heartbeat_seconds(len(self._hosts))
         if now - self._looked_at > silence:  # the whole job was suspended, or we were kept from listening
             self._awake_since = now
         self._looked_at = now
         self.quiet, self.is_stalled, self.is_hung = 0, False, False
-        beats = []
-        for node, beat in self.beats.items():
+        heartbeats: list[Heartbeat] = []
+        for node, heartbeat in self.heartbeats.items():
             if (unheard := now - self.heard_at[node]) > silence:
-                beat = {**beat, "quiet": beat["quiet"] + unheard, "idle": beat["idle"] + unheard, "frozen": unheard}
-            if beat["quiet"] < 1:
+                heartbeat = {
+                    **heartbeat,
+                    "quiet": heartbeat["quiet"] + unheard,
+                    "idle": heartbeat["idle"] + unheard,
+                    "frozen": unheard,
+                }
+            if heartbeat["quiet"] < 1:
                 return
             awake = now - self._awake_since
-            beats.append({**beat, "quiet": min(beat["quiet"], awake), "idle": min(beat["idle"], awake)})
-        if beats:
-            self.quiet = min(beat["quiet"] for beat in beats)
-            used = hangs.overdue(beats, None if self._timeout == math.inf else self._timeout)
+            heartbeats.append(
+                {**heartbeat, "quiet": min(heartbeat["quiet"], awake), "idle": min(heartbeat["idle"], awake)}
+            )
+        if heartbeats:
+            self.quiet = min(heartbeat["quiet"] for heartbeat in heartbeats)
+            used = hangs.overdue(heartbeats, None if self._timeout == math.inf else self._timeout)
             self.is_stalled = used >= STALLED
-            self.is_hung = used >= self._lenience and self._timeout != math.inf
+            self.is_hung = used >= self._timeout_multiplier and self._timeout != math.inf
 
     def slow_rank(self) -> tuple[int, int] | None:
         """Return a rank that has held up its peers for a while, and the percentage of their time that it costs."""
-        nodes = sorted(self.beats) if len(self.beats) == len(self._hosts) else []
-        waiting = [share for node in nodes for share in self.beats[node]["waiting"]]
+        nodes = sorted(self.heartbeats) if len(self.heartbeats) == len(self._hosts) else []
+        waiting = [share for node in nodes for share in self.heartbeats[node]["waiting"]]
         rank = hangs.slow_rank(waiting)
         if rank != self._slow[0] or self.is_stalled:
             self._slow = rank, time.monotonic()
@@ -74,24 +84,29 @@ class Monitor:
         return rank, sorted(waiting)[len(waiting) // 2] - waiting[rank]
 
     def nodes(self) -> list[dict[str, Any]]:
-        kept = ("memory", "memory_limit", "gpus")
         return [
-            {"host": self._hosts[node], **{key: use[key] for key in kept}} for node, use in sorted(self._usage.items())
+            {
+                "host": self._hosts[node],
+                "memory": use["memory"],
+                "memory_limit": use["memory_limit"],
+                "gpus": use["gpus"],
+            }
+            for node, use in sorted(self._usage.items())
         ]
 
 
-class Scribe:
-    """Writes an attempt's vitals from a thread, so that a stalled disk does not stall the supervisor."""
+class MetricsWriter:
+    """Writes an attempt's node metrics from a thread, so that a stalled disk does not stall the supervisor."""
 
     def __init__(
         self,
         run: RunFolder,
         attempt: int,
-        life: int,
+        generation: int,
         on_cancel: Callable[[], None],
         on_error: Callable[[OSError], None],
     ) -> None:
-        self._run, self._attempt, self._life = run, attempt, life
+        self._run, self._attempt, self._generation = run, attempt, generation
         self._on_cancel, self._on_error = on_cancel, on_error
         self._began = time.monotonic()
         self._next_at, self._was_stalled = 0.0, False
@@ -104,7 +119,7 @@ class Scribe:
         ):
             return
         self._next_at, self._was_stalled = now + min(2 + (now - self._began) / 4, WRITE_SECONDS), monitor.is_stalled
-        vitals = {
+        node_metrics = {
             "time": time.time(),
             "stalled_seconds": monitor.quiet if monitor.is_stalled else 0,
             "seconds_left": seconds_left if math.isfinite(seconds_left) else None,
@@ -112,13 +127,13 @@ class Scribe:
             "suspended": suspended,
             "nodes": monitor.nodes(),
         }
-        self._writer = threading.Thread(target=self._write, args=(vitals,), daemon=True)
+        self._writer = threading.Thread(target=self._write, args=(node_metrics,), daemon=True)
         self._writer.start()
 
-    def _write(self, vitals: dict[str, Any]) -> None:
+    def _write(self, node_metrics: dict[str, Any]) -> None:
         try:
-            if self._run.cancel_mark(self._life).exists():
+            if self._run.cancel_mark(self._generation).exists():
                 self._on_cancel()
-            files.write_text(self._run.vitals(self._attempt), json.dumps(vitals))
+            files.write_text(self._run.node_metrics(self._attempt), json.dumps(node_metrics))
         except OSError as error:
             self._on_error(error)

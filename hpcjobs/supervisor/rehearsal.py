@@ -1,11 +1,14 @@
 """The passes of a rehearsal: straight, interrupted and, if those differ, straight again."""
 
+from hpcjobs.runs.event_types import Rehearsed
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.traces import INTERRUPTED, STRAIGHT, STRAIGHT_AGAIN, differences, read_trace, verdict
 
 
 class Rehearsal:
+    """The supervisor's part in a rehearsal: which pass comes next, and the verdict."""
+
     def __init__(self, run: RunFolder, events: EventWriter) -> None:
         self._run, self._events = run, events
         # A rehearsal that is itself preempted begins again, or its straight pass would not be straight.
@@ -30,6 +33,6 @@ class Rehearsal:
         elif self._pass == INTERRUPTED and any(differences(straight, interrupted)):
             self._pass = STRAIGHT_AGAIN
         else:
-            self._events.write("rehearsed", **verdict(straight, interrupted, again)._asdict())
+            self._events.write(Rehearsed, **verdict(straight, interrupted, again)._asdict())
             return False
         return True

@@ -1,26 +1,27 @@
 """The loop of one allocation: run an attempt, find why it ended, decide, act."""
 
-import contextlib
 import math
 import os
 import threading
 import time
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, InputError, SchedulerError
+from hpcjobs.lifecycle.job_chain import JobChain
+from hpcjobs.lifecycle.notify import notify
+from hpcjobs.lifecycle.release import release_behind, release_ready, unfinished_before
+from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, HandOverFailed, NodeExcluded, Notice, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause, History, State
 from hpcjobs.runs.provenance import record_packages
 from hpcjobs.schedulers import scheduler_named
-from hpcjobs.schedulers.base import Fate, Phase
+from hpcjobs.schedulers.base import JobPhase, JobState
 from hpcjobs.supervisor.attempts import Attempts, say
-from hpcjobs.supervisor.causes import Finding, plainly
+from hpcjobs.supervisor.causes import RootCause, with_usual_detail
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
-from hpcjobs.supervisor.notify import notify
-from hpcjobs.supervisor.release import release_behind, release_ready, unfinished_before
 from hpcjobs.supervisor.signals import Signals
-from hpcjobs.supervisor.succession import Succession
 
 # Never 0 for an unfinished run: that would release `afterok` dependants on half-trained weights.
 EXIT_UNFINISHED = 1
@@ -30,30 +31,32 @@ REFUSED_SECONDS = 15
 
 
 class Supervisor:
+    """The batch job's own process. It runs attempts until the run ends or needs another allocation."""
+
     def __init__(self, run: RunFolder, signals: Signals) -> None:
         os.umask(files.careful_umask())
-        self._run, self._signals, self._life = run, signals, run.current_life()
+        self._run, self._signals, self._generation = run, signals, run.current_generation()
         self._spec = spec = run.read_spec()
         self._scheduler = scheduler = scheduler_named(spec.scheduler)
         self._allocation = allocation = scheduler.allocation(run, spec)
-        self._events = EventWriter(run, "supervisor", life=self._life, job_id=allocation.job_id)
-        self._succession = Succession(run, scheduler, allocation.job_id, self._events, spec)
-        self._attempts = Attempts(run, spec, allocation, signals, self._events, self._succession.keep_successor)
+        self._events = EventWriter(run, "supervisor", generation=self._generation, job_id=allocation.job_id)
+        self._chain = JobChain(run, scheduler, allocation.job_id, self._events, spec)
+        self._attempts = Attempts(run, spec, allocation, signals, self._events, self._chain.keep_successor)
 
     def before_setup(self) -> int:
         """Queue the successor that the job would otherwise lack while its set-up lines run."""
         history = History.of(self._run)
-        is_over = history.ending or history.cancel_requested or self._succession.is_left_over(history)
+        is_over = history.ending or history.cancel_requested or self._chain.is_left_over(history)
         if is_over or history.held:
             return 0
-        job = self._succession.predecessor(history)
+        job = self._chain.predecessor(history)
         # A set-up that fails, or outlasts the time limit, must not queue jobs for ever.
         got_past_setup = history.predecessors.get(self._allocation.job_id) in (None, history.last_started_job)
-        if job and job.phase is Phase.CANCELLED:
-            self._end(State.CANCELLED, plainly(Cause.CANCELLED).detail)
+        if job and job.phase is JobPhase.CANCELLED:
+            self._end(State.CANCELLED, with_usual_detail(Cause.CANCELLED).detail)
         elif self._allocation.needs_successor and (got_past_setup or (job and job.ended_by_site)):
-            with contextlib.suppress(HpcjobsError):  # `supervise` tries again, and tells
-                self._succession.ensure_successor()
+            with ignoring(HpcjobsError):  # `supervise` tries again, and tells
+                self._chain.ensure_successor()
         return 0
 
     def supervise(self) -> int:
@@ -67,22 +70,22 @@ class Supervisor:
             say(f"the run is already {history.ending[0].value}")
             self._allocation.forbid_requeue()
             return 0 if history.ending[0] is State.COMPLETED else EXIT_UNFINISHED
-        if self._succession.is_left_over(history):
+        if self._chain.is_left_over(history):
             say("another job has taken this one's place")
             return EXIT_UNFINISHED
-        predecessor = self._succession.predecessor(history)
-        if history.cancel_requested or (predecessor and predecessor.phase is Phase.CANCELLED):
-            return self._end(State.CANCELLED, plainly(Cause.CANCELLED).detail)
+        predecessor = self._chain.predecessor(history)
+        if history.cancel_requested or (predecessor and predecessor.phase is JobPhase.CANCELLED):
+            return self._end(State.CANCELLED, with_usual_detail(Cause.CANCELLED).detail)
         if history.held and unfinished_before(self._spec):
             return self._wait_again()
         try:
             return self._run_attempts()
         finally:
-            self._attempts.dismiss_crew()
+            self._attempts.stop_launchers()
 
     def _wait_again(self) -> int:
         say("released by hand before the runs that it waits for have completed; a new job waits for them")
-        self._events.write("submitted", job_id=self._scheduler.submit(self._run, held=True), held=True)
+        self._events.write(Submitted, job_id=self._scheduler.submit(self._run, held=True), held=True)
         release_ready([self._run])
         return EXIT_UNFINISHED
 
@@ -90,7 +93,7 @@ class Supervisor:
         first, rehearsal = True, self._attempts.rehearsal
         while True:
             try:
-                number = self._succession.claim_attempt()
+                number = self._chain.claim_attempt()
             except OSError as error:
                 return self._end(State.STOPPED, f"could not write to the run folder: {error.strerror}", Cause.NOT_SAVED)
             if number is None:
@@ -99,81 +102,81 @@ class Supervisor:
             if first and (spent := self._take_over()):
                 return self._end(State.STOPPED, spent)
             first = False
-            finding, fate = self._attempts.run(number)
-            if finding.cause is Cause.FINISHED and rehearsal and rehearsal.advance():
+            root, job_state = self._attempts.run(number)
+            if root.cause is Cause.FINISHED and rehearsal and rehearsal.advance():
                 continue
-            decision = self._decide(number, finding, fate)
+            decision = self._decide(number, root, job_state)
             if decision.action in (Action.FINISH, Action.STOP):
                 return self._end(decision.state, decision.reason)
             if decision.action is not Action.RESTART:
-                return self._hand_over(number, decision, fate)
+                return self._hand_over(number, decision, job_state)
             self._signals.terminated = self._signals.warned = False
             until = time.monotonic() + decision.delay
             while time.monotonic() < until and not self._signals.any and self._allocation.seconds_left() > 60:
                 time.sleep(0.1)
 
     def _take_over(self) -> str | None:
-        """Settle what earlier allocations left open; return why the run must stop, if it must."""
+        """Close what earlier allocations left open; return why the run must stop, if it must."""
         allocation = self._allocation
         gpus = len(allocation.hosts) * self._spec.gpus
-        self._events.write("allocation_started", hosts=allocation.hosts, since=allocation.started_at, gpus=gpus)
+        self._events.write(AllocationStarted, hosts=allocation.hosts, since=allocation.started_at, gpus=gpus)
         for text in allocation.notices:
-            self._events.write("notice", text=text)
+            self._events.write(Notice, text=text)
         self._attempts.close_open_ones()
         if spent := spent_budget(History.of(self._run).recent_attempts, self._spec):
             return spent
         if allocation.needs_successor:
-            self._succession.keep_successor()
+            self._chain.keep_successor()
         if not self._run.packages.exists() and not self._spec.container:
             threading.Thread(target=self._record_packages).start()  # hundreds of small reads, while the nodes start
         return None
 
     def _record_packages(self) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             record_packages(self._run)
 
-    def _decide(self, number: int, finding: Finding, fate: Fate) -> Decision:
+    def _decide(self, number: int, root: RootCause, job_state: JobState) -> Decision:
         self._events.flush()
         attempts = History.of(self._run).recent_attempts
         if not attempts or attempts[-1].cause is None:
-            reason = f"{finding.detail}, and that could not be written to the run folder: {self._events.error}"
+            reason = f"{root.detail}, and that could not be written to the run folder: {self._events.error}"
             return Decision(Action.STOP, State.STOPPED, reason)
         decision = decide(
-            finding.cause,
-            finding.detail,
+            root.cause,
+            root.detail,
             attempts,
             self._spec,
             has_queue=self._allocation.has_queue,
-            can_requeue=fate.requeued or (self._allocation.can_requeue and not fate.ended),
+            can_requeue=job_state.requeued or (self._allocation.can_requeue and not job_state.ended),
             # A job that Slurm has requeued comes back with the nodes that it may have.
-            can_exclude=lambda hosts: not fate.requeued and self._succession.can_do_without(hosts),
+            can_exclude=lambda hosts: not job_state.requeued and self._chain.can_do_without(hosts),
         )
-        self._events.write("decided", attempt=number, **vars(decision))
+        self._events.write(Decided, attempt=number, **vars(decision))
         return decision
 
-    def _hand_over(self, number: int, decision: Decision, fate: Fate) -> int:
+    def _hand_over(self, number: int, decision: Decision, job_state: JobState) -> int:
         """See that the run has a next job. While the controller is away, keep trying until the job is killed."""
-        self._attempts.dismiss_crew()
+        self._attempts.stop_launchers()
         for host in decision.exclude:
-            self._events.write("node_excluded", host=host, reason=decision.reason)
-            self._succession.withdraw_successor()  # it was queued without the exclusion
+            self._events.write(NodeExcluded, host=host, reason=decision.reason)
+            self._chain.withdraw_successor()  # it was queued without the exclusion
         give_up_at, has_failed = math.inf, False
-        while not fate.requeued:
-            if fate.answered:
+        while not job_state.requeued:
+            if job_state.answered:
                 if decision.action is Action.REQUEUE and self._allocation.requeue():
                     break
-                fate = self._allocation.fate(self._signals.terminated)
-            if fate.cause is Cause.CANCELLED or History.of(self._run).cancel_requested:
-                return self._end(State.CANCELLED, plainly(Cause.CANCELLED).detail)
+                job_state = self._allocation.job_state(self._signals.terminated)
+            if job_state.cause is Cause.CANCELLED or History.of(self._run).cancel_requested:
+                return self._end(State.CANCELLED, with_usual_detail(Cause.CANCELLED).detail)
             try:
-                if not fate.answered:
+                if not job_state.answered:
                     raise SchedulerError("Slurm's controller does not answer")
-                self._succession.ensure_successor()
+                self._chain.ensure_successor()
             except HpcjobsError as error:
                 if not has_failed:
                     has_failed = True
                     say(f"no job could be queued to go on: {error}")
-                    self._events.write("hand_over_failed", after_attempt=number, reason=str(error))
+                    self._events.write(HandOverFailed, after_attempt=number, reason=str(error))
                 if isinstance(error, InputError):
                     give_up_at = min(give_up_at, time.monotonic() + REFUSED_SECONDS)
             else:
@@ -187,23 +190,23 @@ class Supervisor:
                 say("the next `hpcjobs status` or `wait` queues the run again")
                 return EXIT_UNFINISHED
             time.sleep(RETRY_SECONDS)
-            fate = self._allocation.fate(self._signals.terminated)
+            job_state = self._allocation.job_state(self._signals.terminated)
         say("the job is back in the queue")
         return EXIT_UNFINISHED
 
     def _end(self, state: State, reason: str, cause: Cause | None = None) -> int:
         """`cause` is given where it is not that of the last attempt."""
         # First, so that a run which is seen to have ended has no process left.
-        self._attempts.dismiss_crew()
-        self._events.write("ended", state=state, reason=reason, cause=cause)
+        self._attempts.stop_launchers()
+        self._events.write(Ended, state=state, reason=reason, cause=cause)
         if self._events.error:
             state, reason = State.STOPPED, f"{reason}, and that could not be recorded: {self._events.error}"
-        say(f"the run is {state.value}: {reason}")
-        self._succession.withdraw_successor()
+        say(f"the run {state.phrase}: {reason}")
+        self._chain.withdraw_successor()
         self._allocation.forbid_requeue()
         try:
             release_behind(self._run, self._spec)
         except (HpcjobsError, OSError) as error:
             say(f"the runs that wait for this one start at the next `hpcjobs status`, since {error}")
-        notify(self._run, self._life, state, reason, wait=True)
+        notify(self._run, self._generation, state, reason, wait=True)
         return 0 if state is State.COMPLETED else EXIT_UNFINISHED

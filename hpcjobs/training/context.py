@@ -9,11 +9,13 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec import places
-from hpcjobs.training.rank import Rank
+from hpcjobs.training.process.rank import Rank
 
 
 @dataclass(frozen=True)
 class Context:
+    """A process's place in its run, as `hpcjobs.context()` returns it."""
+
     rank: int
     local_rank: int
     world_size: int
@@ -38,13 +40,13 @@ class Context:
         rank = Rank.current
         if rank is None:
             return False
-        rank.slot.listening = True
-        rank.pulse.own_step()
+        rank.record.stop_aware = True
+        rank.timer.own_step()
         stop = rank.asked_to_stop
         if "torch" in sys.modules:
-            from hpcjobs.training.channel import Channel
+            from hpcjobs.training.process.cpu_group import CpuGroup
 
-            stop = bool(Channel().vote(stop).result()[0])
+            stop = bool(CpuGroup().vote(stop).result()[0])
         rank.told_script_to_stop |= stop
         return stop
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from hpcjobs.training import weights
-from hpcjobs.training.soundness import is_sound
+from hpcjobs.training.checkpoint import export
+from hpcjobs.training.checkpoint.integrity import is_intact
 from support.user import assert_identical
 
 
@@ -59,24 +59,24 @@ def test_a_failed_sharded_run_keeps_its_layout_and_exports_its_best(user, deepsp
     options = ["--strategy", "deepspeed_stage_1", "--checkpoint-every", "1steps", "--set", "max_restarts=0"]
     run = user.submit("zero.py", *options, args=["ddp"], faults="raise@ddp:batch:8")
     run.wait("failed")
-    assert "gave way to the job's: deepspeed_stage_1" in run.logs()
+    assert "was overridden by the job's: deepspeed_stage_1" in run.logs()
     for change, reason in (("--gpus=2", "sharded over 1 rank"), ("--strategy=ddp", "another strategy")):
         assert reason in user.run("resume", run.id, change, status=2).stderr
     for out, reason in ((".", "is a folder"), ("no/w.pt", "does not exist"), (run.folder / "final.ckpt", "among")):
         assert reason in user.run("export", run.id, "--out", out, status=2).stderr
     best = (run.folder / "best.ckpt").resolve()
-    weights.export(user.project / "best.pt", [best])
+    export.export(user.project / "best.pt", [best])
     state = torch.load(user.project / "best.pt", weights_only=True)
     assert state["batches"] == 5 and state["frozen.weight"].shape == (9, 4)
     shutil.rmtree(best)
     assert "is gone" in user.run("export", run.id, "--best", "--out", "w.pt", status=1).stderr
 
     older, newer = sorted(run.folder.glob("checkpoints/*.ckpt"))
-    assert is_sound(older) and is_sound(newer)
+    assert is_intact(older) and is_intact(newer)
     next(older.glob("*/*optim_states.pt")).unlink()
     shard = next(newer.glob("*/*optim_states.pt"))
     shard.write_bytes(shard.read_bytes().replace(b"exp_avg", b"exp_avh"))
-    assert not is_sound(older) and not is_sound(newer)
+    assert not is_intact(older) and not is_intact(newer)
 
 
 class Settings(dict):
@@ -94,7 +94,7 @@ def test_export_passes_over_damaged_files_and_keeps_only_plain_values(tmp_path):
     torch.save({"state_dict": state, "hyper_parameters": settings}, old)
     new.write_bytes(old.read_bytes().replace(b"extra", b"extrb"))
 
-    outcome = weights.export(out, [tmp_path / "dropped.ckpt", new, old])
+    outcome = export.export(out, [tmp_path / "dropped.ckpt", new, old])
     assert outcome == {"source": str(old), "entries": 4, "left_out": ["odd"]}
     plain = torch.load(out, weights_only=True)
     assert plain["one"].data_ptr() == plain["other"].data_ptr() and plain["part"].untyped_storage().nbytes() == 8

@@ -6,7 +6,7 @@ import socket
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from hpcjobs.runs import wandb_files
+from hpcjobs.runs.wandb import records as wandb_records
 from support.wandb_server import API_KEY, WandbServer
 
 STEPS = list(range(12))
@@ -32,8 +32,8 @@ def offline_rows(run):
     rows = {}
     for event in run.events("wandb_started"):
         [path] = run.out.glob(f"wandb/{event['file'].split('/')[-2]}/*.wandb")
-        records = [record for record, _ in wandb_files.read(path) if record.HasField("history")]
-        rows.setdefault(path.stem.removeprefix("run-"), []).extend(map(wandb_files.row_of, records))
+        records = [record for record, _ in wandb_records.read(path) if record.HasField("history")]
+        rows.setdefault(path.stem.removeprefix("run-"), []).extend(map(wandb_records.row_of, records))
     return rows
 
 
@@ -139,7 +139,7 @@ def test_a_script_without_a_trainer_or_a_key_appends_offline_under_its_own_id(us
     assert not server.configs
 
     # The records of wandb 0.31.0 and older have no segments.
-    without_segments = "from hpcjobs.runs import wandb_files as f\nimport types\n"
+    without_segments = "from hpcjobs.runs.wandb import records as f\nimport types\n"
     without_segments += "f.record_class = lambda: lambda: types.SimpleNamespace(run=None)\n"
     user.write("old/sitecustomize.py", without_segments)
     old = {**server.env, "PYTHONPATH": f"{user.project}/old:{user.env.get('PYTHONPATH', '')}"}

@@ -112,4 +112,4 @@ def test_fabrics_devices_give_way_too(user):
         "print('sum', float(fabric.all_reduce(1.0, reduce_op='sum')))\n",
     )
     run = user.submit("fab.py", "--nodes", 2)
-    assert "Fabric devices gave way" in run.wait()["notices"][0] and "sum 2.0" in run.logs()
+    assert "Fabric devices were overridden" in run.wait()["notices"][0] and "sum 2.0" in run.logs()

@@ -2,7 +2,7 @@
 
 import re
 
-from hpcjobs import versions
+from hpcjobs.libraries import versions
 from support.user import ROOT
 
 OLD_WANDB = "__version__ = '0.18.7'\ndef init():\n    raise TypeError('Please use update()')\n"

@@ -144,6 +144,8 @@ def test_ranks_run_under_apptainer(ordinary_researcher):
     person.write("show.py", SHOW)
     if not shutil.which("apptainer"):
         pytest.skip("apptainer is not installed")
+    if "user" not in person.account:
+        pytest.skip("no ordinary user can run this Python, and Apptainer as root needs more capabilities")
     # A root of its own, with the system's programs bound into it. Its Python has no hpcjobs and no psutil.
     image = person.folder / "image"
     system = [name for name in ("usr", "bin", "lib", "lib64", "sbin") if os.path.exists(f"/{name}")]

@@ -42,7 +42,7 @@ def test_habit(lab, researcher, tmp_path, habit):
         assert len(splits[0]) == 3 and all(each == splits[0] for each in splits)
         assert list(run.folder.glob("code/habits/profile/fit-times*"))
     if habit == "omegaconf":
-        assert "devices=8, num_nodes=4 gave way" in notices and "global batch size is 8" in notices
+        assert "devices=8, num_nodes=4: " in notices and "global batch size is 8" in notices
     if habit == "finetune":
         assert sorted(path.name for path in run.out.glob("*/version_*")) == ["version_0", "version_0"]
     if habit == "stages":

@@ -70,7 +70,7 @@ def test_neither_a_failing_nor_a_cancelled_set_up_queues_jobs_for_ever(lab, pers
 def test_a_job_that_is_cancelled_by_the_site_with_no_successor_is_picked_up(lab, person):
     with lab.submit_limit(1):
         run = started(person, "--partition", "cancel", args=[600])
-        lab.preempt(user="nobody")
+        lab.preempt(user="daemon")
         until(lambda: not lab.queue(), "the job to be killed")
     run.wait()
     assert run.causes() == ["preempted", "finished"]

@@ -2,14 +2,15 @@ import signal
 
 import pytest
 
+from hpcjobs.errors import ErrorCode
+from hpcjobs.node.error_kinds import is_transient, judge_signal
 from hpcjobs.runs.history import Attempt, Cause, State
-from hpcjobs.schedulers.base import Fate
+from hpcjobs.schedulers.base import JobState
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.supervisor.causes import find_cause
 from hpcjobs.supervisor.decisions import Action, decide, stop_lead_seconds
 from hpcjobs.supervisor.watch import Outcome
-from hpcjobs.training.cadence import automatic_interval
-from hpcjobs.training.error_kinds import is_transient, judge_signal
+from hpcjobs.training.session.interval import automatic_interval
 
 SPEC = JobSpec("n", "s", "c", "w", "s", "p", 0, "slurm", max_attempts=20)
 
@@ -106,11 +107,12 @@ def test_whose_fault_an_error_is():
     assert is_transient("OSError: [Errno 5] Input/output error") and not is_transient("ValueError: bad TimeoutError")
     timed_out = "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9"
     cases = [(signal.SIGABRT, timed_out), (signal.SIGABRT, ""), (signal.SIGSEGV, ""), (signal.SIGKILL, timed_out)]
-    assert [judge_signal(*case)[0] for case in cases] == ["lost_peer", "aborted", "error", "killed"]
+    assert [judge_signal(*case)[0] for case in cases] == ["lost_peer", "killed", "error", "killed"]
+    assert judge_signal(signal.SIGABRT, "")[1] is ErrorCode.ABORTED
 
 
-def fault(kind, rank, when, detail=""):
-    return {"fault": kind, "rank": rank, "node": 0, "time": when, "heard_at": when, "detail": detail}
+def fault(kind, rank, when, detail="", code=None):
+    return {"fault": kind, "rank": rank, "node": 0, "time": when, "heard_at": when, "detail": detail, "code": code}
 
 
 @pytest.mark.parametrize(
@@ -118,8 +120,8 @@ def fault(kind, rank, when, detail=""):
     [
         (Outcome(faults=[fault("lost_peer", 0, 1), fault("killed", 1, 2)]), Cause.RANK_KILLED, 1),
         (Outcome(faults=[fault("lost_peer", 0, 1), fault("error", 1, 2)]), Cause.SCRIPT_ERROR, 1),
-        (Outcome(faults=[fault("aborted", 0, 1), fault("error", 1, 2)]), Cause.SCRIPT_ERROR, 1),
-        (Outcome(faults=[fault("error", 0, 3), fault("transient", 1, 2)]), Cause.TRANSIENT, 1),
+        (Outcome(faults=[fault("killed", 0, 1, code="aborted"), fault("error", 1, 2)]), Cause.SCRIPT_ERROR, 1),
+        (Outcome(faults=[fault("error", 0, 3), fault("error", 1, 2, code="transient")]), Cause.TRANSIENT, 1),
         (Outcome(not_saved="could not write it: Disk quota exceeded"), Cause.NOT_SAVED, None),
         (Outcome(not_saved="could not write it: Stale file handle"), Cause.TRANSIENT, None),
         (Outcome(faults=[fault("lost_peer", 0, 1), fault("memory", 1, 2)]), Cause.OUT_OF_MEMORY, 1),
@@ -128,7 +130,7 @@ def fault(kind, rank, when, detail=""):
     ],
 )
 def test_the_first_cause_is_blamed(outcome, cause, rank):
-    finding = find_cause(outcome, Fate(), False, ["a", "b"], nodes_answer=lambda: False)
+    finding = find_cause(outcome, JobState(), False, ["a", "b"], nodes_answer=lambda: False)
     assert (finding.cause, finding.rank) == (cause, rank)
 
 
@@ -143,5 +145,5 @@ def test_the_first_cause_is_blamed(outcome, cause, rank):
 )
 def test_who_is_to_blame_for_a_failed_collective(stages, cause, suspects):
     faults = [fault("node", None, 1) | {"node": node, "stage": stage} for node, stage in stages.items()]
-    finding = find_cause(Outcome(faults=faults), Fate(), False, ["a", "b", "c"], nodes_answer=lambda: True)
+    finding = find_cause(Outcome(faults=faults), JobState(), False, ["a", "b", "c"], nodes_answer=lambda: True)
     assert (finding.cause, list(finding.suspects)) == (cause, suspects)

@@ -10,17 +10,18 @@ from click.testing import CliRunner
 
 from hpcjobs import files
 from hpcjobs.cli.main import main
-from hpcjobs.control.observe import observe
 from hpcjobs.control.plan import plan
 from hpcjobs.control.resume import resume
 from hpcjobs.errors import InputError
 from hpcjobs.explain.comparison import compare
 from hpcjobs.explain.diagnosis import diagnose, match
 from hpcjobs.explain.html_report import html_report
-from hpcjobs.launcher.vitals import parse_nvidia_smi
+from hpcjobs.launcher.node_metrics import parse_nvidia_smi
 from hpcjobs.runs import index
+from hpcjobs.runs.event_types import AllocationStarted, AttemptEnded, AttemptStarted, Ended, FitStarted, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.schedulers.slurm_reasons import explain
+from hpcjobs.status.observe import observe
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
 
@@ -86,16 +87,16 @@ class Recorded:
         self.run.write_spec(planned.spec)
         self.entry = index.IndexEntry(str(self.run.path), "train", "slurm", self.began)
         index.add(self.entry)
-        self.event(0, "submitted")
+        self.event(0, Submitted)
 
     def event(self, at, kind, **fields):
         with mock.patch("time.time", return_value=self.began + at):
-            EventWriter(self.run, "test", life=0, job_id="7").write(kind, **fields)
+            EventWriter(self.run, "test", generation=0, job_id="7").write(kind, **fields)
 
     def attempt(self, number, start, steps, seconds, **ending):
         """Ten seconds of start-up, then a step a second, a tenth of it waiting for data, and two seconds of saving."""
-        self.event(start, "attempt_started", attempt=number, hosts=["a", "b"], world_size=8, checkpoint_mark=0)
-        self.event(start + 10, "fit_started", attempt=number, step=steps[0], deterministic=True)
+        self.event(start, AttemptStarted, attempt=number, hosts=["a", "b"], world_size=8, checkpoint_mark=0)
+        self.event(start + 10, FitStarted, attempt=number, step=steps[0], deterministic=True)
         count, began_at = steps[1] - steps[0], self.began + start + 10
         spent = {"steps": count, "data": count / 10, "validation": 0, "saves": 2, "began_at": began_at}
         progress = {
@@ -111,21 +112,21 @@ class Recorded:
         )
         files.write_text(self.run.metrics(number), "".join(rows))
         if ending:
-            self.event(start + seconds, "attempt_ended", attempt=number, step=steps[1], made_progress=True, **ending)
+            self.event(start + seconds, AttemptEnded, attempt=number, step=steps[1], made_progress=True, **ending)
 
 
 @pytest.fixture
 def recorded():
     with mock.patch("hpcjobs.schedulers.slurm.call", return_value=""):
         run = Recorded()
-        run.event(55, "allocation_started", hosts=["a", "b"], since=run.began + 50, gpus=8)
+        run.event(55, AllocationStarted, hosts=["a", "b"], since=run.began + 50, gpus=8)
         yield run
 
 
 def test_the_parts_of_a_report_and_its_page(recorded):
     recorded.attempt(1, 55, (0, 100), 172, cause="hung", detail=HOSTILE)
     recorded.attempt(2, 227, (80, 200), 135, cause="finished", detail="")
-    recorded.event(362, "ended", state="completed", reason="")
+    recorded.event(362, Ended, state="completed", reason="")
     [line] = compare(observe([recorded.entry]))
     expected = {"training": 180, "data": 20, "redone": 20, "checkpoints": 4, "start_up": 25, "stalled": 60}
     assert line.costs.seconds == pytest.approx(
@@ -151,17 +152,17 @@ def test_the_best_value_is_of_every_row_however_many_runs_there_are(recorded):
     for step in range(500, 6001, 500):
         rows[step - 3]["metrics"]["val_acc"] = 0.95 if step == 2500 else 0.7
     files.write_text(recorded.run.metrics(1), "".join(json.dumps(row) + "\n" for row in rows))
-    recorded.event(6100, "ended", state="completed", reason="")
+    recorded.event(6100, Ended, state="completed", reason="")
     line, *_ = compare(observe([recorded.entry]) * 200)
     assert line.best == {"loss": 1 / 6000, "val_acc": 0.95}
     assert len(line.curves["val_acc"]) == 12 and len(line.curves["loss"]) < 1000
 
 
 def test_a_resume_that_comes_second_loses_however_late_it_reads_on(recorded):
-    recorded.event(90, "ended", state="failed", reason="raised")
+    recorded.event(90, Ended, state="failed", reason="raised")
     observe([recorded.entry])
     seen = observe(index.entries())
-    files.claim(recorded.run.life(1), {"time": time.time()})
+    files.claim(recorded.run.generation(1), {"time": time.time()})
     assert observe(index.entries())[0].state == "pending"
     with mock.patch("hpcjobs.control.resume.observe", return_value=seen), pytest.raises(InputError, match="just been"):
         resume(index.entries(), {}, [], current_code=False)
@@ -176,26 +177,26 @@ def test_the_first_cause_is_told_from_the_timeouts_that_follow(recorded):
     files.write_text(recorded.run.rank_log(1, 5), "\n".join([*lines, ""]))
     files.write_text(recorded.run.rank_log(1, 0), "Watchdog caught collective operation timeout\n")
     recorded.attempt(1, 55, (0, 9), 30, cause="script_error", detail="raised", rank=5, suspects=["b"], followers=7)
-    recorded.event(90, "ended", state="failed", reason="raised")
+    recorded.event(90, Ended, state="failed", reason="raised")
     found = diagnose(*observe([recorded.entry]))
     assert (found.cause, found.rank, found.host, found.evidence) == ("gpu_memory", 5, "b", lines)
     assert "errors of 7 other ranks only followed" in found.summary and "hpcjobs resume" in found.next_step
 
 
 @pytest.mark.parametrize(
-    ("vitals", "words"),
+    ("node_metrics", "words"),
     [
         ({"seconds_left": 2000}, "will finish in this allocation"),
         ({"seconds_left": 100}, "needs 3 more allocations"),
         ({"stalled_seconds": 90}, "STALLED: no progress for 1m3"),
-        ({"time": 0}, "STALLED: no sign of life"),
+        ({"time": 0}, "STALLED: no heartbeat"),
     ],
 )
-def test_what_status_foresees(recorded, vitals, words):
+def test_what_status_foresees(recorded, node_metrics, words):
     recorded.attempt(1, 55, (0, 100), None)
     nodes = [{"host": "a", "memory": 1 << 30, "gpus": [[97, 40960, 81920]]}]
     files.write_json(
-        recorded.run.vitals(1), {"time": time.time(), "seconds_an_allocation": 400, "nodes": nodes} | vitals
+        recorded.run.node_metrics(1), {"time": time.time(), "seconds_an_allocation": 400, "nodes": nodes} | node_metrics
     )
     with mock.patch("hpcjobs.schedulers.slurm.call", return_value=f"7|RUNNING|None|0|{recorded.run.path}"):
         table, detail = (CliRunner().invoke(main, ["status", *more]).output for more in ([], ["last"]))

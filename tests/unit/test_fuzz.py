@@ -16,16 +16,17 @@ from hypothesis import strategies as st
 
 from hpcjobs import files
 from hpcjobs.control.plan import plan
-from hpcjobs.control.standing import Figures
 from hpcjobs.data.tar_index import index_of
 from hpcjobs.errors import InputError
-from hpcjobs.runs.events import _REQUIRED
+from hpcjobs.runs.event_types import REQUIRED
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
-from hpcjobs.runs.log_files import LogFile
-from hpcjobs.schedulers.slurm import parse_accounting, parse_jobs
+from hpcjobs.runs.logs.reading import LogFile
+from hpcjobs.schedulers.slurm import _ACCOUNTED, parse_accounting, parse_jobs
 from hpcjobs.schedulers.slurm_commands import parse_allocated, parse_duration, parse_node_kinds
 from hpcjobs.spec.options import OPTIONS
+from hpcjobs.spec.resources import NodeKind
+from hpcjobs.status.run_status import Summary
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -39,16 +40,20 @@ def soup(*pieces):
         "|", "|", "\n", "7", "9" * 30, "²", "RUNNING", "gpu:", "a100:", "*", "+", ":", "-", ",", "TRES=", "node=0", " "
     )
 )
-def test_slurms_output(text):
+def test_noise_in_slurms_output_hides_no_good_line(text):
     assert all(job_id.isdecimal() for _, job_id in parse_jobs(text))
-    assert all(kind.gpus >= 0 for kind in parse_node_kinds(text))
-    assert parse_accounting(text, set()) == [] and parse_allocated(text).count >= 1 and (parse_duration(text) or 0) >= 0
+    kinds = parse_node_kinds(f"{text}\nbatch*|3|32|64000|1-00:00:00|gpu:a100:4(S:0)")
+    assert kinds[-1] == NodeKind(32, 64000, 4, ("a100",), 86400, 3, "batch", True)
+    row = dict.fromkeys(_ACCOUNTED, "") | {"JobIDRaw": "41", "WorkDir": "/runs/ours"}
+    assert parse_accounting(f"{text}\n{'|'.join(row.values())}", {("ours", "41")}) == [row]
+    assert parse_allocated(f"TRES=cpu=8,node=2 {text}").count == 2
+    assert parse_duration(text) is None or ":" in text
 
 
-_NAMES = sorted({name for fields in _REQUIRED.values() for name in fields} | {"attempt", "format"})
+_NAMES = sorted({name for fields in REQUIRED.values() for name in fields} | {"attempt", "format"})
 _VALUES = st.sampled_from([None, 0, 3, -1, 1e300, True, "", "preempted", "failed", [], ["n1"], {}])
 _EVENTS = st.fixed_dictionaries(
-    {"event": st.sampled_from([*_REQUIRED, 5]), "time": _VALUES}, optional=dict.fromkeys(_NAMES, _VALUES)
+    {"event": st.sampled_from([*REQUIRED, 5]), "time": _VALUES}, optional=dict.fromkeys(_NAMES, _VALUES)
 )
 
 
@@ -60,7 +65,7 @@ def test_events(lines, cut):
         whole = {"event": "ended", "time": 0, "life": 0, "state": "completed", "reason": "whole"}
         files.write_text(run.events / "whole.jsonl", json.dumps(whole))
         history = History.of(run)
-        assert Figures.of(history).steps_redone >= 0 and history.ending and whole in history.events
+        assert Summary.of(history).attempts == len(history.attempts) and history.ending and whole in history.events
 
 
 @in_one_folder
@@ -85,8 +90,12 @@ def test_events(lines, cut):
 )
 def test_job_files(text):
     Path("job.yaml").write_text(f"script: train.py\n{text}")
-    with contextlib.suppress(InputError):
-        assert all(planned.script.count("#SBATCH --nodes") == 1 for planned in plan("job.yaml", {}, [], [], local=True))
+    try:
+        plans = plan("job.yaml", {}, [], [], local=True)
+    except InputError as error:
+        assert len(str(error).split()) > 3 and "Traceback" not in str(error)
+    else:
+        assert plans and all(planned.script.count("#SBATCH --nodes") == 1 for planned in plans)
 
 
 @given(st.lists(st.tuples(st.integers(0, 4000), st.integers(0, 255)), max_size=3), st.integers(0, 4000), st.booleans())
@@ -157,4 +166,4 @@ def test_limits(job, words):
 def test_too_much_code_is_refused_before_it_is_read():
     with open("generated.py", "w") as file:
         file.truncate(1 << 40)
-    assert "too much to freeze" in capped("train.py").stderr and not list(Path("home/runs").iterdir())
+    assert "too much for a snapshot" in capped("train.py").stderr and not list(Path("home/runs").iterdir())

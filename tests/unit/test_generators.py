@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from hpcjobs.training import generators
+from hpcjobs.training.state import rng
 
 STEPS = {
     "nothing": lambda: None,
@@ -26,7 +26,7 @@ def test_numpys_stream_goes_on_as_if_nothing_was_drawn_aside(bits, names):
         return [(between(), STEPS[name]())[1] for name in [*names, "normal"]]
 
     def draw_aside():
-        with generators.aside(seed=9):
+        with rng.fork(seed=9):
             np.random.randn()
 
     original = np.random.get_bit_generator()

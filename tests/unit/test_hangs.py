@@ -1,16 +1,18 @@
 import _thread
 import math
+import subprocess
+import sys
 import threading
 import time
 from unittest import mock
 
 import pytest
 
+from hpcjobs.node.shared_state import Phase, RankRecord, SharedState
+from hpcjobs.node.stack_sampler import Sampler
 from hpcjobs.supervisor import hangs
 from hpcjobs.supervisor.monitor import Monitor
-from hpcjobs.training.board import Board, Phase, Slot
-from hpcjobs.training.pulse import Pulse
-from hpcjobs.training.stacks import Sampler
+from hpcjobs.training.process.phase_timer import PhaseTimer
 
 
 def beat(phase, usual, quiet, idle=None, frozen=0, node=0):
@@ -43,9 +45,9 @@ def test_what_is_a_hang(beats, timeout, is_a_hang):
     assert (hangs.overdue(beats, timeout) >= 1) is is_a_hang
 
 
-def hung_after(seconds_between_looks, timeout=None, lenience=1):
+def hung_after(seconds_between_looks, timeout=None, timeout_multiplier=1):
     with mock.patch("time.monotonic", return_value=0) as clock:
-        monitor = Monitor(["a"], timeout, lenience)
+        monitor = Monitor(["a"], timeout, timeout_multiplier)
         for now in range(0, 1000, seconds_between_looks):
             clock.return_value = now
             monitor.hear(beat(Phase.STEP, 0.1, now))
@@ -56,13 +58,13 @@ def hung_after(seconds_between_looks, timeout=None, lenience=1):
 
 
 def test_patience_grows_and_a_suspended_job_has_not_hung():
-    assert [hung_after(1), hung_after(1, lenience=4), hung_after(1, timeout=math.inf)] == [60, 240, None]
+    assert [hung_after(1), hung_after(1, timeout_multiplier=4), hung_after(1, timeout=math.inf)] == [60, 240, None]
     assert hung_after(300) is None
 
 
 def test_a_phase_is_not_known_from_the_moment_that_leads_in_to_it():
-    pulse = Pulse(slot := Slot())
-    usual = [pulse.enter(Phase.FIRST_BATCH) or slot.usual for _ in range(4)]
+    timer = PhaseTimer(record := RankRecord())
+    usual = [timer.enter(Phase.FIRST_BATCH) or record.usual for _ in range(4)]
     assert usual[:3] == [0, 0, 0] and usual[3] > 0
 
 
@@ -74,12 +76,12 @@ def test_work_in_autograds_own_thread_counts_and_a_loggers_does_not():
             sum(range(1000)), time.sleep(0.001), sum(range(1000)), time.sleep(0.001)
 
     def moves(start_thread):
-        slot, done = Slot(), threading.Event()
-        main = threading.Thread(target=lambda: (Sampler(slot), start_thread(work, (done,)), done.wait()))
+        record, done = RankRecord(), threading.Event()
+        main = threading.Thread(target=lambda: (Sampler(record), start_thread(work, (done,)), done.wait()))
         main.start()
         seen = set()
-        while len(seen) < 6 and slot.now() - (slot.moved_at or slot.now()) < 2:
-            seen.add(slot.moved_at)
+        while len(seen) < 6 and record.now() - (record.moved_at or record.now()) < 2:
+            seen.add(record.moved_at)
             time.sleep(0.05)
         done.set()
         main.join()
@@ -90,19 +92,19 @@ def test_work_in_autograds_own_thread_counts_and_a_loggers_does_not():
 
 
 def test_the_ranks_clock_stands_still_while_the_job_is_suspended():
-    board = Board.create(2)
+    shared_state = SharedState.create(2)
     times = []
     for now, launcher_runs in ((100, True), (100.5, True), (500, False), (500, True), (500.5, True)):
         with mock.patch("time.monotonic", return_value=now):
-            launcher_runs and board.tick()
-            times.append(board.slots[1].now())
+            launcher_runs and shared_state.tick()
+            times.append(shared_state.records[1].now())
     assert times == [100, 100.5, 101.5, 101.5, 102]
 
 
 def stacks(*descriptions):
     return [
-        {"rank": rank, "node": 0, "place": place, "waits": place.startswith("wait"), "condition": "".join(condition)}
-        for rank, (place, *condition) in enumerate(text.split(":") for text in descriptions)
+        {"rank": rank, "node": 0, "place": place, "waits": place.startswith("wait"), "frozen": bool(frozen)}
+        for rank, (place, *frozen) in enumerate(text.split(":") for text in descriptions)
     ]
 
 
@@ -118,9 +120,42 @@ def stacks(*descriptions):
     ],
 )
 def test_the_odd_one_out(ranks, odd):
-    assert [stack["rank"] for stack in hangs.odd_ones(ranks)] == odd
+    assert [stack["rank"] for stack in hangs.outliers(ranks)] == odd
 
 
 def test_a_slow_rank_is_the_one_that_waits_least():
     cases = [[70, 72, 5, 68], [40, 55, 30, 45], [70, -1, 5, 68], [3]]
     assert list(map(hangs.slow_rank, cases)) == [2, None, None, None]
+
+
+# A collection lets the watched thread return from the frames that the sampler is walking, as any finalizer may.
+COLLECTING_IN_THE_SAMPLER = """
+import gc, sys, threading, types
+from hpcjobs.node import stack_sampler
+
+may_return, has_returned, samples = threading.Semaphore(0), threading.Semaphore(0), []
+
+def on_collection(phase, _):
+    if phase == "start" and sys._getframe(1).f_code.co_name == "_place":
+        may_return.release()
+        has_returned.acquire(timeout=1)
+
+def descend(depth):
+    return descend(depth - 1) if depth else may_return.acquire(timeout=0.01)
+
+def overwrite(depth, a=1, b=2, c=3):
+    return overwrite(depth - 1) if depth else has_returned.release() or may_return.acquire(timeout=0.01)
+
+stack_sampler.SAMPLE_SECONDS = 0.003
+stack_sampler.Sampler(types.SimpleNamespace(now=lambda: samples.append(0) or 0, phase=None))
+gc.callbacks.append(on_collection)
+gc.set_threshold(1)
+while len(samples) < 100:
+    if descend(20):
+        overwrite(30)
+gc.callbacks.clear()
+"""
+
+
+def test_sampling_a_stack_is_safe_while_garbage_is_collected():
+    assert subprocess.run([sys.executable, "-c", COLLECTING_IN_THE_SAMPLER], timeout=60).returncode == 0

@@ -5,14 +5,14 @@ import pytest
 
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
-from hpcjobs.launcher.binding import cores_near, share_out
 from hpcjobs.launcher.devices import Devices, judge
 from hpcjobs.launcher.environment import reserve_port, threads_per_rank
 from hpcjobs.launcher.forking import sets_variables_before_torch
-from hpcjobs.launcher.protocol import decode, encode
+from hpcjobs.node.binding import cores_near, share_out
+from hpcjobs.node.cgroups import available_bytes
+from hpcjobs.node.protocol import decode, encode
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.training.lightning.layout import requested_devices, usable_precision
-from hpcjobs.training.memory import available_bytes
+from hpcjobs.training.lightning.setup.devices import requested_devices, usable_precision
 
 
 def spec(scheduler="slurm", device="auto"):
@@ -77,7 +77,7 @@ def test_device_counts():
 
 
 def test_messages_fit_on_one_of_slurms_lines():
-    line = encode("fault", node=1, detail="語" * 400)
+    line = encode({"kind": "fault", "node": 1, "detail": "語" * 400})
     assert len(line) <= 1000 and decode(b"0: " + line)["detail"].startswith("語語")
     assert decode(b"Welcome to the cluster") is None
 

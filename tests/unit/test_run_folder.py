@@ -6,22 +6,23 @@ import pytest
 
 from hpcjobs import files
 from hpcjobs.control.plan import plan
-from hpcjobs.control.submit import freeze_code
+from hpcjobs.control.submit import snapshot_code
 from hpcjobs.errors import InputError
 from hpcjobs.runs import index
+from hpcjobs.runs.event_types import AttemptEnded, FitStarted, Notice, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
-from hpcjobs.runs.logs import LogWriter
-from hpcjobs.runs.snapshot import FrozenCode
+from hpcjobs.runs.logs.writing import LogWriter
+from hpcjobs.runs.snapshot import CodeSnapshot
 
 
 def frozen(tree):
     for name, text in tree.items():
         files.write_text(Path(name), text)
     [planned] = plan("train.py", {}, [], [], local=True)
-    freeze_code(planned.run, planned.spec)
-    return planned.run, FrozenCode(planned.run, planned.spec)
+    snapshot_code(planned.run, planned.spec)
+    return planned.run, CodeSnapshot(planned.run, planned.spec)
 
 
 def test_source_and_configs_are_copied_and_the_rest_is_linked(tmp_path):
@@ -49,10 +50,10 @@ def test_a_package_that_is_named_like_a_folder_of_results_is_frozen():
 def test_events_that_the_disk_refuses_are_written_later(tmp_path):
     events = EventWriter(run := RunFolder(tmp_path), "test")
     run.events.write_text("in the way")
-    events.write("notice", text="first")
+    events.write(Notice, text="first")
     assert events.error
     run.events.unlink()
-    events.write("notice", text="second")
+    events.write(Notice, text="second")
     assert History.of(run).notices == ["first", "second"] and not events.error
 
 
@@ -80,8 +81,8 @@ def test_steps_redone_and_a_half_written_event(tmp_path):
     for attempt, first, last in ((1, 0, 17), (2, None, 0), (3, 10, 12), (4, 10, 30), (5, 30, 40)):
         events = EventWriter(run, "test", attempt=attempt)
         if first is not None:
-            events.write("fit_started", step=first, deterministic=attempt != 4)
-        events.write("attempt_ended", cause="rank_killed", detail="", step=last, made_progress=False)
+            events.write(FitStarted, step=first, deterministic=attempt != 4)
+        events.write(AttemptEnded, cause="rank_killed", detail="", step=last, made_progress=False)
     (run.events / "torn.jsonl").write_text('{"event": "ended", "ti')
     history = History.of(run)
     assert (history.step, history.steps_redone, history.exactness, history.ending) == (40, 9, "state", None)
@@ -101,7 +102,7 @@ def test_a_folder_from_a_newer_version_is_refused(tmp_path):
 def test_ways_to_name_a_run(tmp_path):
     for created, (run_id, name) in enumerate([("net-aa11", "net"), ("net-ab22", "net"), ("other-cc33", "other")]):
         index.add(index.IndexEntry(str(tmp_path / run_id), name, "slurm", created))
-    EventWriter(RunFolder(tmp_path / "net-aa11"), "user").write("submitted", job_id="77")
+    EventWriter(RunFolder(tmp_path / "net-aa11"), "user").write(Submitted, job_id="77")
     found = [index.find(text).folder.id for text in ("last", "net", "net-aa", "77", "net-aa11")]
     assert found == ["other-cc33", "net-ab22", "net-aa11", "net-aa11", "net-aa11"]
     for text, message in (("net-a", "begins 2 run ids"), ("ohter", "Did you mean 'other'")):

@@ -4,13 +4,12 @@ import pytest
 
 from hpcjobs.errors import InputError
 from hpcjobs.runs.history import Cause
-from hpcjobs.schedulers.base import Fate, Job, Phase
+from hpcjobs.schedulers.base import Job, JobPhase, JobState
 from hpcjobs.schedulers.slurm import parse_jobs
-from hpcjobs.schedulers.slurm_allocation import read_fate
+from hpcjobs.schedulers.slurm_allocation import read_job_state
 from hpcjobs.schedulers.slurm_commands import parse_allocated, parse_fields, parse_node_kinds
-from hpcjobs.spec.feasibility import check_request
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.spec.resources import NodeKind, in_partition
+from hpcjobs.spec.resources import NodeKind, check_request, in_partition
 
 SINFO = """\
 cpu*|100|128|256000|infinite|(null)
@@ -69,27 +68,27 @@ def test_jobs_are_known_by_folder_and_id():
         "7|PENDING|Priority|99|/s/a|b/run-1\n7|CANCELLED by 5|None|None|/s/run-2\n8|BRAND_NEW|None|N/A|/s/run-3\nnoise"
     )
     assert parse_jobs(text) == {
-        ("run-1", "7"): Job(Phase.QUEUED, "PENDING", "Priority", 99),
-        ("run-2", "7"): Job(Phase.CANCELLED, "CANCELLED"),
-        ("run-3", "8"): Job(Phase.RUNNING, "BRAND_NEW"),
+        ("run-1", "7"): Job(JobPhase.QUEUED, "PENDING", "Priority", 99),
+        ("run-2", "7"): Job(JobPhase.CANCELLED, "CANCELLED"),
+        ("run-3", "8"): Job(JobPhase.RUNNING, "BRAND_NEW"),
     }
 
 
 @pytest.mark.parametrize(
-    ("fields", "fate"),
+    ("fields", "job_state"),
     [
-        ("JobState=RUNNING Restarts=1 PreemptTime=None", Fate()),
-        ("JobState=RUNNING Restarts=1 PreemptTime=2026-01-01T00:00:00", Fate(Cause.PREEMPTED)),
-        ("JobState=RUNNING Restarts=1 PreemptTime=1700000005 SuspendTime=1700000090 StartTime=1700000000", Fate()),
-        ("JobState=RUNNING Restarts=1 PreemptTime=1700000005 SuspendTime=None StartTime=1700000090", Fate()),
-        ("JobState=COMPLETING Restarts=2", Fate(Cause.PREEMPTED, requeued=True)),
-        ("JobState=COMPLETING Restarts=1 Reason=TimeLimit", Fate(Cause.TIME_LIMIT, ended=True)),
-        ("JobState=COMPLETING Restarts=1 Reason=NodeDown", Fate(Cause.NODE_LOST, ended=True)),
-        ("JobState=COMPLETING Restarts=1 PreemptTime=2026-01-01T00:00:00", Fate(Cause.PREEMPTED, ended=True)),
-        ("JobState=COMPLETING Restarts=1 Reason=None", Fate(Cause.CANCELLED, ended=True)),
-        ("JobState=CANCELLED Restarts=2", Fate(Cause.CANCELLED, ended=True)),
+        ("JobState=RUNNING Restarts=1 PreemptTime=None", JobState()),
+        ("JobState=RUNNING Restarts=1 PreemptTime=2026-01-01T00:00:00", JobState(Cause.PREEMPTED)),
+        ("JobState=RUNNING Restarts=1 PreemptTime=1700000005 SuspendTime=1700000090 StartTime=1700000000", JobState()),
+        ("JobState=RUNNING Restarts=1 PreemptTime=1700000005 SuspendTime=None StartTime=1700000090", JobState()),
+        ("JobState=COMPLETING Restarts=2", JobState(Cause.PREEMPTED, requeued=True)),
+        ("JobState=COMPLETING Restarts=1 Reason=TimeLimit", JobState(Cause.TIME_LIMIT, ended=True)),
+        ("JobState=COMPLETING Restarts=1 Reason=NodeDown", JobState(Cause.NODE_LOST, ended=True)),
+        ("JobState=COMPLETING Restarts=1 PreemptTime=2026-01-01T00:00:00", JobState(Cause.PREEMPTED, ended=True)),
+        ("JobState=COMPLETING Restarts=1 Reason=None", JobState(Cause.CANCELLED, ended=True)),
+        ("JobState=CANCELLED Restarts=2", JobState(Cause.CANCELLED, ended=True)),
     ],
 )
-def test_fates(fields, fate):
+def test_fates(fields, job_state):
     shown = f"JobId=7 JobName=x JobState=CANCELLED\n   {fields}\n   WorkDir=/a Restarts=9"
-    assert read_fate(parse_fields(shown), restarts_at_start=1) == fate
+    assert read_job_state(parse_fields(shown), restarts_at_start=1) == job_state

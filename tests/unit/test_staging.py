@@ -7,9 +7,9 @@ import pytest
 
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import HpcjobsError
-from hpcjobs.launcher.copying import Copier
+from hpcjobs.node.copying import Copier
+from hpcjobs.schedulers.container import launcher_command
 from hpcjobs.spec.staging import on_this_node
-from hpcjobs.supervisor.container import launcher_command
 
 
 def unpack(*members):

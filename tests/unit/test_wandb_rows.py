@@ -1,7 +1,7 @@
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from hpcjobs.runs import wandb_files
+from hpcjobs.runs.wandb import records as wandb_records
 from hpcjobs.training.wandb.rows import Rows, Stage
 
 
@@ -27,7 +27,7 @@ def test_rows_with_the_scripts_own_steps_come_out_as_without_a_kill(tmp_path, lo
     journal, stored = tmp_path / "rows.jsonl", []
     rows = attempt(journal, stored)
     train(rows, range(3))
-    checkpoint, journal_then = rows.capture(), journal.read_bytes()
+    checkpoint, journal_then = rows.state_dict(), journal.read_bytes()
     train(rows, range(3, 6))
     rows.disconnect()
     if lost == "wandb's end":
@@ -36,7 +36,7 @@ def test_rows_with_the_scripts_own_steps_come_out_as_without_a_kill(tmp_path, lo
         journal.write_bytes(journal_then + b'{"step": 2')
 
     rows = attempt(journal, stored)
-    rows.restore(checkpoint)
+    rows.load_state_dict(checkpoint)
     train(rows, range(3, 8))
     rows.commit()
     rows.disconnect()
@@ -47,13 +47,13 @@ def test_a_row_that_only_a_later_attempt_logs_displaces_none(tmp_path):
     journal, stored = tmp_path / "rows.jsonl", []
     rows = attempt(journal, stored)
     rows.log({"loss": 0}, None, None)
-    checkpoint = rows.capture()
+    checkpoint = rows.state_dict()
     rows.log({"loss": 1}, None, None)
     rows.disconnect()
 
     rows = attempt(journal, stored)
     rows.log({"resumed": True}, None, None)
-    rows.restore(checkpoint)
+    rows.load_state_dict(checkpoint)
     for step in (1, 2):
         rows.log({"loss": step}, None, None)
     rows.disconnect()
@@ -62,10 +62,10 @@ def test_a_row_that_only_a_later_attempt_logs_displaces_none(tmp_path):
 
 def test_a_file_is_read_across_blocks_from_any_record_and_up_to_a_torn_end(tmp_path):
     records = [Record(uuid="x" * size) for size in (32740, 5, 100_000, 1, 40_000)]
-    wandb_files.write(path := tmp_path / "run.wandb", records)
-    read = list(wandb_files.read(path))
+    wandb_records.write(path := tmp_path / "run.wandb", records)
+    read = list(wandb_records.read(path))
     assert [record for record, _ in read] == records
     for number, (_, offset) in enumerate(read):
-        assert list(wandb_files.read(path, offset)) == read[number + 1 :]
+        assert list(wandb_records.read(path, offset)) == read[number + 1 :]
     path.write_bytes(path.read_bytes()[:-9])
-    assert list(wandb_files.read(path)) == read[:-1]
+    assert list(wandb_records.read(path)) == read[:-1]

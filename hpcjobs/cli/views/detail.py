@@ -7,9 +7,9 @@ from typing import Any
 from hpcjobs import words
 from hpcjobs.cli.output import labelled, next_step
 from hpcjobs.cli.views.table import bar, remark
-from hpcjobs.control.standing import RunStatus
 from hpcjobs.runs.checkpoints import list_checkpoints
 from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
+from hpcjobs.status.run_status import RunStatus
 
 _EXACTNESS = {
     "bitwise": "bit for bit, unless the script hides state (see `hpcjobs rehearse`)",
@@ -22,8 +22,8 @@ _PLOT_WIDTH, _PLOT_HEIGHT = 66, 8
 
 
 def detail(status: RunStatus) -> str:
-    figures, history, entry = status.figures, status.history, status.entry
-    metrics = [f"{name} = {words.number(value, 5)}" for name, value in figures.metrics.items()]
+    summary, history, entry = status.summary, status.history, status.entry
+    metrics = [f"{name} = {words.number(value, 5)}" for name, value in summary.metrics.items()]
     above = [
         ("run", entry.id),
         (entry.group.kind if entry.group else "", entry.group and f"{entry.group.id}, as {entry.label}"),
@@ -32,29 +32,29 @@ def detail(status: RunStatus) -> str:
         ("folder", entry.dir),
         ("step", _progress(status)),
         ("checkpoint", _checkpoint(status)),
-        ("resuming", _EXACTNESS.get(figures.exactness or "")),
+        ("resuming", _EXACTNESS.get(summary.exactness or "")),
         *((f"attempt {a.number}", f"to step {a.last_step}; {a.detail or 'not ended'}") for a in history.attempts[-5:]),
-        *_nodes(status.vitals.get("nodes", [])),
+        *_nodes(status.node_metrics.get("nodes", [])),
         ("excluded", words.some(history.excluded_nodes)),
         *(("metric", text) for text in metrics[:_MOST_METRICS]),
         ("", f"and {len(metrics) - _MOST_METRICS} more" if metrics[_MOST_METRICS:] else ""),
     ]
-    below = [*(("note", text) for text in figures.notices), ("next", next_step(status))]
-    loss = loss_name(figures.metrics)
+    below = [*(("note", text) for text in summary.notices), ("next", next_step(status))]
+    loss = loss_name(summary.metrics)
     curve = sample_curve(status.run, history, loss, most_rows=2000) if loss else []
     return "\n".join(filter(None, [labelled(above), _plot(str(loss), curve), labelled(below)]))
 
 
 def _progress(status: RunStatus) -> str:
-    figures, outlook = status.figures, status.outlook
+    summary, forecast = status.summary, status.forecast
     text = (
-        f"{figures.step} of {figures.total_steps} {bar(figures.step / figures.total_steps)}"
-        if figures.total_steps
+        f"{summary.step} of {summary.total_steps} {bar(summary.step / summary.total_steps)}"
+        if summary.total_steps
         else ""
     )
-    parts = [text or str(figures.step), f"{figures.steps_redone} redone"]
-    parts += [f"{words.number(outlook.steps_per_second, 3)} a second"] if outlook.steps_per_second else []
-    parts += [f"{words.duration(outlook.seconds_left)} to go"] if outlook.seconds_left is not None else []
+    parts = [text or str(summary.step), f"{summary.steps_redone} redone"]
+    parts += [f"{words.number(forecast.steps_per_second, 3)} a second"] if forecast.steps_per_second else []
+    parts += [f"{words.duration(forecast.seconds_left)} to go"] if forecast.seconds_left is not None else []
     return ", ".join(parts)
 
 

@@ -8,9 +8,9 @@ from collections import Counter
 import click
 
 from hpcjobs import words
-from hpcjobs.control.standing import RunStatus, state_of_group
 from hpcjobs.runs.history import State
 from hpcjobs.runs.metrics import loss_name
+from hpcjobs.status.run_status import RunStatus, state_of_group
 
 WIDTH = 80
 _NAME_WIDTH, _BAR_WIDTH = 22, 6
@@ -47,24 +47,24 @@ def bar(done: float) -> str:
 
 
 def _share_done(status: RunStatus) -> float | None:
-    figures = status.figures
+    summary = status.summary
     if status.state is State.COMPLETED:
         return 1
-    return figures.step / figures.total_steps if figures.total_steps else None
+    return summary.step / summary.total_steps if summary.total_steps else None
 
 
 def _run(status: RunStatus, colour: bool, with_label: bool) -> list[str]:
-    figures, outlook, done = status.figures, status.outlook, _share_done(status)
-    loss = loss_name(figures.metrics)
+    summary, forecast, done = status.summary, status.forecast, _share_done(status)
+    loss = loss_name(summary.metrics)
     row = _row(
         colour,
         status.entry.id,
-        status.shown_state + "?" * bool(status.stale and not status.state.ended),
-        bar(done) if done is not None else f"step {figures.step}" if figures.step else "",
-        words.number(outlook.steps_per_second, 3) if outlook.steps_per_second else "",
-        "" if loss is None else "nan" if figures.metrics[loss] is None else words.number(figures.metrics[loss], 3),
-        str(figures.attempts),
-        "" if outlook.seconds_left is None else words.duration(outlook.seconds_left),
+        status.shown_state + ("?" if status.stale and not status.state.ended else ""),
+        bar(done) if done is not None else f"step {summary.step}" if summary.step else "",
+        words.number(forecast.steps_per_second, 3) if forecast.steps_per_second else "",
+        "" if loss is None else "nan" if summary.metrics[loss] is None else words.number(summary.metrics[loss], 3),
+        str(summary.attempts),
+        "" if forecast.seconds_left is None else words.duration(forecast.seconds_left),
     )
     label = status.entry.label if with_label and not status.entry.id.endswith(status.entry.label) else ""
     return row + _note("; ".join(filter(None, [label, remark(status)])))
@@ -74,28 +74,28 @@ def _group(members: list[RunStatus], colour: bool) -> list[str]:
     group = members[0].entry.group
     assert group is not None
     done = sum(_share_done(member) or 0 for member in members) / len(members)
-    tries = str(sum(member.figures.attempts for member in members))
+    tries = str(max(member.summary.attempts for member in members))
     stale = next((member.stale for member in members if member.stale), None)
-    counts = Counter("stalled" if m.outlook.stalled else m.shown_state for m in members)
+    counts = Counter("stalled" if m.forecast.stalled else m.shown_state for m in members)
     text = f"a {group.kind} of {len(members)}: " + ", ".join(f"{count} {state}" for state, count in counts.items())
     if failed := next((member for member in members if member.state in (State.FAILED, State.STOPPED)), None):
         text += f"; {failed.entry.label}: {failed.reason}"
     row = _row(colour, group.id, state_of_group(members).value, bar(done), "", "", tries, "")
-    is_plain = counts.keys() == {"completed"} and not stale
-    return row + _note("" if is_plain else f"last known state, as {stale}; {text}" if stale else text)
+    needs_no_note = counts.keys() == {"completed"} and not stale
+    return row + _note("" if needs_no_note else f"last known state, as {stale}; {text}" if stale else text)
 
 
 def remark(status: RunStatus) -> str:
     """Return what there is to say beyond the state and the figures."""
-    outlook = status.outlook
+    forecast = status.forecast
     parts = [f"last known state, as {status.stale}" if status.stale else ""]
-    parts += [f"STALLED: {outlook.stalled}" if outlook.stalled else ""]
+    parts += [f"STALLED: {forecast.stalled}" if forecast.stalled else ""]
     parts += ["" if status.state in (State.COMPLETED, State.CANCELLED) else status.reason]
-    if outlook.expected_start:
-        wait = outlook.expected_start - time.time()
-        clock = time.strftime("%a %d %b %H:%M", time.localtime(outlook.expected_start))
+    if forecast.expected_start:
+        wait = forecast.expected_start - time.time()
+        clock = time.strftime("%a %d %b %H:%M", time.localtime(forecast.expected_start))
         parts.append(f"expected to start in {words.duration(wait)}, {clock}" if wait > 0 else "expected to start now")
-    if outlook.more_allocations is not None:
-        more = words.count(outlook.more_allocations, "more allocation")
-        parts.append(f"needs {more}" if outlook.more_allocations else "will finish in this allocation")
+    if forecast.more_allocations is not None:
+        more = words.count(forecast.more_allocations, "more allocation")
+        parts.append(f"needs {more}" if forecast.more_allocations else "will finish in this allocation")
     return "; ".join(filter(None, parts))

@@ -1,235 +1,250 @@
-"""One call of `Trainer.fit`, made to stop, save and resume exactly.
+"""One call of `Trainer.fit`, as the `Adapter` of a `Session`.
 
-There is one kind of place to stop: right after a batch that ends in an optimizer step, before any
-validation or epoch end that follows it. A resumed fit re-enters Lightning's loops at that very place,
-so no hook runs twice or not at all. Lightning's own restart logic differs between versions, and is
-not used.
+A resumed fit re-enters Lightning's loops right after the saved batch, so no hook runs twice or not at all.
+Lightning's own restart logic differs between versions, and is not used.
 """
 
-import contextlib
+import functools
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 
+from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpoints import Checkpoint
-from hpcjobs.training import failures, generators
-from hpcjobs.training.board import Phase
-from hpcjobs.training.channel import Channel
-from hpcjobs.training.lightning import deepspeed, layout, links, loggers, script_checkpoints
-from hpcjobs.training.lightning.batches import TrainingBatches
-from hpcjobs.training.lightning.fit_state import FitState
-from hpcjobs.training.lightning.fits import Fits
-from hpcjobs.training.lightning.health import Health
-from hpcjobs.training.lightning.numbering import identify_call
-from hpcjobs.training.lightning.reentry import reenter
+from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.store import CheckpointStore
+from hpcjobs.training.lightning.callback import callback
 from hpcjobs.training.lightning.rehearsal import Rehearser
-from hpcjobs.training.lightning.saving import Saved, Saver
-from hpcjobs.training.lightning.stopping import Agreement
-from hpcjobs.training.rank import STOP_SIGNALS
-from hpcjobs.training.seeds import derive
+from hpcjobs.training.lightning.resume_loop import forget_restart, reenter
+from hpcjobs.training.lightning.setup import deepspeed, devices
+from hpcjobs.training.lightning.state import checkpoint_io, loggers, model, model_checkpoint
+from hpcjobs.training.lightning.state.attributes import EpochHooks
+from hpcjobs.training.lightning.state.batches import Loaders, TrainingData, ValidationData
+from hpcjobs.training.lightning.state.loop_state import LoopState, live_objects
+from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.process.cpu_group import CpuGroup
+from hpcjobs.training.process.seeds import derive
+from hpcjobs.training.session.fits import FitSequence
+from hpcjobs.training.session.restore_order import RestoreStage
+from hpcjobs.training.session.session import Session
+from hpcjobs.training.state import rng
+from hpcjobs.training.wandb.tracking import tracking
 
 Call = Callable[..., Any]
 
 
 class Fit:
-    def __init__(self, fits: Fits, trainer: Any) -> None:
-        self.trainer, self._fits, self._rank = trainer, fits, fits.rank
-        self._call = identify_call(self._rank.run.code)
+    """A method that takes a `Call` runs in place of a method of Lightning's, which it is given. See `install.py`."""
+
+    current: ClassVar["Fit | None"] = None
+
+    def __init__(self, fits: FitSequence, trainer: Trainer) -> None:
+        self.trainer, self._fits, self._rank, self._timer = trainer, fits, fits.rank, fits.rank.timer
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._steps_before = fits.steps_done - trainer.global_step
-        self._state = FitState(fits, trainer)
-        self._saver = Saver(fits, trainer)
-        self._saved: Saved | None = None  # what this attempt resumes from
+        self._session = session = Session(fits, self)
         self._rehearser: Rehearser | None = None
-        self._has_loaded = self._described = False
-        # False while Lightning's Tuner runs trial loops, which are not the fit itself.
-        self._training = False
-        self._validation_is_saved = False
-        self._step_seconds = 0.0
-        self._pulse, self._health = self._rank.pulse, Health(self._rank, trainer)
+        self._is_open = self._is_described = False
+        self._is_training = False  # Lightning's Tuner runs trial loops, which are not the fit itself
         self._is_first_batch = True
 
+        self._loaders = Loaders(session, trainer)
+        self._attributes = self._loaders.attributes
+        self._weights = model.Weights(session, trainer)
+        self._schedules = model.Schedules(session, trainer)
+        self._as_built = model.AsBuilt(self._rank, trainer)
+        self._best_files = model_checkpoint.BestFiles(fits, trainer)
+        self._loggers = loggers.LoggerState(session, trainer)
+        session.register(
+            parameter_groups=model.ParameterGroups(trainer),
+            loaders=self._loaders,
+            validation_data=ValidationData(session, self._loaders),
+            epoch_hooks=EpochHooks(session, trainer, self._attributes),
+            weights=self._weights,
+            script_state=self._attributes,
+            loop_state=LoopState(session, trainer),
+            training_data=TrainingData(session, self._loaders),
+            schedules=self._schedules,
+            best_files=self._best_files,
+            loggers=self._loggers,
+            as_built=self._as_built,
+        )
+
+    # What the session asks.
+
     @property
-    def _step(self) -> int:
-        return int(self._steps_before + self.trainer.global_step)
+    def step(self) -> int:
+        return self.trainer.global_step
 
-    def run(self, fit: Call) -> None:
-        self._fits.current = self
-        self._pulse.enter(Phase.SCRIPT)
-        try:
-            with self._our_signal_handlers():
-                fit()
-        except RuntimeError as error:
-            if not failures.lost_a_peer(error):
-                raise
-            # An interruption like any other: the script's `except` and `finally` must not see it.
-            if not self._rank.asked_to_stop:
-                failures.report(self._rank, error)
-            self._leave()
-        finally:
-            self._fits.steps_done = self._step
-            self._pulse.enter(Phase.SAVE)
-            self._fits.store.wait()
-            self._pulse.enter(Phase.SCRIPT)
-            self._fits.progress.flush()
-            self._fits.current, self._rank.slot.listening = None, False
-        if not self._state.seeded_by_script:
-            # Together again, so that a later random_split is the same on all ranks.
-            self._fits.seed_for_script(derive(self._state.seeds().shared, "after"))
+    @property
+    def model(self) -> torch.nn.Module:
+        return self.trainer.lightning_module
 
-    @contextlib.contextmanager
-    def _our_signal_handlers(self) -> Iterator[None]:
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        theirs = {number: signal.signal(number, self._rank.take_note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in theirs.items():
-                signal.signal(number, handler)
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.strategy.root_device
+
+    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend:
+        return checkpoint_io.backend_for(self._rank, self.trainer, store, group)
+
+    def live_objects(self) -> dict[str, Any]:
+        return live_objects(self.trainer)
+
+    def before_save(self) -> None:
+        self._best_files.before_save()
+        loggers.flush(self.trainer)
+
+    def checkpoint(self) -> dict[str, Any]:
+        return checkpoint_io.dump(self.trainer)
+
+    def step_of(self, checkpoint: dict[str, Any]) -> int:
+        return int(checkpoint["global_step"])
+
+    def after_save(self, checkpoint: Checkpoint) -> None:
+        self._best_files.after_save(checkpoint)
+
+    def before_exit(self) -> None:
+        loggers.flush(self.trainer)
+        tracking(self._rank).exit()
 
     # The steps of a fit, in the order in which Lightning takes them.
 
-    def load(self, restore: Call, *script_checkpoint: Any, **kwargs: Any) -> None:
+    def run(self, fit: Call) -> None:
+        Fit.current = self
+        try:
+            with self._session.running():
+                fit()
+        finally:
+            Fit.current = None
+
+    def load(self, restore: Call, script_checkpoint: Any = None, *args: Any, **kwargs: Any) -> None:
         """The script's own `ckpt_path` starts a fit; once we have a checkpoint, ours continues it."""
-        if self._has_loaded:  # the Tuner, going back to where it began
-            restore(*script_checkpoint, **kwargs)
-            return
-        self._has_loaded, self._channel = True, Channel()
-        place = self._channel.from_first_rank(self._fits.place_of(self._call) if self._rank.number == 0 else (0, 0))
-        self._fits.latest = place[0]
-        self._steps_before = place[1] - self.trainer.global_step
-        self._state.note_model_as_built()
-        self._saved = self._saver.load(self._fits.latest, self._channel, restore)
-        if self._saved is None:
-            restore(*self._saver.as_in_first_attempt(self._fits.latest, *script_checkpoint), **kwargs)
+
+        def load_ours(path: Path, content: dict[str, Any]) -> None:
+            checkpoint_io.give_to_lightning(self.trainer, restore, path, content)
+            self._weights.note_loaded(content)
+
+        if not self._is_open:  # or else this is the Tuner, going back to where it began
+            self._is_open = True
+            self._as_built.note()
+            self._session.open(load_ours)
+            if self._session.resumed:
+                return
+            script_checkpoint = checkpoint_io.as_in_first_attempt(self._rank, self._session.number, script_checkpoint)
+        restore(script_checkpoint, *args, **kwargs)
 
     def load_optimizers(self, restore: Call) -> None:
-        if self._saved:
-            self._state.before_optimizers_load(self._saved)
+        if self._session.resumed:
+            # Only estimated_stepping_batches makes the loaders this early.
+            self._schedules.note_as_built(length_was_asked=self._loaders.training is not None)
+        self._session.restore(RestoreStage.BEFORE_OPTIMIZERS)
         restore()
 
     def train(self, run_stage: Call) -> None:
-        self._training = self._rank.slot.listening = True
-        self._state.fix_seeds()
-        self._state.curves.begin(self._fits.latest, fresh=self._saved is None)
-        script_checkpoints.warn_of_shared_folders(self._rank, self.trainer)
-        if self._rank.assignment.rehearsal_pass:
-            self._rehearser = Rehearser(self._rank, self.trainer, self._fits.latest)
+        session, trainer = self._session, self.trainer
+        self._is_training = self._rank.record.stop_aware = True
+        session.fix_seeds()
+        self._loggers.begin()
+        model_checkpoint.warn_of_shared_folders(self._rank, trainer)
+        if self._rank.config.rehearsal_pass:
+            self._rehearser = Rehearser(self._rank, trainer, session.number)
             self._rehearser.shorten()
-        if saved := self._saved:
-            self._saver.ensure_loaded(saved)
-            self._state.before_start_hooks(saved)
-        if saved and saved.final:
-            self._rank.say(f"fit {self._fits.latest + 1} finished in an earlier attempt; its result is restored")
-            self._state.attributes.note_start()
-            self._state.after_start_hooks(saved, self._channel)
+        if session.resumed:
+            # A learning-rate finder in `on_fit_start` puts its own checkpoint in the place of ours.
+            session.reload(
+                functools.partial(checkpoint_io.give_to_lightning, trainer, trainer._checkpoint_connector.restore)
+            )
+            forget_restart(trainer)
+        session.restore(RestoreStage.BEFORE_START_HOOKS)
+        if session.resumed and session.resumed.final:
+            self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
+            self._attributes.note_start()
+            session.restore(RestoreStage.AFTER_START_HOOKS)
             self._report(keep=False)
         else:
-            self._train_to_the_end(run_stage, saved)
-        links.point_at_results(self._rank, self.trainer, self._fits.latest)
-        self._training = False
-        self._state.curves.end()
+            self._train_to_the_end(run_stage)
+        model_checkpoint.link_results(self._rank, trainer, session.number)
+        self._is_training = False
+        self._loggers.end()
         if self._rehearser:
             self._rehearser.record_end()
 
-    def _train_to_the_end(self, run_stage: Call, saved: Saved | None) -> None:
-        self._fits.cadence.restart_from(self._step)
-        self._agreement = Agreement(self._rank, self._channel, self._fits.cadence, self._fits.store)
-        if self._agreement.stop_before_starting():
-            self._leave()
-        self._announce(resumed=saved is not None)
-        if saved:
-            self._validation_is_saved = True
-            reenter(self.trainer, lambda: self._state.after_start_hooks(saved, self._channel))
-        else:
-            run_stage()
-        self._agreement.close()
+    def _train_to_the_end(self, run_stage: Call) -> None:
+        session = self._session
+        session.start()
+        with callback(self.trainer, on_before_backward=self._note_loss, on_validation_batch_start=self._validate_batch):
+            if session.resumed:
+                reenter(self.trainer, lambda: session.restore(RestoreStage.AFTER_START_HOOKS))
+            else:
+                run_stage()
         self._report(keep=True)
-        self._save(final=True)
-
-    def _announce(self, resumed: bool) -> None:
-        if resumed:
-            self._rank.say(f"resuming at step {self._step}")
-        if self._rank.number == 0:
-            deterministic = not self._rank.on_gpu or torch.are_deterministic_algorithms_enabled()
-            self._rank.events.write("fit_started", fit=self._fits.latest, step=self._step, deterministic=deterministic)
-        self._rank.slot.step = self._step
+        session.finish()
 
     def set_up_training_data(self, set_up: Call) -> None:
-        self._state.make_loaders("train", set_up)
+        self._loaders.make("train", set_up)
 
     def set_up_validation_data(self, set_up: Call) -> None:
-        self._state.make_loaders("val", set_up)
+        self._loaders.make("val", set_up)
 
     def take_over_loaders(self, fetcher: Any, combined: Any) -> Any:
-        state = self._state
-        if combined is self._loop._combined_loader:
-            state.batches = TrainingBatches(self._rank, self.trainer, fetcher, combined, state.seeds)
-            return state.batches
-        if state.validation_batches is not None and combined is state.validation_batches.combined:
-            state.validation_batches.begin(self._epoch_loop.batch_progress.total.ready)
-            return state.validation_batches
-        return combined
+        return self._loaders.take_over(fetcher, combined)
 
     def start_training(self, start: Call) -> None:
         start()
-        if self._training:
-            self._state.attributes.note_start()
-            if not self._state.seeded_by_script:
-                generators.seed_all(derive(self._state.seeds().own, "training"))
+        if self._is_training:
+            self._attributes.note_start()
+            self._session.seed_for_training()
 
     def start_epoch(self, start: Call) -> None:
-        self._pulse.enter(Phase.FIRST_BATCH)  # it may make the loaders anew
-        with self._state.attributes.watching(epoch_start=True):
+        self._timer.enter(Phase.FIRST_BATCH)  # it may make the loaders anew
+        with self._attributes.watching(epoch_start=True):
             start()
 
     def start_batches(self, start: Call, fetcher: Any) -> None:
         self._is_first_batch = True
         start(fetcher)
-        assert self._state.batches is not None
-        self._state.batches.begin_epoch(self._channel if self._training else None)
+        assert self._loaders.training is not None
+        self._loaders.training.begin_epoch(self._session.group if self._is_training else None)
 
     def train_batch(self, advance: Call, fetcher: Any) -> None:
         progress = self._epoch_loop.batch_progress.total
-        began, batches_before, step_before = self._rank.now(), progress.completed, self._step
+        began, batches_before, step_before = self._rank.now(), progress.completed, self.step
         if self._is_first_batch:
             self._fits.progress.total_steps = self._total_steps()
-        self._pulse.enter(Phase.FIRST_BATCH if self._is_first_batch else Phase.STEP)
+        self._timer.enter(Phase.FIRST_BATCH if self._is_first_batch else Phase.STEP)
         self._is_first_batch = False
         advance(fetcher)
-        if not self._training or progress.completed == batches_before:
+        if not self._is_training or progress.completed == batches_before:
             return
-        self._validation_is_saved = False
-        self._step_seconds += self._rank.now() - began
-        if self._state.batches is not None and not self._described:
-            self._described = True
-            layout.describe(self._rank, self.trainer, size := self._state.batches.batch_size)
-            self._fits.progress.batch_size = (
-                size and size * self._rank.world_size * self.trainer.accumulate_grad_batches
-            )
+        self._session.batch_end(self._rank.now() - began)
+        if self._loaders.training is not None and not self._is_described:
+            self._is_described = True
+            size = self._loaders.training.batch_size or 0
+            self._fits.progress.batch_size = size * self._rank.world_size * self.trainer.accumulate_grad_batches
+            devices.describe(self._rank, self.trainer, self._fits.progress.batch_size)
         if self._rehearser:
             self._rehearser.record_batch()
         if self._is_between_steps(step_before):
-            self._between_steps(fetcher)
+            self._step_end(fetcher)
 
     def _total_steps(self) -> int | None:
         """Return the step at which this fit will end, unless it stops early."""
         trainer, limits = self.trainer, []
         if trainer.max_steps not in (None, -1):
-            limits.append(self._steps_before + trainer.max_steps)
-        if (trainer.max_epochs or -1) > 0 and 0 < trainer.num_training_batches < math.inf:
+            limits.append(self._session.overall_step(trainer.max_steps))
+        if (epochs := trainer.max_epochs or -1) > 0 and 0 < trainer.num_training_batches < math.inf:
             accumulate, done = trainer.accumulate_grad_batches, self._epoch_loop.batch_progress.current.completed
-            steps = (trainer.max_epochs - trainer.current_epoch) * math.ceil(trainer.num_training_batches / accumulate)
-            limits.append(self._step + (steps - done // accumulate) * max(len(trainer.optimizers), 1))
+            steps = (epochs - trainer.current_epoch) * math.ceil(trainer.num_training_batches / accumulate)
+            limits.append(self._session.step + (steps - done // accumulate) * max(len(trainer.optimizers), 1))
         return min(limits, default=None)
 
-    def note_loss(self, loss: Any) -> None:
-        if self._training:
-            self._health.note_loss(loss, self._step + 1)
+    def _note_loss(self, loss: Any) -> None:
+        # DeepSpeed keeps its scaler to itself.
+        plugin = self.trainer.precision_plugin
+        is_scaled = getattr(plugin, "scaler", None) is not None or str(plugin.precision).startswith("16")
+        self._session.nan_guard.note(loss, self._session.step + 1, is_scaled)
 
     def _is_between_steps(self, step_before: int) -> bool:
         if self._loop._skip_backward:  # weight averaging's last pass, which only gathers statistics
@@ -238,79 +253,50 @@ class Fit:
             if deepspeed.is_used_by(self.trainer):
                 return deepspeed.has_stepped(self.trainer)
             return not self._epoch_loop._should_accumulate()
-        return self._step > step_before or not self.trainer.optimizers
+        return self.step > step_before or not self.trainer.optimizers
 
-    def _between_steps(self, fetcher: Any) -> None:
-        self._state.steps_passed += 1
-        self._rank.slot.trained = True
-        self._fits.cadence.measured_step(self._step_seconds)
-        self._step_seconds = 0.0
-        self._report(keep=self._step % (self.trainer.log_every_n_steps or 50) == 0)
+    def _step_end(self, fetcher: Any) -> None:
+        self._report(keep=self._session.step % (self.trainer.log_every_n_steps or 50) == 0)
         if self._rehearser:
-            self._rehearser.steer(self._state.steps_passed)
-        # Validation by the clock can be foreseen by no rank, let alone by all alike.
+            self._rehearser.end_or_interrupt(self._session.steps_passed + 1)
+        # No rank can foresee a validation that goes by the clock.
         by_clock = getattr(self.trainer, "_val_check_time_interval", None) is not None
         validates = not by_clock and self._epoch_loop._should_check_val_fx(fetcher)
         pauses = validates or self._epoch_loop.batch_progress.is_last_batch or self._rehearser is not None
-        plan = self._agreement.plan(self._step, validates=validates, can_wait=pauses)
-        if plan.stop:
-            self._save()
-            self._leave()
-        if plan.save:
-            self._save(background=True)
-            self._validation_is_saved = True
-        self._agreement.vote_ahead()
+        self._session.step_end(validates=validates, pauses=pauses)
 
     def validate(self, run: Call) -> Any:
         began = self._rank.now()
-        seed = derive(self._state.seeds().own, "validation", self._epoch_loop.batch_progress.total.ready)
-        with generators.aside(seed, gpu=True), self._pulse.during(self._phase(Phase.VALIDATION)):
+        seed = derive(self._session.seeds().own, "validation", self._epoch_loop.batch_progress.total.ready)
+        with rng.fork(seed, gpu=True), self._timer.during(self._phase(Phase.VALIDATION)):
             results = run()
-        if self._training and not self.trainer.sanity_checking:
-            self._fits.cadence.validation_seconds = self._rank.now() - began
+        if self._is_training and not self.trainer.sanity_checking:
+            self._fits.interval.validation_seconds = self._rank.now() - began
             self._report(keep=True)
         return results
 
-    def validate_batch(self, step: Call, *args: Any) -> None:
-        # Each rank leaves by itself, as ranks may have unequal numbers of batches to validate.
-        if self._validation_is_saved and self._rank.asked_to_stop:
-            self._leave()
-        self._pulse.enter(self._phase(Phase.VALIDATION))
-        step(*args)
+    def _validate_batch(self, *_: Any, **__: Any) -> None:
+        self._session.exit_if_nothing_is_lost()
+        self._timer.enter(self._phase(Phase.VALIDATION))
 
     def _phase(self, phase: Phase) -> Phase:
-        """A sanity check is part of starting up, and too short to tell how long the real thing takes."""
+        """A sanity check is part of starting up, and too short to tell how long a validation takes."""
         return Phase.SCRIPT if self.trainer.sanity_checking else phase
 
     def run_hooks(self, hooks: Call) -> Any:
-        with self._state.attributes.watching(), self._pulse.during(self._phase(Phase.HOOKS)):
+        with self._attributes.watching(), self._timer.during(self._phase(Phase.HOOKS)):
             return hooks()
-
-    def end_training(self, end: Call) -> None:
-        self._pulse.enter(Phase.SCRIPT)  # on_train_end runs once, so nothing is known of how long it may take
-        with self._state.attributes.watching():
-            end()
 
     def end_epoch(self, end: Call) -> None:
         self.run_hooks(end)
-        if self._training:
+        if self._is_training:
             self._report(keep=True)
 
+    def end_training(self, end: Call) -> None:
+        self._timer.enter(Phase.SCRIPT)  # on_train_end runs once, so nothing is known of how long it may take
+        with self._attributes.watching():
+            end()
+
     def _report(self, keep: bool) -> None:
-        self._fits.progress.update(self._step, self.trainer._logger_connector._callback_metrics, keep)
-
-    def _save(self, *, final: bool = False, background: bool = False) -> None:
-        checkpoint = Checkpoint(self._fits.latest, self._step, final)
-        with self._pulse.during(Phase.SAVE):
-            self._health.check_before_saving(self._step)
-            self._saver.save(checkpoint, self._state.capture(final), self._channel, background)
-        self._fits.cadence.restart_from(self._step)
-
-    def _leave(self) -> None:
-        with self._pulse.during(Phase.SAVE):
-            self._fits.store.wait()
-        self._rank.slot.saving = True
-        self._fits.progress.flush()
-        self._rank.say(f"stopping at step {self._step}")
-        loggers.close(self.trainer)
-        self._rank.leave()
+        # `trainer.callback_metrics` may reduce over ranks, at a moment when the script does not expect it.
+        self._fits.progress.update(self._session.step, self.trainer._logger_connector._callback_metrics, keep)

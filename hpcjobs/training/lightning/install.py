@@ -1,4 +1,4 @@
-"""Every place where we step into Lightning."""
+"""Connect Lightning to `Fit`, and install the adapter's other patches. `libraries/internals.py` lists them all."""
 
 import functools
 import importlib
@@ -7,15 +7,18 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from hpcjobs import versions
-from hpcjobs.errors import HpcjobsError
-from hpcjobs.training.board import Phase
-from hpcjobs.training.lightning import deepspeed, layout, links, loggers, preparing, rehearsal, script_checkpoints
+from hpcjobs.errors import ErrorCode, HpcjobsError
+from hpcjobs.libraries import versions
+from hpcjobs.libraries.internals import require, resolve
+from hpcjobs.libraries.patching import around, assign
+from hpcjobs.node.shared_state import Phase
+from hpcjobs.training.lightning import rehearsal
 from hpcjobs.training.lightning.fit import Fit
-from hpcjobs.training.lightning.fits import Fits
-from hpcjobs.training.lightning.internals import internal
-from hpcjobs.training.patching import around
-from hpcjobs.training.rank import Rank
+from hpcjobs.training.lightning.setup import deepspeed, devices, prepare_data
+from hpcjobs.training.lightning.state import loggers, model_checkpoint
+from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.session.fits import FitSequence
 
 # Each method of Lightning's on the left runs inside the `Fit` method on the right, while a fit is on.
 _DURING_A_FIT: dict[tuple[str, str], Callable[..., Any]] = {
@@ -36,7 +39,6 @@ _DURING_A_FIT: dict[tuple[str, str], Callable[..., Any]] = {
     ("loops.training_epoch_loop._TrainingEpochLoop", "advance"): Fit.train_batch,
     ("loops.evaluation_loop._EvaluationLoop", "setup_data"): Fit.set_up_validation_data,
     ("loops.evaluation_loop._EvaluationLoop", "run"): Fit.validate,
-    ("loops.evaluation_loop._EvaluationLoop", "_evaluation_step"): Fit.validate_batch,
     ("loops.evaluation_loop._EvaluationLoop", "on_run_end"): Fit.run_hooks,
     ("loops.fit_loop._FitLoop", "on_run_end"): Fit.end_training,
 }
@@ -48,77 +50,82 @@ def adapt(rank: Rank, package: ModuleType) -> None:
     rank_zero.rank_zero_only.rank = rank.number
     warnings.filterwarnings("ignore", "The `srun` command is available on your system but is not used")
     if "fabric" in package.__name__:
-        layout.install_in_fabric(rank, package.Fabric)
+        require(package.__name__)
+        devices.install_in_fabric(rank, package.Fabric)
     else:
         _adapt_trainer(rank, package.__name__, package.__version__)
 
 
 @functools.cache
-def _fits(rank: Rank) -> Fits:
-    return Fits(rank)
+def _fits(rank: Rank) -> FitSequence:
+    return FitSequence(rank)
 
 
 def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
     if refusal := versions.refusal(package.partition(".")[0], version):
-        raise HpcjobsError(refusal)
-    fits, trainer_class = _fits(rank), internal(package, "Trainer")
+        raise HpcjobsError(refusal, code=ErrorCode.LIBRARY)
+    require(package, "torch", "torchmetrics")
+    fits, trainer_class = _fits(rank), resolve(package, "Trainer")
     _leave_stopping_to_us(package)
-    layout.install(rank, trainer_class)
-    preparing.install(rank, package)
+    devices.install(rank, trainer_class)
+    prepare_data.install(rank, package)
     loggers.install(rank, package)
-    script_checkpoints.install(fits, package)
-    links.install(rank, package)
+    model_checkpoint.install(fits, package)
     deepspeed.install(rank, package)
-    if rank.assignment.rehearsal_pass:
+    if rank.config.rehearsal_pass:
         rehearsal.install(rank, package)
 
     @around(trainer_class, "fit")
-    def _(fit: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def fit_in_session(fit: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(fit, trainer, *args, **kwargs)
-        # A fit inside another's callback is part of that one's step.
-        return call() if fits.current else Fit(fits, trainer).run(call)
+        if Fit.current:  # a fit inside another's callback is part of that one's step
+            call()
+        else:
+            Fit(fits, trainer).run(call)
+
+    def report_evaluation(evaluate: Callable[..., Any], trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+        results = evaluate(trainer, *args, **kwargs)
+        if not Fit.current:
+            fits.progress.update(fits.steps_done, trainer.callback_metrics, keep=True)
+            fits.progress.flush()
+        return results
 
     for name in ("validate", "test"):
-        around(trainer_class, name)(fits.report_evaluation)
+        around(trainer_class, name)(report_evaluation)
     for (owner, name), method in _DURING_A_FIT.items():
-        around(internal(package, owner), name)(functools.partial(_in_current_fit, fits, method))
-
-    @around(internal(package, "strategies.Strategy"), "backward")
-    def _(backward: Callable[..., Any], strategy: Any, closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if fits.current and strategy is fits.current.trainer.strategy:
-            fits.current.note_loss(closure_loss)
-        return backward(strategy, closure_loss, *args, **kwargs)
+        around(resolve(package, owner), name)(functools.partial(_in_current_fit, method))
 
     @around(trainer_class, "save_checkpoint")
-    def _(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with rank.pulse.during(Phase.SAVE):
+    def time_save(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with rank.timer.during(Phase.SAVE):
             save(*args, **kwargs)
 
-    @around(internal(package, "loops.fetchers._DataFetcher"), "setup")
-    def _(setup: Callable[..., None], fetcher: Any, combined: Any) -> None:
-        setup(fetcher, fits.current.take_over_loaders(fetcher, combined) if fits.current else combined)
+    @around(resolve(package, "loops.fetchers._DataFetcher"), "setup")
+    def read_through_us(setup: Callable[..., None], fetcher: Any, combined: Any) -> None:
+        setup(fetcher, Fit.current.take_over_loaders(fetcher, combined) if Fit.current else combined)
 
 
 def _in_current_fit(
-    fits: Fits,
     method: Callable[..., Any],
     original: Callable[..., Any],
     owner: Any,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if fits.current and getattr(owner, "trainer", owner) is fits.current.trainer:
-        return method(fits.current, functools.partial(original, owner), *args, **kwargs)
+    if Fit.current and getattr(owner, "trainer", owner) is Fit.current.trainer:
+        return method(Fit.current, functools.partial(original, owner), *args, **kwargs)
     return original(owner, *args, **kwargs)
 
 
 def _leave_stopping_to_us(package: str) -> None:
     # Its SIGTERM handler saves nothing, exits with 0 and can deadlock.
-    internal(package, "trainer.connectors.signal_connector._SignalConnector").register_signal_handlers = _nothing
+    assign(
+        resolve(package, "trainer.connectors.signal_connector._SignalConnector"), "register_signal_handlers", _nothing
+    )
     # To serve that handler, it waits for the device before every batch.
-    internal(package, "loops.training_epoch_loop._TrainingEpochLoop")._broadcast_sigterm_tensor = _nothing
+    assign(resolve(package, "loops.training_epoch_loop._TrainingEpochLoop"), "_broadcast_sigterm_tensor", _nothing)
     # Under Slurm it would load any hpc_ckpt_* in the root folder, another run's too.
-    internal(package, "trainer.connectors.checkpoint_connector._CheckpointConnector")._hpc_resume_path = None
+    assign(resolve(package, "trainer.connectors.checkpoint_connector._CheckpointConnector"), "_hpc_resume_path", None)
 
 
 def _nothing(_: Any) -> None:

@@ -1,17 +1,21 @@
 """A rank's part in a rehearsal: a short fit, sent elsewhere, that leaves a trace of its state."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable
 from typing import Any
 
 from hpcjobs import files
+from hpcjobs.libraries.internals import resolve
+from hpcjobs.libraries.lightning import is_a
+from hpcjobs.libraries.patching import around
 from hpcjobs.runs.traces import INTERRUPTED
-from hpcjobs.training import generators
-from hpcjobs.training.digests import digest
-from hpcjobs.training.lightning.internals import internal, is_a, package_of
-from hpcjobs.training.patching import around
-from hpcjobs.training.rank import Rank
+from hpcjobs.training.lightning.callback import callback
+from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.state import rng
+from hpcjobs.training.state.digests import digest
 
 # Short epochs, so that a few steps cover validation and an epoch's end too.
 STEPS_AN_EPOCH, STEPS, EVALUATION_BATCHES = 4, 10, 2
@@ -31,11 +35,11 @@ def install(rank: Rank, package: str) -> None:
             logger._save_dir = logger._wandb_init["dir"] = folder
             logger._wandb_init["mode"] = "offline"
         else:
-            return internal(package, "loggers.logger.DummyLogger")()
+            return resolve(package, "loggers.logger.DummyLogger")()
         return logger
 
-    @around(internal(package, "Trainer"), "__init__")
-    def _(init: Callable[..., None], trainer: Any, **given: Any) -> None:
+    @around(resolve(package, "Trainer"), "__init__")
+    def redirect_loggers(init: Callable[..., None], trainer: Trainer, **given: Any) -> None:
         init(trainer, **{**given, "default_root_dir": folder})
         trainer.loggers = [redirected(logger) for logger in trainer.loggers]
         for stage in ("val", "test", "predict"):
@@ -43,18 +47,21 @@ def install(rank: Rank, package: str) -> None:
                 setattr(trainer, f"limit_{stage}_batches", EVALUATION_BATCHES)
 
     # A module's configure_callbacks adds its callbacks later than the Trainer's own.
-    @around(internal(package, "callbacks.ModelCheckpoint"), "setup")
-    def _(setup: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
+    @around(resolve(package, "callbacks.ModelCheckpoint"), "setup")
+    def redirect_checkpoints(setup: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
         if callback.dirpath and not str(callback.dirpath).startswith(folder):
             callback.dirpath = os.path.join(folder, digest(str(callback.dirpath)))
         setup(callback, *args, **kwargs)
 
 
 class Rehearser:
-    def __init__(self, rank: Rank, trainer: Any, fit: int) -> None:
+    """Shortens one fit, interrupts it at fixed steps, and records digests of its state after each batch."""
+
+    def __init__(self, rank: Rank, trainer: Trainer, fit: int) -> None:
         self._rank, self._trainer, self._fit = rank, trainer, fit
         self._of_batch: dict[str, str] = {}
         self._max_steps = trainer.max_steps
+        self._tracing = contextlib.ExitStack()
 
     def shorten(self) -> None:
         """This comes after the optimizers are made, so schedules keep their real length."""
@@ -63,20 +70,19 @@ class Rehearser:
         trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
         trainer._val_check_time_interval = trainer.fit_loop._combined_loader = None
 
-        class Tracer(internal(package_of(trainer), "Callback")):  # type: ignore[misc]
-            def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-                of_batch["batch"] = digest(batch)
+        def note_batch(batch: Any, *_: Any) -> None:
+            of_batch["batch"] = digest(batch)
 
-            def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-                of_batch["loss"] = digest(outputs.get("loss") if isinstance(outputs, dict) else outputs)
+        def note_loss(outputs: Any, *_: Any) -> None:
+            of_batch["loss"] = digest(outputs.get("loss") if isinstance(outputs, dict) else outputs)
 
-        trainer.callbacks.append(Tracer())
+        self._tracing.enter_context(callback(trainer, on_train_batch_start=note_batch, on_train_batch_end=note_loss))
 
-    def steer(self, steps_done: int) -> None:
+    def end_or_interrupt(self, steps_done: int) -> None:
         if steps_done >= STEPS:
             self._trainer.fit_loop.epoch_loop.max_steps = self._trainer.global_step
         elif steps_done in INTERRUPT_AFTER and self._rank.state.id.endswith(INTERRUPTED):
-            self._rank.take_note()
+            self._rank.handle_signal()
 
     def record_batch(self) -> None:
         trainer = self._trainer
@@ -84,7 +90,7 @@ class Rehearser:
         self._record(
             f"step {trainer.global_step} (epoch {trainer.current_epoch}, batch {batch}) of fit {self._fit + 1}",
             **self._of_batch,
-            random=digest(generators.capture()),
+            random=digest(rng.capture()),
             learning_rates=[float(group.get("lr") or 0) for opt in trainer.optimizers for group in opt.param_groups],
             optimizer=digest([state.get("state", state) for state in (opt.state_dict() for opt in trainer.optimizers)]),
         )
@@ -93,7 +99,7 @@ class Rehearser:
         self._record(f"the end of fit {self._fit + 1}")
         # The script may fit this Trainer again.
         self._trainer.fit_loop.epoch_loop.max_steps = self._max_steps
-        self._trainer.callbacks.pop()
+        self._tracing.close()
 
     def _record(self, at: str, **items: Any) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -103,8 +109,8 @@ class Rehearser:
             "weights": digest(module.state_dict()),
             "metrics": {name: digest(value) for name, value in trainer._logger_connector._callback_metrics.items()},
             "callbacks": {
-                callback.state_key: digest(_without_paths(callback.state_dict()))
-                for callback in trainer.callbacks
+                each.state_key: digest(_without_paths(each.state_dict()))
+                for each in trainer.callbacks
                 if self._rank.number == 0  # only its callbacks' state is saved
             },
             "attributes": {

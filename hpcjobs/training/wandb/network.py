@@ -1,22 +1,24 @@
 """Keep a missing or failing wandb server from holding up the script."""
 
-import contextlib
 import os
 import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from hpcjobs.runs import wandb_probe
-from hpcjobs.training.rank import Rank
+from hpcjobs.debug import ignoring
+from hpcjobs.runs.wandb import probe as wandb_probe
+from hpcjobs.training.process.rank import Rank
 
 # Seconds. By default wandb waits 90 to start, and for ever to finish.
 TIMEOUTS = {"init_timeout": 30.0, "finish_timeout": 120.0}
-PROBE_SECONDS, PATIENT_PROBE_SECONDS, PROBE_HOLDS_SECONDS = 3, 10, 60
+PROBE_SECONDS, LONG_PROBE_SECONDS, PROBE_HOLDS_SECONDS = 3, 10, 60
 _NOT_ONLINE = ("offline", "dryrun", "disabled")
 
 
 class Network:
+    """Wraps wandb's calls that need its server, and goes offline when they cannot succeed."""
+
     def __init__(self, rank: Rank, wandb: ModuleType) -> None:
         self._rank, self._wandb = rank, wandb
         self._gave_up = False
@@ -59,7 +61,7 @@ class Network:
     def log_artifact(self, log: Callable[..., Any], run: Any, *args: Any, **kwargs: Any) -> Any:
         """Online, wandb asks the server about an artifact before it queues it. Offline, it only queues it."""
         if run.offline or self._answers(run.settings.base_url):
-            with contextlib.suppress(ConnectionError, self._wandb.errors.CommError):
+            with ignoring(ConnectionError, self._wandb.errors.CommError):
                 return log(run, *args, **kwargs)
         mode, run._settings.mode = run._settings.mode, "offline"
         try:
@@ -68,7 +70,7 @@ class Network:
             run._settings.mode = mode
 
     def _may_connect(self, base_url: str | None) -> bool:
-        if self._rank.assignment.rehearsal_pass or self._gave_up:
+        if self._rank.config.rehearsal_pass or self._gave_up:
             return False
         if self._rank.spec.internet is False:
             self._go_offline("compute nodes have no internet")
@@ -80,7 +82,7 @@ class Network:
         if time.monotonic() < self._silent_until:
             return False
         url = base_url if "://" in base_url else f"https://{base_url}"
-        if wandb_probe.answers(url, PATIENT_PROBE_SECONDS if self._rank.spec.internet else PROBE_SECONDS):
+        if wandb_probe.answers(url, LONG_PROBE_SECONDS if self._rank.spec.internet else PROBE_SECONDS):
             return True
         self._silent_until = time.monotonic() + PROBE_HOLDS_SECONDS
         return False

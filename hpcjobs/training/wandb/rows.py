@@ -5,7 +5,6 @@ known by its stage (a fit, or the stretch after one), its keys, and how many suc
 counts are in our checkpoints, and a journal tells how far earlier attempts got.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -18,7 +17,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hpcjobs import files
-from hpcjobs.runs.wandb_runs import read_journal
+from hpcjobs.debug import ignoring
+from hpcjobs.runs.wandb.segments import read_journal
 
 Row = dict[str, Any]
 
@@ -29,6 +29,8 @@ class Stage:
 
 
 class Rows:
+    """Stands between `wandb.log` and wandb, and drops the rows that an earlier attempt logged."""
+
     def __init__(self, journal: Path, stage: Stage, *, first_step: int, repeats: bool) -> None:
         """`repeats` says that the script is known to log again what it logged before, as one with a Trainer does."""
         self._path, self._stage, self._repeats = journal, stage, repeats
@@ -92,21 +94,21 @@ class Rows:
                 self._send(step, row)
 
     def _write(self, entry: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             if self._file is None:
                 files.append_text(self._path, "\n")  # after a line that a kill has torn
                 self._file = self._path.open("ab", buffering=0)
             self._file.write(json.dumps(entry).encode() + b"\n")
 
-    def capture(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         with self._lock:
             if self._file:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     os.fsync(self._file.fileno())
             counts = {kind: count for kind, count in self._counts.items() if kind.startswith(f"{self._stage.name}:")}
             return {"step": self.step, "counts": counts, "open": _plain_part(self._open)}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         with self._lock:
             self.step, self._open = state["step"], dict(state["open"])
             for kind, count in state["counts"].items():
@@ -115,7 +117,7 @@ class Rows:
     def disconnect(self) -> None:
         with self._lock:
             if self._file:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     self._file.close()
             self._file = None
 
@@ -131,12 +133,12 @@ def _as_of_now(value: Any) -> Any:
 
 
 def _plain_part(row: Row) -> Row:
-    return {key: value for key, value in row.items() if _is_plain(value)}
+    return {key: value for key, value in row.items() if _is_json(value)}
 
 
-def _is_plain(value: Any) -> bool:
+def _is_json(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(_is_json, value))
     return value is None or isinstance(value, int | float | str)

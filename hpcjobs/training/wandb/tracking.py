@@ -1,12 +1,9 @@
-"""Every place where we step into wandb, and the wandb runs that this rank has open."""
+"""Our patches to wandb, and the wandb runs that this rank has open."""
 
 import atexit
-import contextlib
 import dataclasses
 import functools
-import importlib
 import inspect
-import operator
 import os
 import threading
 import time
@@ -14,14 +11,19 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from hpcjobs import versions
-from hpcjobs.errors import HpcjobsError
-from hpcjobs.runs import wandb_files
-from hpcjobs.runs.events import EventWriter, read_events
-from hpcjobs.runs.wandb_runs import Part, parts
-from hpcjobs.training.board import Ending
-from hpcjobs.training.patching import around
-from hpcjobs.training.rank import Rank
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import ErrorCode, HpcjobsError
+from hpcjobs.libraries import versions
+from hpcjobs.libraries.internals import mismatch, resolve
+from hpcjobs.libraries.patching import around, assign
+from hpcjobs.node.shared_state import Ending
+from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.runs.event_types import FitCalled, WandbFinished, WandbStarted
+from hpcjobs.runs.events import EventWriter, of_kind, read_events
+from hpcjobs.runs.history import History
+from hpcjobs.runs.wandb import records as wandb_records
+from hpcjobs.runs.wandb.segments import Segment, segments
+from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.wandb.naming import Naming
 from hpcjobs.training.wandb.network import Network
 from hpcjobs.training.wandb.rows import Row, Rows, Stage
@@ -33,8 +35,8 @@ Call = Callable[..., Any]
 @dataclasses.dataclass
 class _Open:
     run: Any
-    part: Part
-    number: int | str
+    segment: Segment
+    number: int
     rows: Rows | None = None
 
 
@@ -44,14 +46,16 @@ def tracking(rank: Rank) -> "Tracking":
 
 
 class Tracking:
+    """Makes each `wandb.init` of a later attempt continue the earlier one's run, without repeating rows."""
+
     def __init__(self, rank: Rank) -> None:
         self.stage = Stage()
         self._rank = rank
-        self._events = EventWriter(rank.state, f"wandb{rank.number}", attempt=rank.assignment.attempt)
+        self._events = EventWriter(rank.state, f"wandb{rank.number}", attempt=rank.config.attempt)
         self._open: dict[int, _Open] = {}  # by the identity of wandb's object
         self._rows: dict[str, Rows] = {}
         self._restored: dict[str, Any] = {}  # for wandb runs that the script has yet to open
-        self._parts: list[Part] = []
+        self._segments: list[Segment] = []
         self._naming: Naming | None = None
         self._repeats = self._closing = self._helper_died = False
 
@@ -62,28 +66,23 @@ class Tracking:
 
             @around(wandb, "init")
             def refuse(*args: Any, **kwargs: Any) -> None:
-                raise HpcjobsError(refusal)
+                raise HpcjobsError(refusal, code=ErrorCode.LIBRARY)
 
             return
         self._wandb, self._network = wandb, Network(self._rank, wandb)
-        try:
-            run_class = wandb.sdk.wandb_run.Run
-            interface = importlib.import_module("wandb.sdk.interface.interface_sock").InterfaceSock
-            self._plain_log, plain_step, *_ = operator.attrgetter("_log", "step.fget", "_log_artifact", "_finish")(
-                run_class
-            )
-        except (AttributeError, ImportError):
-            self._rank.notice(
-                f"hpcjobs does not know wandb {wandb.__version__}, so each attempt opens its own wandb run."
-            )
+        if problem := mismatch("wandb"):
+            self._rank.notice(f"{problem} Until then, each attempt opens its own wandb run.")
             return
+        run_class = resolve("wandb", "sdk.wandb_run.Run")
+        interface = resolve("wandb", "sdk.interface.interface_sock.InterfaceSock")
+        self._plain_log, plain_step = run_class._log, run_class.step.fget
         around(wandb, "init")(self._init)
         around(wandb, "login")(self._network.login)
         around(run_class, "_log")(self._log)
         around(run_class, "_log_artifact")(self._network.log_artifact)
         around(run_class, "_finish")(self._finish)
         around(interface, "_publish")(self._publish)
-        run_class.step = property(lambda run: rows.step if (rows := self._rows_of(run)) else plain_step(run))
+        assign(run_class, "step", property(lambda run: rows.step if (rows := self._rows_of(run)) else plain_step(run)))
 
     def _rows_of(self, run: Any) -> Rows | None:
         known = self._open.get(id(run))
@@ -93,9 +92,9 @@ class Tracking:
         rank = self._rank
         events = read_events(rank.run)
         ours = events if rank.state == rank.run else read_events(rank.state)
-        self._parts = [part for part in parts(ours) if part.rank == rank.number]
-        self._repeats = any(event["event"] == "fit_called" for event in events)
-        return Naming(rank, ours, sum(event["current_code"] for event in events if event["event"] == "resumed"))
+        self._segments = [segment for segment in segments(ours) if segment.rank == rank.number]
+        self._repeats = bool(of_kind(events, FitCalled))
+        return Naming(rank, ours, History(events, [], 0).code_version)
 
     def _init(self, init: Call, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != self._rank.pid:
@@ -108,7 +107,7 @@ class Tracking:
         )
         asked = asked or os.environ.get("WANDB_RUN_ID") or str(given.get("resume_from") or "").partition("?")[0]
         wandb_id, call = self._naming.name(asked or None, os.urandom(4).hex())
-        if any(part.id == wandb_id for part in self._parts):
+        if any(segment.id == wandb_id for segment in self._segments):
             given.update(id=wandb_id, resume="allow", fork_from=None, resume_from=None)
         elif given.get("resume") not in (True, "auto") or asked:  # those find an id of their own
             given.update(id=wandb_id)
@@ -117,9 +116,9 @@ class Tracking:
             self._adopt(run, call)
         return run
 
-    def _adopt(self, run: Any, call: dict[str, int | str]) -> None:
+    def _adopt(self, run: Any, call: dict[str, Any]) -> None:
         settings = run.settings
-        part = Part(
+        segment = Segment(
             id=run.id,
             file=os.path.abspath(settings.sync_file),
             offline=run.offline,
@@ -130,23 +129,25 @@ class Tracking:
             base_url=settings.base_url,
             journalled=not (getattr(settings, "_shared", False) or self._wandb.patched["tensorboard"]),
         )
-        self._events.write("wandb_started", **dataclasses.asdict(part), **call)
-        self._open[id(run)] = _Open(run, part, call["number"], self._continue(run, part) if part.journalled else None)
-        self._parts.append(part)
+        self._events.write(WandbStarted, **dataclasses.asdict(segment), **call)
+        self._open[id(run)] = _Open(
+            run, segment, call["number"], self._continue(run, segment) if segment.journalled else None
+        )
+        self._segments.append(segment)
         # Registered after wandb's own handler, so that it runs before.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
 
-    def _continue(self, run: Any, part: Part) -> Rows:
-        on_server = self._steps_on_server(run) if run.resumed and not part.offline else 0
-        first = self._rank.state.settle(f"first step of wandb run {part.id}", on_server)
-        if part.id not in self._rows:
-            rows = Rows(part.journal(self._rank.state), self.stage, first_step=first, repeats=self._repeats)
-            if part.id in self._restored:
-                rows.restore(self._restored.pop(part.id))
-            self._rows[part.id] = rows
+    def _continue(self, run: Any, segment: Segment) -> Rows:
+        on_server = self._steps_on_server(run) if run.resumed and not segment.offline else 0
+        first = choose_once(self._rank.state, Choice.WANDB_FIRST_STEP, segment.id, value=on_server)
+        if segment.id not in self._rows:
+            rows = Rows(segment.journal(self._rank.state), self.stage, first_step=first, repeats=self._repeats)
+            if segment.id in self._restored:
+                rows.load_state_dict(self._restored.pop(segment.id))
+            self._rows[segment.id] = rows
 
-        rows, following = self._rows[part.id], None
+        rows, following = self._rows[segment.id], None
         first_new = rows.first_free_step
 
         def send(step: int, row: Row) -> None:
@@ -156,8 +157,8 @@ class Tracking:
             self._plain_log(run, row, step=None if step == following and step > first_new else step, commit=True)
             following = step + 1
 
-        earlier = [each for each in self._parts if each.id == part.id]
-        if part.offline:
+        earlier = [each for each in self._segments if each.id == segment.id]
+        if segment.offline:
             rows.connect(send, max(first, _steps_on_disk(earlier)), {})
         else:
             rows.connect(send, on_server, _rows_on_disk(earlier, on_server))
@@ -165,7 +166,8 @@ class Tracking:
 
     def _steps_on_server(self, run: Any) -> int:
         try:
-            return int(run._public_api().run(run.path).lastHistoryStep) + 1
+            api = self._wandb.Api({"base_url": run.settings.base_url}, api_key=run.settings.api_key)
+            return int(api.run(run.path).lastHistoryStep) + 1
         except Exception:
             # `run.step` is 0 until something is logged. This comes second, as it leaves a blank row if nothing follows.
             self._plain_log(run, {}, commit=False)
@@ -196,35 +198,35 @@ class Tracking:
             return
         if known.rows:
             # After a stop or an error, the next attempt completes the open row.
-            if self.stage.name == "start" or not self._closing or self._rank.slot.ending == Ending.FINISHED:
+            if self.stage.name == "start" or not self._closing or self._rank.record.ending == Ending.FINISHED:
                 known.rows.commit()
             known.rows.disconnect()
         try:
             finish(run, *args, **kwargs)
         except ConnectionError:
             self._helper_died = True
-        uploaded = not (known.part.offline or self._helper_died or getattr(run, "_finish_timed_out", False))
-        fields = {"rank": known.part.rank, "number": known.number, "file": known.part.file}
-        self._events.write("wandb_finished", **fields, uploaded=uploaded, by_script=not self._closing)
-        if not uploaded and not known.part.offline and self._rank.slot.ending in (Ending.NONE, Ending.FINISHED):
+        uploaded = not (known.segment.offline or self._helper_died or getattr(run, "_finish_timed_out", False))
+        fields: dict[str, Any] = {"rank": known.segment.rank, "number": known.number, "file": known.segment.file}
+        self._events.write(WandbFinished, **fields, uploaded=uploaded, by_script=not self._closing)
+        if not uploaded and not known.segment.offline and self._rank.record.ending in (Ending.NONE, Ending.FINISHED):
             self._rank.notice("wandb could not upload all of a run in time. `hpcjobs sync` uploads the rest.")
 
     def _at_exit(self) -> None:
         if os.getpid() != self._rank.pid:
             return
-        if self._rank.slot.ending != Ending.FINISHED:
-            self.leave(preempted=self._rank.slot.ending not in (Ending.FAILED, Ending.TRANSIENT))
+        if self._rank.record.ending != Ending.FINISHED:
+            self.exit(preempted=self._rank.record.ending != Ending.FAILED)
             return
         self._closing = True
         for known in list(self._open.values()):
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 known.run.finish()
 
-    def leave(self, preempted: bool = True) -> None:
+    def exit(self, preempted: bool = True) -> None:
         """Whatever does not get out in time is in the journal."""
 
         def close(run: Any) -> None:
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 if preempted:
                     run.mark_preempting()
                 run.finish(exit_code=1)
@@ -243,35 +245,39 @@ class Tracking:
         """Return whether the script itself finished this wandb run, in an earlier attempt."""
         return self._naming is not None and wandb_id in self._naming.finished_ids
 
-    def capture(self) -> dict[str, Any]:
-        return self._restored | {wandb_id: rows.capture() for wandb_id, rows in self._rows.items()}
+    def state_dict(self) -> dict[str, Any]:
+        return self._restored | {wandb_id: rows.state_dict() for wandb_id, rows in self._rows.items()}
 
-    def restore(self, states: dict[str, Any]) -> None:
+    def load_state_dict(self, states: dict[str, Any]) -> None:
         for wandb_id, state in states.items():
             if wandb_id in self._rows:
-                self._rows[wandb_id].restore(state)
+                self._rows[wandb_id].load_state_dict(state)
             else:
                 self._restored[wandb_id] = state
 
 
-def _steps_on_disk(earlier: list[Part]) -> int:
-    for part in reversed(earlier):
-        steps = [step for record, _ in wandb_files.read(part.path) if (step := wandb_files.step_of(record)) is not None]
+def _steps_on_disk(earlier: list[Segment]) -> int:
+    for segment in reversed(earlier):
+        steps = [
+            step
+            for record, _ in wandb_records.read(segment.path)
+            if (step := wandb_records.step_of(record)) is not None
+        ]
         if steps:
             return max(steps) + 1
     return 0
 
 
-def _rows_on_disk(earlier: list[Part], since: int) -> dict[int, Row]:
+def _rows_on_disk(earlier: list[Segment], since: int) -> dict[int, Row]:
     """Unlike the journal's, these rows have their histograms and name their media files."""
     rows: dict[int, Row] = {}
-    for part in reversed(earlier):
+    for segment in reversed(earlier):
         reached_back = False
-        for record, _ in wandb_files.read(part.path):
-            if (step := wandb_files.step_of(record)) is not None:
+        for record, _ in wandb_records.read(segment.path):
+            if (step := wandb_records.step_of(record)) is not None:
                 reached_back = reached_back or step <= since
                 if step >= since:
-                    rows[step] = wandb_files.row_of(record)
+                    rows[step] = wandb_records.row_of(record)
         if reached_back:
             break
     return rows

@@ -1,0 +1,209 @@
+"""Every patch that hpcjobs makes to another library, and every private name that it relies on.
+
+`patching.py` makes no patch that is not listed here, and a test finds private names that are missing.
+"""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import ErrorCode, HpcjobsError
+from hpcjobs.libraries.versions import LIBRARIES, Release, dotted, release
+
+
+class Owner(NamedTuple):
+    """A class or module, and the names in it, separated by spaces."""
+
+    path: str  # below the library's package
+    patched: str = ""
+    members: str = ""  # methods and class attributes that we use
+    fields: str = ""  # attributes of instances, which we read or assign
+    since: Release = ()  # older versions lack these names, and we do without them
+
+
+_CONNECTORS = "trainer.connectors"
+_EPOCH_LOOP = "loops.training_epoch_loop._TrainingEpochLoop"
+_LIGHTNING = [
+    Owner(
+        "Trainer",
+        patched="__init__ fit validate test predict save_checkpoint _run_stage",
+        fields="_accelerator_connector _checkpoint_connector _logger_connector _detect_anomaly",
+    ),
+    Owner("trainer.setup", fields="_val_check_time_interval", since=(2, 6)),
+    Owner("trainer.call", members="_call_lightning_module_hook"),
+    Owner(
+        f"{_CONNECTORS}.checkpoint_connector._CheckpointConnector",
+        patched="_restore_modules_and_callbacks restore_optimizers_and_schedulers _hpc_resume_path",
+        members="dump_checkpoint restore",
+    ),
+    Owner(f"{_CONNECTORS}.signal_connector._SignalConnector", patched="register_signal_handlers"),
+    Owner(f"{_CONNECTORS}.data_connector._DataConnector", patched="prepare_data"),
+    Owner(
+        f"{_CONNECTORS}.logger_connector.logger_connector._LoggerConnector",
+        patched="configure_logger",
+        fields="_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx",
+    ),
+    Owner("core.hooks.DataHooks", patched="__init_subclass__ prepare_data"),
+    Owner("LightningModule", patched="strict_loading"),
+    Owner("loops.loop._Loop", fields="_restarting"),
+    Owner("loops.loop._Loop", fields="_loaded_from_state_dict _resuming_from_checkpoint", since=(2, 6)),
+    Owner("loops.fit_loop", members="_set_sampler_epoch"),
+    Owner(
+        "loops.fit_loop._FitLoop",
+        patched="setup_data on_run_start on_advance_start on_advance_end on_run_end",
+        members="advance done _skip_backward",
+        fields="epoch_progress _combined_loader _combined_loader_states_to_load _data_fetcher "
+        "_last_train_dl_reload_epoch",
+    ),
+    Owner(
+        _EPOCH_LOOP,
+        patched="on_run_start advance",
+        members="on_advance_end done _should_accumulate _should_check_val_fx",
+        fields="batch_progress max_steps val_loop _results",
+    ),
+    Owner(_EPOCH_LOOP, patched="_broadcast_sigterm_tensor", since=(2, 6)),
+    Owner(
+        "loops.evaluation_loop._EvaluationLoop",
+        patched="setup_data run on_run_end",
+        fields="_combined_loader _has_run _last_val_dl_reload_epoch _seen_batches_per_dataloader",
+    ),
+    Owner("loops.fetchers._DataFetcher", patched="setup", fields="fetched length"),
+    Owner("loops.fetchers._PrefetchDataFetcher", fields="batches prefetch_batches"),
+    Owner("utilities.combined_loader.CombinedLoader", patched="flattened", fields="_iterator"),
+    Owner("utilities.combined_loader._MaxSizeCycle", fields="_consumed _idx"),
+    Owner("overrides.distributed._DatasetSamplerWrapper", fields="_sampler _sampler_list"),
+    Owner(
+        "callbacks.ModelCheckpoint",
+        patched="setup file_exists _save_checkpoint _remove_checkpoint",
+        fields="_last_global_step_saved _last_checkpoint_saved",
+    ),
+    Owner("callbacks.ModelCheckpoint", fields="_defer_save_until_validation", since=(2, 6)),
+    Owner("loggers.TensorBoardLogger", patched="_get_next_version", fields="_root_dir _version"),
+    Owner("loggers.CSVLogger", patched="_get_next_version", fields="_root_dir _save_dir"),
+    Owner("loggers.WandbLogger", fields="_save_dir _wandb_init"),
+    Owner("loggers.csv_logs.ExperimentWriter", patched="__init__", fields="metrics_keys"),
+    Owner("cli.SaveConfigCallback", patched="__init__"),
+    Owner("strategies.Strategy", patched="load_checkpoint"),
+    Owner("strategies.DDPStrategy", fields="_process_group_backend _start_method"),
+    Owner("strategies.DeepSpeedStrategy", patched="save_checkpoint", fields="load_full_weights"),
+    Owner("strategies.deepspeed", patched="CUDAAccelerator"),
+    Owner("strategies.deepspeed", patched="_validate_device_index_selection", since=(2, 6)),
+]
+_FABRIC = [Owner("Fabric", patched="__init__")]
+
+# By package.
+TABLE = {
+    "lightning.pytorch": _LIGHTNING,
+    "pytorch_lightning": _LIGHTNING,
+    "lightning.fabric": _FABRIC,
+    "lightning_fabric": _FABRIC,
+    "torch": [
+        Owner("", patched="save load"),
+        Owner("distributed", patched="is_initialized"),
+        Owner("distributed.Reducer", members="_push_all_rebuilt_params _rebuild_buckets"),
+        Owner(
+            "nn.parallel.DistributedDataParallel",
+            patched="__init__ _build_params_for_reducer",
+            members="will_sync_module_buffers",
+            fields="require_forward_param_sync _has_rebuilt_buckets",
+        ),
+        Owner("nn.Module", fields="_parameters _non_persistent_buffers_set"),
+        Owner("utils.data.DataLoader", fields="sampler batch_sampler generator worker_init_fn _iterator"),
+    ],
+    "torchdata": [Owner("stateful_dataloader.StatefulDataLoader", fields="_initial_iter_for_state_dict")],
+    "torchmetrics": [
+        Owner("Metric", fields="_computed _defaults _forward_cache _update_count"),
+        Owner("MetricCollection", members="_compute_groups_create_state_ref", fields="_groups_checked"),
+    ],
+    "deepspeed": [
+        Owner("", patched="initialize"),
+        Owner("comm.torch", patched="build_shm_op"),
+        Owner("runtime.engine.DeepSpeedEngine", members="gradient_accumulation_steps", fields="micro_steps"),
+        Owner("runtime.zero.partition_parameters.Init", fields="ds_id"),
+    ],
+    "wandb": [
+        Owner("", patched="init login"),
+        Owner("sdk.wandb_run.Run", patched="step _finish _log _log_artifact", fields="_settings"),
+        Owner("sdk.wandb_run.Run", fields="_finish_timed_out", since=(0, 31)),
+        Owner("sdk.interface.interface_sock.InterfaceSock", patched="_publish"),
+        Owner("Settings", members="_shared", since=(0, 31)),
+    ],
+    "submitit": [
+        Owner("AutoExecutor", patched="_internal_update_parameters", fields="_deprecated_args _executor"),
+        Owner("Executor", members="_internal_process_submissions _valid_parameters"),
+        Owner("Job", members="_get_logs_string _results_timeout_s"),
+        Owner("JobEnvironment", members="_env"),
+        Owner("core.core.InfoWatcher", fields="_finished _last_status_check _registered"),
+        Owner("core.utils.DelayedSubmission", members="_checkpoint_function"),
+        Owner("helpers.TorchDistributedEnvironment", patched="export"),
+    ],
+}
+# It is slow to import, and only its public constructor is patched.
+_UNCHECKED = "cli.SaveConfigCallback"
+
+
+def resolve(package: str, path: str) -> Any:
+    """Return, for example, `loops.fit_loop._FitLoop` of the given package."""
+    found: Any = importlib.import_module(package)
+    for name in filter(None, path.split(".")):
+        # A package may have bound a submodule's name to something else, as deepspeed.comm has with `torch`.
+        is_module = isinstance(found, ModuleType) and (
+            f"{found.__name__}.{name}" in sys.modules or not hasattr(found, name)
+        )
+        found = importlib.import_module(f"{found.__name__}.{name}") if is_module else getattr(found, name)
+    return found
+
+
+def _names_in_code(owner: Any) -> set[str]:
+    """A field leaves no trace on its class but in the code that uses it."""
+    members = (member for each in getattr(owner, "__mro__", [owner]) for member in vars(each).values())
+    functions: Iterator[Any] = (
+        getattr(each, "fget", each) for each in members if isinstance(each, property) or inspect.isfunction(each)
+    )
+    pending = [getattr(inspect.unwrap(function), "__code__", None) for function in functions]
+    names: set[str] = set()
+    while pending:
+        if isinstance(code := pending.pop(), CodeType):
+            names.update(code.co_names)
+            pending += code.co_consts
+    return names
+
+
+def _missing_from(package: str, row: Owner) -> list[str]:
+    try:
+        owner = resolve(package, row.path)
+    except (AttributeError, ImportError):
+        return [row.path]
+    missing = [name for name in f"{row.patched} {row.members}".split() if not hasattr(owner, name)]
+    missing += sorted(set(row.fields.split()) - _names_in_code(owner)) if row.fields else []
+    return [f"{row.path.rpartition('.')[2] or package}.{name}" for name in missing]
+
+
+def mismatch(package: str) -> str | None:
+    """Import a package, and return a message if it lacks something that we rely on."""
+    version = str(getattr(importlib.import_module(package), "__version__", "of unknown version"))
+    rows = (row for row in TABLE[package] if row.path != _UNCHECKED and release(version) >= row.since)
+    if not (missing := [name for row in rows for name in _missing_from(package, row)]):
+        return None
+    name = package.partition(".")[0].replace("lightning_fabric", "pytorch_lightning")
+    library = LIBRARIES[name]
+    return (
+        f"{library.title} {version} has no {missing[0]}, which hpcjobs relies on. Run "
+        f"`pip install '{name}=={dotted(library.newest)}.*'` in the job's environment, or upgrade hpcjobs."
+    )
+
+
+def require(*packages: str) -> None:
+    for package in packages:
+        if message := mismatch(package):
+            raise HpcjobsError(message, code=ErrorCode.LIBRARY)
+
+
+if __name__ == "__main__":  # for `doctor`, which runs this in the job's environment
+    for each in sys.argv[1:]:
+        with ignoring(ImportError):
+            print(f"\nchecked {each}: {mismatch(each) or ''}")

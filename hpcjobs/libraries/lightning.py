@@ -1,0 +1,27 @@
+"""Tell Lightning's objects apart without importing it. `lightning` and `pytorch_lightning` have distinct classes."""
+
+from typing import Any
+
+
+def package_of(thing: Any) -> str:
+    """Return the Lightning package that an object's class comes or descends from, if any."""
+    for ancestor in type(thing).__mro__:
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            if ancestor.__module__.startswith(f"{package}."):
+                return package
+    return ""
+
+
+def is_a(thing: Any, *class_names: str) -> bool:
+    """isinstance by name, for Lightning's classes in either package and any version."""
+    return any(
+        ancestor.__name__ in class_names and ancestor.__module__.startswith(("lightning", "pytorch_lightning"))
+        for ancestor in type(thing).__mro__
+    )
+
+
+def scripts_callbacks(trainer: Any) -> dict[int, Any]:
+    """Return the callbacks that are not Lightning's own, by their place among those that the script can see."""
+    theirs = (callback for callback in trainer.callbacks if not type(callback).__module__.startswith("hpcjobs."))
+    lightnings = ("lightning.", "pytorch_lightning.")
+    return {place: each for place, each in enumerate(theirs) if not type(each).__module__.startswith(lightnings)}

@@ -1,0 +1,1 @@
+"""What supervisor, launcher and ranks share on a node. Nothing here imports torch."""

@@ -1,0 +1,162 @@
+"""What supervisor and launchers say to each other: JSON lines on the launchers' stdin and stdout.
+
+srun carries both between the nodes. So we need no port of our own, and a stalled shared disk
+cannot look like a dead node.
+
+After an upgrade, an older supervisor may start a newer launcher. So fields are only ever added, never renamed.
+"""
+
+import json
+from enum import Enum
+from typing import Any, Literal, TypedDict
+
+_PREFIX = b"hpcjobs:"
+# Slurm may interleave longer lines with those of other nodes.
+_MAX_LINE = 1000
+
+
+class Check(TypedDict):
+    """Sum a number over all nodes."""
+
+    kind: Literal["check"]
+    host: str
+    port: int
+
+
+class Start(TypedDict):
+    kind: Literal["start"]
+    attempt: int
+    warning_seconds: float | None
+    rehearsal_pass: str | None
+    host: str
+    port: int
+
+
+class Abort(TypedDict):
+    """Kill the ranks. Without `force`, a save that is under way is waited for."""
+
+    kind: Literal["abort"]
+    force: bool
+
+
+class Order(TypedDict):
+    """stop: save and exit. dump: report the stacks. exit: the supervisor is gone."""
+
+    kind: Literal["stop", "dump", "exit"]
+
+
+Command = Check | Start | Abort | Order
+
+
+class _FromNode(TypedDict, total=False):
+    node: int  # the sender adds it
+
+
+class Status(_FromNode):
+    """busy: it is copying files. signalled: it or a rank got SIGTERM. The others answer a command."""
+
+    kind: Literal["busy", "signalled", "checked", "dumped", "rank_stopped"]
+
+
+class Ready(_FromNode):
+    kind: Literal["ready"]
+    port: int
+
+
+class ActivitySummary(TypedDict, total=False):
+    quiet: float  # seconds since a rank finished a batch, hook or save
+    idle: float  # seconds since any sign of work
+    frozen: float  # seconds for which a signal has stopped a process
+    phases: list[tuple[int, float]]  # each phase that a rank is in, and the longest that it has taken
+    waits_for_disk: bool
+
+
+class RankSummary(TypedDict, total=False):
+    step: int
+    trained: bool
+    listening: bool  # a rank would save if it were asked to stop
+    deaf: bool  # the script has no handler that could be saving
+    waiting: list[int]  # each rank's percentage of waiting for its peers; -1 if unknown
+    stop_seconds: float
+
+
+class Heartbeat(_FromNode, ActivitySummary, RankSummary):
+    kind: Literal["beat"]
+
+
+class Usage(_FromNode):
+    kind: Literal["usage"]
+    memory: int
+    memory_limit: int
+    gpus: list[list[int | None]]
+
+
+class Stack(_FromNode):
+    kind: Literal["stack"]
+    rank: int
+    place: int  # a checksum of the stack
+    waits: bool  # in a collective
+    frozen: bool
+    condition: str  # what is wrong with the process, in words
+    detail: str
+
+
+class FaultKind(str, Enum):
+    LAUNCH = "launch"  # it would fail on any node
+    NODE = "node"
+    MEMORY = "memory"
+    KILLED = "killed"
+    NON_FINITE = "non_finite"
+    ERROR = "error"
+    LOST_PEER = "lost_peer"
+
+
+class _FaultDetails(_FromNode, total=False):
+    rank: int
+    code: str | None  # an ErrorCode
+    stage: str  # of the network check: alone, reach or together
+    heard_at: float  # the supervisor adds it
+
+
+class Fault(_FaultDetails):
+    kind: Literal["fault"]
+    fault: FaultKind
+    detail: str
+    time: float
+
+
+class NotSaved(_FromNode):
+    """Something that the result needs is not on the shared disk."""
+
+    kind: Literal["not_saved"]
+    detail: str
+
+
+class Done(_FromNode):
+    kind: Literal["done"]
+    finished: bool
+    step: int
+    trained: bool
+
+
+Report = Status | Ready | Heartbeat | Usage | Stack | Fault | NotSaved | Done
+
+
+def heartbeat_seconds(nodes: int) -> float:
+    """The supervisor hears every node, and has a hundredth of a core to do it with."""
+    return min(max(nodes / 100, 1), 10)
+
+
+def encode(message: Command | Report) -> bytes:
+    fields: dict[str, Any] = dict(message)
+    while len(line := _PREFIX + json.dumps(fields).encode() + b"\n") > _MAX_LINE and fields.get("detail"):
+        fields["detail"] = fields["detail"][:-20]
+    return line
+
+
+def decode(line: bytes) -> Any:
+    """Return the message, or None for a line that holds none."""
+    try:
+        return dict(json.loads(line.partition(_PREFIX)[2]))
+    except (ValueError, TypeError):
+        return None

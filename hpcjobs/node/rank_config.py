@@ -1,0 +1,28 @@
+"""What a launcher tells a rank, beyond torchrun's variables."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+# torch prefers the last two on ROCm.
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+@dataclass(frozen=True)
+class RankConfig:
+    run_dir: str
+    attempt: int
+    device: str  # cuda, rocm or cpu
+    has_bf16: bool
+    notices: list[str]
+    warning_seconds: float | None  # from a preemption's signal to the kill; None without Slurm
+    rehearsal_pass: str | None
+    shared_state: int  # a file descriptor
+    stack_file: int = 2  # the descriptor to which it dumps its stack
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "RankConfig":
+        return cls(**json.loads(text))

@@ -1,0 +1,220 @@
+"""Every kind of event. The class's name, in snake case, is stored as `event`; so names and fields never change."""
+
+import re
+from typing import Any, TypedDict, get_origin
+
+
+class Event(TypedDict, total=False):
+    """What the writer adds to each event."""
+
+    format: int
+    time: float
+    event: str
+    life: int  # the run's generation
+    attempt: int
+    job_id: str
+
+
+# From the login node.
+
+
+class Submitting(Event, total=False):
+    host: str
+    pid: int
+
+
+class Submitted(Event, total=False):
+    held: bool
+    after: str  # the job that this one follows
+
+
+class Released(Event):
+    pass
+
+
+class CancelRequested(Event, total=False):
+    by: str
+
+
+class Resumed(Event, total=False):
+    changes: list[str]
+    current_code: bool
+
+
+class PickedUp(Event, total=False):
+    after_attempt: int
+
+
+class EndObserved(Event, total=False):
+    """The scheduler says that the run is over, though its supervisor has not."""
+
+    state: str
+    reason: str
+
+
+# From the supervisor.
+
+
+class AllocationStarted(Event, total=False):
+    hosts: list[str]
+    since: float
+    gpus: int
+
+
+class AttemptStarted(Event, total=False):
+    hosts: list[str]
+    world_size: int
+    checkpoint_mark: int
+
+
+class Warned(Event, total=False):
+    """The ranks were asked to stop."""
+
+    cause: str
+
+
+class AttemptEnded(Event, total=False):
+    cause: str
+    code: str | None
+    detail: str
+    rank: int | None
+    suspects: list[str]
+    followers: int
+    step: int
+    trained: bool
+    made_progress: bool
+    suspended: float
+    last_seen: float | None
+
+
+class Decided(Event, total=False):
+    action: str
+    state: str
+    reason: str
+    because: str
+    delay: float
+    exclude: list[str]
+
+
+class NodeExcluded(Event, total=False):
+    host: str
+    reason: str
+
+
+class Withdrawn(Event, total=False):
+    successor: str
+
+
+class HandOverFailed(Event, total=False):
+    after_attempt: int
+    reason: str
+
+
+class Rehearsed(Event, total=False):
+    verdict: str
+    text: str
+
+
+class Ended(EndObserved, total=False):
+    cause: str | None  # where it is not the last attempt's
+
+
+# From ranks.
+
+
+class Notice(Event, total=False):
+    text: str
+    inexact: bool
+    unverified: bool
+    slow_rank: int
+
+
+class FitCalled(Event, total=False):
+    fit: int
+    call: str
+    code: int
+
+
+class FitStarted(Event, total=False):
+    fit: int
+    step: int
+    deterministic: bool
+
+
+class CheckpointSaved(Event, total=False):
+    fit: int
+    step: int
+    final: bool
+    name: str
+    seconds: float
+    stall_seconds: float
+
+
+class ScriptCheckpoint(Event, total=False):
+    path: str
+    fit: int
+    step: int
+
+
+class CurvesOpened(Event, total=False):
+    """A fit's loggers began to write."""
+
+    fit: int
+    folders: list[str]
+    writer: str
+
+
+class WandbStarted(Event, total=False):
+    id: str
+    file: str
+    offline: bool
+    rank: int
+    project: str
+    entity: str
+    name: str
+    base_url: str
+    journalled: bool
+    number: int
+    call: str
+    code: int
+
+
+class WandbFinished(Event, total=False):
+    rank: int
+    number: int
+    file: str
+    uploaded: bool
+    by_script: bool
+
+
+_names: dict[Any, str] = {}
+
+
+def name_of(kind: Any) -> str:
+    if kind not in _names:
+        _names[kind] = re.sub(r"(?<=.)([A-Z])", r"_\1", kind.__name__).lower()
+    return _names[kind]
+
+
+def _required(kind: Any, *fields: str) -> tuple[str, dict[str, Any]]:
+    types = {name: get_origin(each) or each for name, each in kind.__annotations__.items() if name in fields}
+    return name_of(kind), {name: (int, float) if each is float else each for name, each in types.items()}
+
+
+# The fields, with their types, without which an event says nothing about the run's state.
+REQUIRED = dict(
+    [
+        _required(Submitting, "host", "pid"),
+        _required(Submitted, "job_id"),
+        _required(AllocationStarted, "job_id", "hosts"),
+        _required(AttemptStarted, "life", "job_id", "hosts", "world_size", "checkpoint_mark"),
+        _required(FitStarted, "step", "deterministic"),
+        _required(CheckpointSaved, "step", "seconds", "stall_seconds"),
+        _required(Warned, "cause"),
+        _required(AttemptEnded, "cause", "detail", "step", "made_progress"),
+        _required(NodeExcluded, "host", "reason"),
+        _required(Notice, "text"),
+        _required(Ended, "state", "reason"),
+        _required(EndObserved, "state", "reason"),
+    ]
+)

@@ -1,0 +1,1 @@
+"""Writing, reading and merging the ranks' logs."""

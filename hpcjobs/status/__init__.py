@@ -1,0 +1,1 @@
+"""Where runs stand: their events, checked against the scheduler."""

@@ -1,0 +1,170 @@
+"""Where runs stand: what their events say, checked against the scheduler."""
+
+import dataclasses
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import HpcjobsError, SchedulerError
+from hpcjobs.lifecycle.release import Hold, release_ready, why_held
+from hpcjobs.runs import index
+from hpcjobs.runs.event_types import Ended
+from hpcjobs.runs.history import History, State
+from hpcjobs.runs.index import IndexEntry
+from hpcjobs.schedulers import scheduler_named
+from hpcjobs.schedulers.base import Job, JobPhase
+from hpcjobs.spec.job import MAX_RUNS, JobSpec
+from hpcjobs.status.run_status import RunStatus, Summary
+from hpcjobs.status.state import status_of, submit_is_gone
+
+
+def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
+    """Return each run's status, with one round of questions to each scheduler however many there are."""
+    statuses = {entry.id: status for entry in entries if (status := _remembered(entry))}
+    histories = {entry: History.of(entry.folder) for entry in entries if entry.id not in statuses}
+    held = _add_what_they_wait_for(histories, statuses)
+    live = [entry for entry, history in histories.items() if not history.ending and not history.is_too_new]
+    jobs, stale = _ask(live, histories) if ask_scheduler else ({}, {})
+    for entry, history in histories.items():
+        statuses[entry.id] = status = status_of(entry, history, jobs.get(entry), stale.get(entry))
+        if status.needs_job:
+            from hpcjobs.status.pick_up import pick_up
+
+            pick_up(status)
+        if status.history.ending and not history.is_too_new:
+            _remember(status)
+    held = {run_id: spec for run_id, spec in held.items() if statuses[run_id].state is State.PENDING}
+    _explain_holds(held, statuses, may_release=ask_scheduler)
+    return [statuses[entry.id] for entry in entries]
+
+
+def _remember(status: RunStatus) -> None:
+    ending = {
+        "state": status.state,
+        "reason": status.reason,
+        "job_id": status.job_id,
+        "life": status.history.generation,
+    }
+    # What the login node concluded may yet be overruled by a supervisor that was only slow.
+    if status.history.in_this_generation(Ended) or time.time() - status.history.events[-1]["time"] > 600:
+        index.update(dataclasses.replace(status.entry, summary=ending | status.summary._asdict()))
+
+
+def _remembered(entry: IndexEntry) -> RunStatus | None:
+    stored = entry.summary
+    if stored is None or (stored["state"] != State.COMPLETED and entry.folder.generation(stored["life"] + 1).exists()):
+        return None
+    summary = Summary(**{name: stored[name] for name in Summary._fields if name in stored})
+    stale = None if os.path.isdir(entry.dir) else "its run folder is gone; was scratch purged?"
+    state = State(stored["state"])
+    return RunStatus(entry, state, stored["reason"], stored["job_id"], summary, stored["life"], stale=stale)
+
+
+def _add_what_they_wait_for(histories: dict[IndexEntry, History], done: dict[str, RunStatus]) -> dict[str, JobSpec]:
+    """Bring in the runs on which held ones depend. Return the held runs' specs."""
+    held: dict[str, JobSpec] = {}
+    seen = {entry.id for entry in histories} | done.keys()
+    groups: set[str] = set()
+    pending = list(histories)
+    while pending:
+        entry = pending.pop()
+        if not histories[entry].held or histories[entry].ending:
+            continue
+        with ignoring(HpcjobsError):
+            spec = held[entry.id] = entry.folder.read_spec()
+            others = [os.path.basename(folder) for folder in spec.after]
+            if spec.group and spec.at_once and spec.group not in groups:
+                groups.add(spec.group)
+                others += [member.id for member in entry.folder.members_of(spec.group)]
+            for other in filter(None, (index.by_id(run_id) for run_id in others if run_id not in seen)):
+                seen.add(other.id)
+                histories[other] = History.of(other.folder)
+                pending.append(other)
+    return held
+
+
+def _ask(
+    live: list[IndexEntry], histories: dict[IndexEntry, History]
+) -> tuple[dict[IndexEntry, dict[str, Job]], dict[IndexEntry, str]]:
+    """Return the jobs of the runs that could be asked about, and for the others why not."""
+    jobs: dict[IndexEntry, dict[str, Job]] = {}
+    stale: dict[IndexEntry, str] = {}
+    for name in {entry.scheduler for entry in live}:
+        scheduler = scheduler_named(name)
+        here, place = scheduler.cluster_name(ask=False), "cluster" if name == "slurm" else "host"
+        theirs = [entry for entry in live if entry.scheduler == name]
+        stale |= {e: f"it is on {place} {e.cluster}" for e in theirs if here and e.cluster not in (None, here)}
+        ours = [entry for entry in theirs if entry not in stale]
+        try:
+            known = scheduler.jobs([(entry.folder, job_id) for entry in ours for job_id in histories[entry].job_ids])
+        except SchedulerError:
+            stale |= dict.fromkeys(ours, "Slurm does not answer")
+            continue
+        for entry in ours:
+            asked_about = histories[entry].job_ids
+            found = {job_id: job for job_id in asked_about if (job := known.get((entry.folder, job_id)))}
+            if not found or any(job.phase not in (JobPhase.QUEUED, JobPhase.RUNNING) for job in found.values()):
+                # The run may have ended, or queued another job, while we asked.
+                histories[entry] = History.of(entry.folder)
+            if histories[entry].job_ids == asked_about:
+                jobs[entry] = found
+    return jobs, stale
+
+
+def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus], may_release: bool) -> None:
+    """Say what each held run waits for, and release any whose turn came when no supervisor was there to."""
+    live = (status for run_id, status in statuses.items() if run_id not in held and not status.state.ended)
+    places_taken = Counter(status.entry.group.id for status in live if status.entry.group)
+    due = []
+    for run_id in sorted(held, key=lambda run_id: (statuses[run_id].entry.created, held[run_id].position)):
+        status, spec = statuses[run_id], held[run_id]
+        before = {name: statuses.get(name) for name in map(os.path.basename, spec.after)}
+        unfinished = {name: each for name, each in before.items() if not (each and each.state is State.COMPLETED)}
+        hold = why_held(status.run, spec, bool(unfinished), places_taken[spec.group or ""])
+        if hold is Hold.SUBMIT:
+            # It may have finished since the first look.
+            status.half_queued = submit_is_gone(status, MAX_RUNS) and why_held(status.run, spec, False, 0) is hold
+            status.reason = f"the submit of {spec.group} {'was interrupted' if status.half_queued else 'is not done'}"
+        elif blockers := [name for name, each in unfinished.items() if each is None or each.is_done]:
+            first = before[blockers[0]]
+            status.blocker = (first and first.blocker) or blockers[0]
+            status.reason = _blocked_by(blockers[0], first)
+        elif hold is Hold.EARLIER_RUNS:
+            status.reason = f"waiting for {next(iter(unfinished))} to complete"
+        elif hold is Hold.AT_ONCE:
+            status.reason = f"waiting for its turn, {spec.at_once} at once"
+        elif status.jobs is not None:
+            due.append(status.run)
+    if due and may_release:
+        with ignoring(HpcjobsError):
+            release_ready(due)
+
+
+def _blocked_by(run_id: str, blocker: RunStatus | None) -> str:
+    if blocker is None:
+        return f"it waits for {run_id}, which has been removed"
+    if blocker.blocked:
+        return blocker.reason
+    return f"it waits for {run_id}, which {blocker.state.phrase}: {blocker.reason}"
+
+
+def watch(entries: Sequence[IndexEntry], timeout: float | None = None) -> Iterator[list[RunStatus]]:
+    """Yield the runs' status a few times a second, until all are done or the time is up."""
+    began = time.monotonic()
+    next_question = began
+    ended: dict[IndexEntry, RunStatus] = {}
+    while True:
+        now = time.monotonic()
+        timed_out = timeout is not None and now - began >= timeout
+        ask = now >= next_question or timed_out
+        if ask:
+            # Events tell of most endings at once, so the scheduler is asked less and less often.
+            next_question = now + min(2 + (now - began) / 10, 60)
+        current = {status.entry: status for status in observe([e for e in entries if e not in ended], ask)}
+        ended |= {entry: status for entry, status in current.items() if status.state.ended}
+        yield (statuses := [ended.get(entry) or current[entry] for entry in entries])
+        if timed_out or all(status.is_done for status in statuses):
+            return
+        time.sleep(min(0.25 + (now - began) / 600 + len(current) / 100, 10))

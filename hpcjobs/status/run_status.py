@@ -1,0 +1,144 @@
+"""Where one run stands, as it is shown."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from hpcjobs import files, words
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History, State
+from hpcjobs.runs.index import IndexEntry
+from hpcjobs.schedulers.base import Job, JobPhase
+
+# A supervisor writes its node metrics far more often than this.
+NO_SIGN_OF_LIFE_SECONDS = 300
+
+
+class Summary(NamedTuple):
+    step: int = 0
+    total_steps: int | None = None
+    attempts: int = 0
+    steps_redone: int = 0
+    metrics: dict[str, float | None] = {}  # noqa: RUF012
+    exactness: str | None = None
+    notices: list[str] = []  # noqa: RUF012
+
+    @classmethod
+    def of(cls, history: History) -> "Summary":
+        if not history.attempts:
+            return cls(notices=history.notices)
+        counts = (history.step, history.total_steps, len(history.attempts), history.steps_redone)
+        return cls(*counts, history.metrics, history.exactness, history.notices)
+
+
+class Forecast(NamedTuple):
+    steps_per_second: float | None = None
+    seconds_left: float | None = None  # of training, to the end of the current fit
+    more_allocations: int | None = None
+    expected_start: float | None = None
+    stalled: str | None = None
+
+
+@dataclass
+class RunStatus:
+    """All that the login node knows of one run: its stored history, and what the scheduler says of its jobs."""
+
+    entry: IndexEntry
+    state: State
+    reason: str
+    job_id: str | None
+    summary: Summary
+    generation: int  # as of this look; `history` may be read later
+    # The jobs that the scheduler knows, or None if it was not asked or gave no answer.
+    jobs: dict[str, Job] | None = None
+    stale: str | None = None  # why this is only the last known state
+    blocker: str | None = None  # the run that it waits for, and that has ended without completing
+    half_queued: bool = False  # its group's submit was interrupted
+    needs_job: bool = False  # it was left without one, through no fault of its own
+
+    @property
+    def blocked(self) -> bool:
+        return self.blocker is not None or self.half_queued
+
+    @property
+    def suspended(self) -> bool:
+        return self.state is State.RUNNING and self.job is not None and self.job.phase is JobPhase.SUSPENDED
+
+    @property
+    def phrase(self) -> str:
+        return self.state.phrase if self.state.ended else f"is {self.shown_state}"
+
+    @property
+    def shown_state(self) -> str:
+        return "suspended" if self.suspended else self.state.value
+
+    @property
+    def run(self) -> RunFolder:
+        return self.entry.folder
+
+    @cached_property
+    def history(self) -> History:
+        return History.of(self.run)
+
+    @property
+    def is_done(self) -> bool:
+        """Return whether nothing more will happen without the user."""
+        return self.state.ended or self.blocked
+
+    @property
+    def job(self) -> Job | None:
+        return self.jobs.get(self.job_id) if self.jobs and self.job_id else None
+
+    @cached_property
+    def node_metrics(self) -> dict[str, Any]:
+        attempts = self.history.recent_attempts if self.state is State.RUNNING else []
+        return (files.read_json(self.run.node_metrics(attempts[-1].number)) if attempts else None) or {}
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        if self.state is not State.RUNNING or self.suspended or not self.history.recent_attempts:
+            return Forecast(
+                expected_start=self.job.starts_at if self.job and self.job.phase is JobPhase.QUEUED else None
+            )
+        node_metrics, rate = self.node_metrics, self.history.attempts[-1].steps_per_second
+        silence = time.time() - node_metrics.get("time", math.inf)
+        if silence > NO_SIGN_OF_LIFE_SECONDS:
+            return Forecast(stalled=f"no heartbeat for {words.duration(silence)}")
+        if node_metrics.get("stalled_seconds"):
+            return Forecast(
+                stalled=f"no progress for {words.duration(node_metrics['stalled_seconds'] + max(silence, 0))}"
+            )
+        if not rate or self.summary.total_steps is None:
+            return Forecast(rate)
+        left = max(self.summary.total_steps - self.summary.step, 0) / rate
+        if node_metrics.get("seconds_left") is None:
+            return Forecast(rate, left)
+        beyond = left - max(node_metrics["seconds_left"] - max(silence, 0), 0)
+        return Forecast(rate, left, max(math.ceil(beyond / max(node_metrics["seconds_an_allocation"], 1)), 0))
+
+    def to_json(self) -> dict[str, Any]:
+        entry = self.entry
+        return {
+            "id": entry.id,
+            "name": entry.name,
+            "state": self.state.value,
+            "reason": self.reason,
+            "job_id": self.job_id,
+            "dir": entry.dir,
+            **self.summary._asdict(),
+            **self.forecast._asdict(),
+            "group": entry.group and entry.group.id,
+            "label": entry.label,
+            "cluster": entry.cluster,
+            "created": entry.created,
+            "stale": self.stale,
+            "suspended": self.suspended,
+        }
+
+
+def state_of_group(statuses: list[RunStatus]) -> State:
+    states = {status.state for status in statuses if not status.blocked}
+    first = (State.RUNNING, State.RESTARTING, State.PENDING, State.FAILED, State.STOPPED, State.CANCELLED)
+    return next((state for state in first if state in states), State.COMPLETED if states else State.PENDING)

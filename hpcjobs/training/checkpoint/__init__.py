@@ -1,0 +1,1 @@
+"""Writing, verifying and loading checkpoints. `backend.py` is the interface."""

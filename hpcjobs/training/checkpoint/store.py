@@ -1,0 +1,82 @@
+"""Which checkpoints count: only those that are complete and flushed. Rank 0 alone publishes and removes them."""
+
+import errno
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from hpcjobs import files
+from hpcjobs.debug import ignoring
+from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.event_types import CheckpointSaved
+from hpcjobs.training.process.rank import Rank
+
+
+class CheckpointStore:
+    """The run's `checkpoints/` folder."""
+
+    def __init__(self, rank: Rank, on_saved: Callable[[float, float], None]) -> None:
+        """`on_saved` gets the seconds for which training stood still, and those that the save took in all."""
+        self._rank, self._run, self._on_saved = rank, rank.state, on_saved
+        self.published: Checkpoint | None = None  # the last save that reached the disk
+
+    def newest_intact(self, fit: int, verify: Callable[[Path], bool]) -> Checkpoint | None:
+        """Return the checkpoint for a fit to go on from. Damaged ones are set aside."""
+        for leftover in self._run.checkpoints.glob(".fit*.tmp"):
+            files.remove(leftover)
+        candidates = [checkpoint for checkpoint in list_checkpoints(self._run) if checkpoint.fit == fit]
+        while candidates:
+            path = (checkpoint := candidates.pop()).path(self._run)
+            if verify(path):
+                return checkpoint
+            files.remove(path.with_suffix(".damaged"))
+            path.rename(path.with_suffix(".damaged"))
+            instead = f"step {candidates[-1].step}" if candidates else "the start of the fit"
+            self._rank.notice(f"The checkpoint of step {checkpoint.step} is damaged; going back to {instead}.")
+        return None
+
+    def temporary_for(self, checkpoint: Checkpoint) -> Path:
+        with ignoring(OSError):  # the write meets the same error
+            files.make_folder(self._run.checkpoints)
+        return files.temporary_beside(checkpoint.path(self._run))
+
+    def give_up(self, checkpoint: Checkpoint, temporary: Path, reason: str) -> None:
+        with ignoring(OSError):
+            files.remove(temporary)
+        if checkpoint.final:
+            self._rank.record_not_saved("the final checkpoint", reason)
+        is_full = reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
+        advice = "The disk or your quota is full: free some space" if is_full else reason.rstrip(".")
+        self._rank.notice(f"A checkpoint could not be saved; the earlier ones are intact. {advice}.")
+
+    def publish(self, checkpoint: Checkpoint, temporary: Path, began: float, stall: float | None = None) -> None:
+        """Flush a file or folder that is completely written, make it visible, and drop old ones."""
+        for written in (*temporary.rglob("*"), temporary):
+            files.flush_to_disk(written)
+        path = checkpoint.path(self._run)
+        if path.is_dir():
+            files.remove(path)
+        temporary.replace(path)
+        files.flush_to_disk(path.parent)
+        self.published = checkpoint
+        seconds = self._rank.now() - began
+        stall = seconds if stall is None else stall
+        self._rank.events.write(
+            CheckpointSaved, **vars(checkpoint), name=path.name, seconds=seconds, stall_seconds=stall
+        )
+        self._on_saved(stall, seconds)
+        # A finished fit's last checkpoint stays: every later attempt takes that fit's result from it.
+        periodic = [other for other in list_checkpoints(self._run) if not other.final and other <= checkpoint]
+        for old in periodic[: -self._rank.spec.keep_checkpoints]:
+            with ignoring(OSError):  # the new one is safe all the same
+                files.remove(old.path(self._run))
+
+
+def reason_of(error: BaseException) -> str:
+    """torch reports a failed write as a RuntimeError that follows the OSError."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OSError) and cause.errno:
+            return os.strerror(cause.errno)
+        cause = cause.__context__
+    return f"{type(error).__name__}: {error}"

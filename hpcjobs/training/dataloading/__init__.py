@@ -1,0 +1,1 @@
+"""Data loaders that can be saved and restored in the middle of an epoch."""

@@ -1,0 +1,95 @@
+"""What Lightning's DeepSpeed strategy needs beyond DDP. Nothing here imports DeepSpeed, which may start CUDA."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hpcjobs import files
+from hpcjobs.libraries.internals import mismatch, resolve
+from hpcjobs.libraries.lightning import is_a
+from hpcjobs.libraries.patching import around, assign
+from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.process.import_hooks import when_imported
+from hpcjobs.training.process.rank import Rank
+
+_CHECKPOINT_PARTS = ("checkpoint", "latest", "zero_to_fp32.py", "zero_to_torch.py")
+
+
+def is_used_by(trainer: Trainer) -> bool:
+    return is_a(trainer.strategy, "DeepSpeedStrategy")
+
+
+def has_stepped(trainer: Trainer) -> bool:
+    """DeepSpeed accumulates across an epoch's end, so its steps need not fall where Lightning counts them."""
+    engine: Any = trainer.strategy.model
+    return bool(engine.micro_steps % engine.gradient_accumulation_steps() == 0)
+
+
+def whole_weights(module: Any) -> dict[str, Any]:
+    """Return a copy of the state dict, with None for each parameter that ZeRO-3 has partitioned."""
+    return {
+        name: None if hasattr(held, "ds_id") or not hasattr(held, "detach") else held.detach().to("cpu", copy=True)
+        for name, held in module.state_dict(keep_vars=True).items()
+    }
+
+
+def needs_all_ranks(trainer: Trainer, model: Any, ckpt_path: Any) -> bool:
+    """Return whether an evaluation has weights to gather, from partitions or from a sharded checkpoint."""
+    if model is None or any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        return True
+    return getattr(trainer.strategy, "zero_stage_3", False) or (ckpt_path is not None and not os.path.isfile(ckpt_path))
+
+
+def install(rank: Rank, package: str) -> None:
+    module = importlib.import_module(f"{package}.strategies.deepspeed")
+    when_imported("deepspeed", lambda deepspeed: _adapt_deepspeed(rank, deepspeed))
+    if not rank.on_gpu:
+        # Lightning insists on CUDA, though DeepSpeed itself does not.
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        assign(module, "CUDAAccelerator", resolve(package, "accelerators.Accelerator"))
+        assign(module, "_validate_device_index_selection", lambda _: None)
+
+    @around(module.DeepSpeedStrategy, "save_checkpoint")
+    def save_atomically(
+        save: Callable[..., None], strategy: Any, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """A half-written folder passes Lightning's check, so the script's own appear only when they are whole."""
+        path = Path(filepath)
+        draft = strategy.broadcast(_draft_for(rank, path) if rank.number == 0 else None)
+        save(strategy, checkpoint, str(draft or filepath), *args, **kwargs)
+        if draft and rank.number == 0:
+            files.remove(path)
+            draft.rename(path)
+        strategy.barrier()
+
+
+def _draft_for(rank: Rank, path: Path) -> Path | None:
+    """Return None for a save of ours, which has its own draft, and where a rename would lose other files."""
+    if path.parent == rank.state.checkpoints and path.suffix == ".tmp":
+        return None
+    is_replaceable = path.is_dir() and path.name and all(part.name in _CHECKPOINT_PARTS for part in path.iterdir())
+    if path.is_symlink() or (path.exists() and not is_replaceable):
+        return None
+    # Named like the files that `BestFiles` sets aside, so that a leftover goes with them.
+    draft = path.with_name(f".{path.name}.draft.{rank.run.id}")
+    files.remove(draft)
+    return draft
+
+
+def _adapt_deepspeed(rank: Rank, deepspeed: Any) -> None:
+    # Under ZeRO-3, a newer torch repeats this at every step, and no script can act on it.
+    stale_call = r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
+    warnings.filterwarnings("ignore", stale_call, FutureWarning)
+    if rank.on_gpu or mismatch("deepspeed"):  # a Trainer that uses it is refused
+        return
+    # Its shared-memory collectives take minutes to compile, and serve one node only. gloo does without them.
+    assign(resolve("deepspeed", "comm.torch"), "build_shm_op", lambda: None)
+
+    @around(deepspeed, "initialize")
+    def initialize_on_cpu(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if getattr(kwargs.get("args"), "device_rank", 0) is None:  # a CPU has no index
+            kwargs["args"].device_rank = rank.local_rank
+        return initialize(*args, **kwargs)

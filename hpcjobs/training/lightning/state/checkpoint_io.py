@@ -1,0 +1,72 @@
+"""Lightning's part of our checkpoints: making it, and having Lightning load it."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hpcjobs.libraries.internals import resolve
+from hpcjobs.libraries.lightning import package_of
+from hpcjobs.libraries.patching import temporarily
+from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.formats import KEY
+from hpcjobs.training.checkpoint.sharded import Sharded
+from hpcjobs.training.checkpoint.single_file import SingleFile
+from hpcjobs.training.checkpoint.store import CheckpointStore
+from hpcjobs.training.lightning.setup import deepspeed
+from hpcjobs.training.lightning.state import model_checkpoint
+from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.process.cpu_group import CpuGroup
+from hpcjobs.training.process.rank import Rank
+
+
+def saves_itself(trainer: Trainer) -> bool:
+    """Sharded strategies do, with all ranks."""
+    return (
+        type(trainer.strategy).save_checkpoint
+        is not resolve(package_of(trainer), "strategies.Strategy").save_checkpoint
+    )
+
+
+def backend_for(rank: Rank, trainer: Trainer, store: CheckpointStore, group: CpuGroup) -> Backend:
+    def read(path: str) -> dict[str, Any]:
+        with _loading_ours(trainer):
+            return trainer.strategy.load_checkpoint(path)
+
+    if saves_itself(trainer):
+        return Sharded(rank, store, group, trainer.strategy.save_checkpoint, read)
+    return SingleFile(rank, store)
+
+
+def dump(trainer: Trainer) -> dict[str, Any]:
+    module = trainer.lightning_module
+    # With manual optimization a script may carry gradients from one step into the next.
+    carried = () if module.automatic_optimization else module.named_parameters()
+    gradients = {name: parameter.grad for name, parameter in carried if parameter.grad is not None}
+    return {**trainer._checkpoint_connector.dump_checkpoint(False), KEY: {"gradients": gradients}}
+
+
+def give_to_lightning(trainer: Trainer, restore: Callable[[str], None], path: Path, content: dict[str, Any]) -> None:
+    """Have `restore` take the content that the backend has read."""
+    with _loading_ours(trainer), temporarily(trainer.strategy, "load_checkpoint", lambda *_, **__: content):
+        restore(str(path))
+
+
+def _loading_ours(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    if deepspeed.is_used_by(trainer):  # that option is meant for the script's own `ckpt_path`
+        return temporarily(trainer.strategy, "load_full_weights", False)
+    if saves_itself(trainer):
+        return contextlib.nullcontext()
+    # Start-up hooks may yet add modules. `Weights` checks after them.
+    return temporarily(trainer.lightning_module, "strict_loading", False)
+
+
+def as_in_first_attempt(rank: Rank, fit: int, path: Any) -> Any:
+    """Return the script's `ckpt_path`, unless that is only what an earlier attempt at this fit left.
+
+    Scripts that resume "if last.ckpt exists" would otherwise do so, inexactly, after a crash
+    that came before our first checkpoint.
+    """
+    first = choose_once(rank.state, Choice.FIT_START, fit, value=path and str(path))
+    return first if path is not None and model_checkpoint.written_by_this_run(rank, str(path)) else path

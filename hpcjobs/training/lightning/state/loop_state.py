@@ -1,0 +1,124 @@
+"""What one rank holds that Lightning's checkpoint leaves out."""
+
+from typing import Any
+
+import torch
+import torchmetrics
+
+from hpcjobs.libraries.lightning import is_a
+from hpcjobs.libraries.patching import assign
+from hpcjobs.training.lightning.state.attributes import holders_of
+from hpcjobs.training.lightning.state.model import frozen_parameters
+from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.session.session import Session
+
+_LOGGED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_CHECKPOINT_CALLBACK = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+# Lightning forgets these if the folder has changed, as one with a time stamp in its name has.
+_CHECKPOINT_CALLBACK_BEST = ("best_k_models", "best_model_score", "kth_best_model_path", "kth_value", "current_score")
+_METRIC = ("_update_count", "_forward_cache", "_computed")
+
+
+def _metrics(trainer: Trainer) -> dict[str, torchmetrics.Metric]:
+    found: dict[str, torchmetrics.Metric] = {}
+    for name, holder in holders_of(trainer).items():
+        modules = {name: holder}
+        if not name.startswith("model."):
+            held = {key: value for key, value in vars(holder).items() if isinstance(value, torch.nn.Module)}
+            modules = {f"{name}.{key}.{sub}": m for key, value in held.items() for sub, m in value.named_modules()}
+        found |= {key: module for key, module in modules.items() if isinstance(module, torchmetrics.Metric)}
+    return found
+
+
+def live_objects(trainer: Trainer) -> dict[str, Any]:
+    """Return what logged values refer to: the strategy that reduces them, and metrics."""
+    world = torch.distributed.group.WORLD if torch.distributed.is_available() else None
+    return {"strategy": trainer.strategy, **({"world": world} if world else {}), **_metrics(trainer)}
+
+
+class LoopState:
+    """Modes, this rank's buffers, metrics, logged values and the loops' flags."""
+
+    def __init__(self, session: Session, trainer: Trainer) -> None:
+        self._session, self._rank, self._trainer = session, session.rank, trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        fit_loop, connector, wrapper = trainer.fit_loop, trainer._logger_connector, trainer.strategy.model
+        for part in module.modules():
+            if isinstance(part, torchmetrics.MetricCollection) and part._groups_checked:  # it updates one of each group
+                part._compute_groups_create_state_ref()
+        syncs_buffers = getattr(wrapper, "will_sync_module_buffers", lambda: False)()
+        has_own_buffers = self._rank.number != 0 and (self._session.is_final or not syncs_buffers)
+        return {
+            "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
+            "frozen": frozen_parameters(trainer),
+            "buffers": self._statistics() if has_own_buffers else {},
+            "syncs_next": getattr(wrapper, "require_forward_param_sync", None),
+            "metrics": {
+                name: {key: getattr(metric, key, None) for key in (*metric._defaults, *_METRIC)}
+                for name, metric in _metrics(trainer).items()
+            },
+            "results": dict(fit_loop.epoch_loop._results),
+            "logged": {name: getattr(connector, name) for name in _LOGGED},
+            "logging_place": (connector._first_loop_iter, connector._current_fx),
+            "checkpoint_callbacks": [
+                {
+                    name: getattr(callback, name)
+                    for name in _CHECKPOINT_CALLBACK + _CHECKPOINT_CALLBACK_BEST
+                    if hasattr(callback, name)
+                }
+                for callback in trainer.checkpoint_callbacks
+            ],
+            "accumulate": trainer.accumulate_grad_batches,
+            "should_stop": trainer.should_stop,
+            "restarting": fit_loop._restarting,  # in the first epoch after the script's own ckpt_path
+            "validated": (
+                fit_loop.epoch_loop.val_loop._has_run,
+                dict(fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader),
+            ),
+        }
+
+    def _statistics(self) -> dict[str, torch.Tensor]:
+        """Return the buffers, such as batch norm's, in which this rank may differ from rank 0."""
+        return {
+            f"{prefix}.{name}".lstrip("."): buffer
+            for prefix, part in self._trainer.lightning_module.named_modules()
+            for name, buffer in part.named_buffers(recurse=False)
+            if name not in part._non_persistent_buffers_set
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer, module, resized = self._trainer, self._trainer.lightning_module, self._session.resume_point.resized
+        fit_loop, connector = trainer.fit_loop, trainer._logger_connector
+        in_eval_mode, frozen = set(state["in_eval_mode"]), set(state["frozen"])
+        for name, part in module.named_modules():
+            part.training = name not in in_eval_mode
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+        for name, metric in _metrics(trainer).items():
+            # Rank 0's share must not be counted again by each new rank.
+            if not (resized and self._rank.number):
+                vars(metric).update(state["metrics"].get(name, {}))
+        if not resized:
+            self._restore_own(state)
+        for name, values in state["logged"].items():
+            setattr(connector, name, values)
+        connector._first_loop_iter, connector._current_fx = state["logging_place"]
+        for callback, attributes in zip(trainer.checkpoint_callbacks, state["checkpoint_callbacks"], strict=False):
+            vars(callback).update(attributes)
+        if any(is_a(callback, "GradientAccumulationScheduler") for callback in trainer.callbacks) or not resized:
+            trainer.accumulate_grad_batches = state["accumulate"]
+        trainer.should_stop, fit_loop._restarting = state["should_stop"], state["restarting"]
+        val_loop = fit_loop.epoch_loop.val_loop
+        val_loop._has_run = state["validated"][0]
+        val_loop._seen_batches_per_dataloader.update(state["validated"][1])
+
+    def _restore_own(self, state: dict[str, Any]) -> None:
+        trainer = self._trainer
+        buffers = self._statistics()
+        for name, value in state["buffers"].items():
+            buffers[name].copy_(value)
+        if state["syncs_next"] is not None:
+            assign(trainer.strategy.model, "require_forward_param_sync", state["syncs_next"])
+        trainer.fit_loop.epoch_loop._results.update(state["results"])

@@ -1,0 +1,57 @@
+"""Which of the earlier attempts' fits is this one?
+
+Usually the one in the same position. But a script may skip work whose result it finds on disk, as in
+`if exists(f"fold{k}.pt"): continue`, and the next fold must not be handed a finished one's weights.
+So a call is also known by its place in the script and the values of the loops around it.
+"""
+
+import ast
+import functools
+import hashlib
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+
+def choose_number(call: str, expected: int, earlier: Mapping[int, str], finished: Collection[int]) -> int:
+    same_call = [number for number, known in earlier.items() if known == call and number >= expected]
+    if same_call:
+        return min(same_call)
+    while expected in earlier and expected in finished:
+        expected += 1
+    return expected
+
+
+def identify_call(code: Path) -> str:
+    """Return a fingerprint of how the code snapshot under `code` came to make the current call."""
+    places = []
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if Path(frame.f_code.co_filename).is_relative_to(code):
+            places.append(_place(frame))
+    return hashlib.blake2b(repr(places).encode(), digest_size=8).hexdigest()
+
+
+def _place(frame: FrameType) -> list[Any]:
+    line = frame.f_lineno
+    around = list(_statements_around(_parsed(frame.f_code.co_filename), line))
+    # `if resuming: fit(ckpt_path=…) else: fit()` is one fit, whichever branch an attempt takes.
+    line = next((node.lineno for node in around if isinstance(node, ast.If) and node.orelse), line)
+    targets = [name for node in around if isinstance(node, ast.For) for name in ast.walk(node.target)]
+    values = [frame.f_locals.get(name.id) for name in targets if isinstance(name, ast.Name)]
+    return [frame.f_code.co_name, line, [value for value in values if isinstance(value, int | float | str)]]
+
+
+def _statements_around(node: ast.AST, line: int) -> Iterator[ast.stmt]:
+    """Yield the statements that hold a line, outermost first."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt) and child.lineno <= line <= (child.end_lineno or 0):
+            yield child
+            yield from _statements_around(child, line)
+
+
+@functools.cache
+def _parsed(path: str) -> ast.AST:
+    return ast.parse(Path(path).read_bytes())

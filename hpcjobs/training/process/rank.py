@@ -1,0 +1,98 @@
+"""This process's part in the attempt."""
+
+import os
+import signal
+import sys
+import time
+from typing import NoReturn
+
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import ErrorCode
+from hpcjobs.node.rank_config import RankConfig
+from hpcjobs.node.shared_state import ERROR_BYTES, Ending, SharedState
+from hpcjobs.redaction import Redactor
+from hpcjobs.runs.event_types import Notice
+from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.training.process.phase_timer import PhaseTimer
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+class Rank:
+    """One process's place in the job, and its ways to report to the launcher and to the run folder."""
+
+    current: "Rank | None" = None
+
+    def __init__(self, config: RankConfig, run: RunFolder) -> None:
+        self.config = config
+        self.run = run
+        # Where checkpoints and stored choices go. Each pass of a rehearsal has its own.
+        self.state = run.rehearsal_pass(config.rehearsal_pass) if config.rehearsal_pass else run
+        self.spec = run.read_spec()
+        self.number, self.local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+        self.world_size, self.nodes = int(os.environ["WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"])
+        self.pid = os.getpid()
+        self.shared_state = SharedState(config.shared_state)
+        self.record = self.shared_state.records[self.local_rank]
+        self.now = self.record.now
+        self.timer = PhaseTimer(self.record)
+        self.events = EventWriter(run, f"rank{self.number}", attempt=config.attempt)
+        self.told_script_to_stop = False
+        self._noticed: set[str] = set()
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.config.device != "cpu"
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return bool(self.record.stop or self.record.signalled)
+
+    def handle_signal(self, *_: object) -> None:
+        """Our handler for the stop signals. Forked children inherit it, but do not speak for the rank."""
+        if os.getpid() == self.pid:
+            self.record.signalled = True
+
+    def say(self, text: str) -> None:
+        if self.number == 0:
+            print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
+
+    def notice(
+        self, text: str, *, inexact: bool = False, unverified: bool = False, from_any_rank: bool = False
+    ) -> None:
+        """Tell the user something, in the log and in `status`. The first two flags lower the run's exactness."""
+        if text not in self._noticed and (self.number == 0 or from_any_rank):
+            self._noticed.add(text)
+            print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
+            self.events.write(Notice, text=text, inexact=inexact, unverified=unverified)
+
+    def record_ending(self, ending: Ending, error: str = "", code: ErrorCode | None = None) -> None:
+        if self.record.ending == Ending.NONE and os.getpid() == self.pid:
+            self.record.error = _for_shared_memory(error)
+            self.record.error_code = code.value.encode() if code else b""
+            self.record.ended_at = time.time()
+            self.record.ending = ending
+
+    def record_not_saved(self, what: str, why: str) -> None:
+        """The script runs on, as it may save elsewhere too, but this attempt cannot complete the run."""
+        self.record.not_saved = self.record.not_saved or _for_shared_memory(f"could not write {what}: {why}")
+
+    def flush_events(self) -> None:
+        """A notice that is lost could let the run pass for exact."""
+        self.events.flush()
+        if self.events.error:
+            self.record_not_saved("its events", self.events.error)
+
+    def exit(self) -> NoReturn:
+        """Exit on the spot. An exception would run the script's `finally` on a half-trained model."""
+        self.events.flush()
+        self.record_ending(Ending.STOPPED)
+        for stream in (sys.stdout, sys.stderr):
+            with ignoring(Exception):
+                stream.flush()
+        os._exit(0)
+
+
+def _for_shared_memory(text: str) -> bytes:
+    return Redactor().known(text).replace("\0", "").encode(errors="replace")[: ERROR_BYTES - 1]

@@ -1,0 +1,86 @@
+"""Make torch ready for the script: its seed, its device, and sums in a fixed order."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from hpcjobs.libraries.internals import mismatch
+from hpcjobs.libraries.patching import around
+from hpcjobs.node.rank_config import VISIBLE_DEVICES
+from hpcjobs.node.stack_sampler import Sampler
+from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.process.seeds import script_seed
+
+
+def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler) -> None:
+    """`given` is the environment in which the script started."""
+    for name in VISIBLE_DEVICES:
+        if os.environ.get(name) != given.get(name):
+            rank.notice(f"The script sets {name}; the job's allocation overrides that.")
+            os.environ.pop(name, None)
+            os.environ.update({name: given[name]} if name in given else {})
+    if rank.on_gpu:
+        torch.cuda.set_device(rank.local_rank)
+        torch.cuda.init()
+        sampler.gpu_is_busy = functools.partial(_has_work, torch.cuda.default_stream())
+        _watch_allocator_settings(rank)
+    torch.manual_seed(script_seed(rank.spec.seed))
+    if rank.spec.deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+    register_optimizer_step_post_hook(rank.timer.own_step)
+    if problem := mismatch("torch"):  # a Trainer is refused; other scripts can do without
+        rank.notice(problem, unverified=True)
+    elif rank.world_size > 2:
+        _fix_gradient_buckets()
+
+
+def _has_work(stream: torch.cuda.Stream) -> bool:
+    try:
+        return not stream.query()
+    except RuntimeError:
+        return True
+
+
+def _watch_allocator_settings(rank: Rank) -> None:
+    """Under plain Python, CUDA would start later, and so still read them."""
+
+    def settings() -> dict[str, str]:
+        return {name: text for name, text in os.environ.items() if re.fullmatch(r"PYTORCH_\w*ALLOC_CONF", name)}
+
+    def check() -> None:
+        for name, _text in settings().items() - at_start.items():
+            rank.notice(f"{name} was set after CUDA had started, and has no effect. Set it in the job's `env`.")
+
+    at_start, steps = settings(), itertools.count()
+    register_optimizer_step_post_hook(lambda *_: None if next(steps) else check())
+
+
+def _fix_gradient_buckets() -> None:
+    """Give DDP its final gradient buckets from the start.
+
+    Left alone, it sums the first step of each process in one layout and the later ones in another.
+    From three ranks up the layout decides the order of the additions, so a resumed step would
+    differ in its last bits. The rebuild that we force takes the parameters as listed, so they are
+    listed last to first: about the order in which their gradients arrive, which keeps
+    communication overlapping with the backward pass.
+    """
+
+    @around(DistributedDataParallel, "_build_params_for_reducer")
+    def last_to_first(build: Callable[..., Any], ddp: Any) -> Any:
+        parameters, expect_sparse = build(ddp)
+        return (parameters, expect_sparse) if ddp.find_unused_parameters else (parameters[::-1], expect_sparse[::-1])
+
+    @around(DistributedDataParallel, "__init__")
+    def rebuild_at_once(init: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+        init(ddp, *args, **kwargs)
+        if hasattr(ddp, "reducer"):
+            ddp.reducer._push_all_rebuilt_params()
+            ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()

@@ -1,0 +1,129 @@
+"""Run the user's script as `python script.py` would, from the code snapshot and under the run's seed."""
+
+import faulthandler
+import importlib.machinery
+import importlib.util
+import io
+import os
+import platform
+import random
+import signal
+import sys
+import types
+from pathlib import Path
+
+from hpcjobs.libraries import versions
+from hpcjobs.libraries.internals import mismatch
+from hpcjobs.node import stack_sampler
+from hpcjobs.node.rank_config import RankConfig
+from hpcjobs.node.shared_state import Ending
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.snapshot import CodeSnapshot
+from hpcjobs.spec import staging
+from hpcjobs.spec.job import import_root
+from hpcjobs.training.process import failures, worker_signals
+from hpcjobs.training.process.editable import redirect_editable_installs
+from hpcjobs.training.process.import_hooks import when_imported
+from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
+from hpcjobs.training.process.seeds import script_seed
+from hpcjobs.training.wandb.tracking import tracking
+
+
+def run_rank(config: RankConfig) -> int:
+    """Return the process's exit status."""
+    rank = Rank.current = Rank(config, RunFolder(Path(config.run_dir)))
+    for number in STOP_SIGNALS:
+        signal.signal(number, rank.handle_signal)
+    sampler = stack_sampler.Sampler(rank.record)  # first, so that the signals stay blocked in its thread
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    faulthandler.enable()
+    faulthandler.register(signal.Signals[stack_sampler.DUMP_SIGNAL], config.stack_file)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
+
+    code = CodeSnapshot(rank.run, rank.spec)
+    try:
+        _prepare(rank, code, sampler)
+        _execute(code.script, rank.spec.module)
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            failures.report(rank, request)
+            return 1
+    except BaseException as error:
+        failures.report(rank, error)
+        return 1
+    rank.flush_events()
+    rank.record_ending(Ending.YIELDED if _left_early(rank) else Ending.FINISHED)
+    return 0
+
+
+def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> None:
+    os.chdir(rank.spec.workdir)
+    local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
+    arguments = (staging.on_this_node(text, rank.spec, rank.run.id, local_dir) for text in rank.spec.args)
+    sys.argv = [str(code.script), *map(code.argument, arguments)]
+    sys.path[:] = [str(import_root(code.script, rank.spec.module)), *map(code.import_path, sys.path[1:])]
+    redirect_editable_installs(code)
+    worker_signals.shield_future_children()
+    for text in rank.config.notices:
+        rank.notice(text)
+    if rank.number == 0 and (changed := code.changed_configs()):
+        rank.notice(
+            f"{', '.join(changed)} changed after the submit. The script sees the change if it opens the file "
+            "from its working directory, and the snapshot's copy if it gets the path from an argument or __file__."
+        )
+
+    # A spawned rank imports nothing before the script does, which may set variables first.
+    seed = script_seed(rank.spec.seed)
+    given = dict(os.environ)
+    random.seed(seed)
+    _note_version(rank, "python", platform.python_version())
+    for name in versions.LIBRARIES.keys() - {"python"}:
+        when_imported(name, lambda module: _note_version(rank, module.__name__, getattr(module, "__version__", "")))
+    when_imported("numpy.random", lambda module: module.seed(seed))
+    when_imported("torch", lambda _: _set_up_torch(rank, given, sampler))
+    when_imported("torchdata.stateful_dataloader", lambda _: _check_internals(rank, "torchdata"))
+    when_imported("wandb", tracking(rank).install)
+    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
+        when_imported(package, lambda module: _adapt(rank, module))
+
+
+def _note_version(rank: Rank, name: str, version: str) -> None:
+    if not versions.refusal(name, version) and (text := versions.caution(name, version)):
+        rank.notice(text, unverified=versions.LIBRARIES[name].decides_exactness)
+
+
+def _check_internals(rank: Rank, package: str) -> None:
+    if problem := mismatch(package):
+        rank.notice(problem, unverified=True)
+
+
+def _set_up_torch(rank: Rank, given: dict[str, str], sampler: stack_sampler.Sampler) -> None:
+    from hpcjobs.training.pytorch import set_up_torch
+
+    set_up_torch(rank, given, sampler)
+
+
+def _adapt(rank: Rank, package: types.ModuleType) -> None:
+    from hpcjobs.training.lightning.install import adapt
+
+    adapt(rank, package)
+
+
+def _execute(script: Path, module_name: str | None) -> None:
+    # Unlike runpy's, this module stays `__main__` to the end, so that its classes can be pickled.
+    module = types.ModuleType("__main__")
+    module.__file__ = str(script)
+    module.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(script))
+    if module_name:
+        spec = importlib.util.find_spec(f"{module_name}.__main__" if script.name == "__main__.py" else module_name)
+        module.__spec__, module.__package__ = spec, spec.parent if spec else None
+    sys.modules["__main__"] = module
+    exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), module.__dict__)
+
+
+def _left_early(rank: Rank) -> bool:
+    """Return whether a script that exited cleanly did so because it was asked to stop."""
+    handles_it_itself = signal.getsignal(signal.SIGTERM) != rank.handle_signal
+    return rank.told_script_to_stop or (rank.asked_to_stop and handles_it_itself)

@@ -1,0 +1,320 @@
+"""One fit, made to stop, save and resume exactly.
+
+There is one kind of place to stop: right after a batch that ends in an optimizer step, before any
+validation or epoch end that follows it. An adapter says when that is, and what its framework holds.
+"""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from hpcjobs.debug import debug
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.node.shared_state import Phase
+from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.event_types import FitStarted
+from hpcjobs.training.checkpoint import formats
+from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.store import CheckpointStore
+from hpcjobs.training.process import failures
+from hpcjobs.training.process.call_identity import identify_call
+from hpcjobs.training.process.cpu_group import CpuGroup
+from hpcjobs.training.process.rank import STOP_SIGNALS
+from hpcjobs.training.process.seeds import Seeds, derive
+from hpcjobs.training.session.fits import FitSequence
+from hpcjobs.training.session.restore_order import RESTORE_ORDER, RestoreStage
+from hpcjobs.training.session.stop_vote import StopVote
+from hpcjobs.training.state import rng
+from hpcjobs.training.state.nan_guard import NanGuard
+from hpcjobs.training.state.packing import pack, unpack
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+class Adapter(Protocol):
+    """What a session needs from a framework."""
+
+    @property
+    def step(self) -> int:
+        """The framework's own count of optimizer steps."""
+
+    @property
+    def model(self) -> torch.nn.Module: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend: ...
+
+    def live_objects(self) -> Mapping[str, Any]:
+        """Return what states may refer to, but the next process makes anew."""
+
+    def before_save(self) -> None: ...
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Return the framework's own checkpoint. What it holds under our key is kept."""
+
+    def step_of(self, checkpoint: dict[str, Any]) -> int: ...
+
+    def after_save(self, checkpoint: Checkpoint) -> None: ...
+
+    def before_exit(self) -> None: ...
+
+
+@dataclass
+class ResumePoint:
+    """The checkpoint that a session goes on from."""
+
+    path: Path
+    final: bool
+    step: int  # by the framework's count
+    world_size: int
+    resized: bool
+    states: dict[str, Any]  # by component; rank 0's, after a change of world size
+
+
+class Session:
+    """It holds a fit's components, restores them in order, and decides with the other ranks when to save and stop.
+
+    An adapter calls `open`, `restore` for each stage, `start`, `step_end` for each step, and `finish`,
+    all inside `running`.
+    """
+
+    def __init__(self, fits: FitSequence, adapter: Adapter) -> None:
+        self._fits, self.rank, self._adapter = fits, fits.rank, adapter
+        self._call = identify_call(self.rank.run.code)
+        self._steps_before = fits.steps_done - adapter.step
+        self._components: dict[str, Stateful] = {"session": self, "rng": _GlobalRng(self)}
+        self._backend: Backend | None = None
+        self._seed: tuple[int, bool] | None = None
+        self._step_seconds = 0.0
+        self._is_saved = False  # no batch has been trained since the last checkpoint
+        self.nan_guard = NanGuard(self.rank.spec.stop_on_nan)
+        self.resumed: ResumePoint | None = None
+        self.steps_passed = 0
+        self.is_final = False  # the save under way is the fit's last
+
+    def register(self, **components: Stateful) -> None:
+        assert components.keys() <= {name for _, name in RESTORE_ORDER}, "a component has no place in RESTORE_ORDER"
+        self._components |= components
+
+    @property
+    def resume_point(self) -> ResumePoint:
+        """For a component that is being restored."""
+        assert self.resumed is not None
+        return self.resumed
+
+    @property
+    def number(self) -> int:
+        """Which of the script's fits this is, from 0."""
+        return self._fits.latest
+
+    @property
+    def step(self) -> int:
+        """Optimizer steps over all of the script's fits."""
+        return self.overall_step(self._adapter.step)
+
+    def overall_step(self, own: int) -> int:
+        return self._steps_before + own
+
+    # Seeds.
+
+    def _shared_seed(self) -> tuple[int, bool]:
+        return self._seed or (derive(torch.initial_seed(), self.number), self._fits.script_has_seeded())
+
+    @property
+    def seeded_by_script(self) -> bool:
+        """If so, the script's seed alone decides the result."""
+        return self._shared_seed()[1]
+
+    def seeds(self) -> Seeds:
+        shared, by_script = self._shared_seed()
+        return Seeds(shared, shared if by_script else derive(shared, self.rank.number), self.rank.number)
+
+    def fix_seeds(self) -> None:
+        """From now on, the script's own seeding no longer changes `seeds`."""
+        self._seed = self._shared_seed()
+
+    def seed_for_training(self) -> None:
+        if not self.seeded_by_script:
+            rng.seed_all(derive(self.seeds().own, "training"))
+
+    def state_dict(self) -> dict[str, Any]:
+        validation_seconds = self._fits.interval.validation_seconds
+        return {"seed": self._seed, "steps_passed": self.steps_passed, "validation_seconds": validation_seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed, self.steps_passed = state["seed"], state["steps_passed"]
+        self._fits.interval.validation_seconds = state["validation_seconds"]
+
+    # The steps of a fit, in order.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        rank = self.rank
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        theirs = {number: signal.signal(number, rank.handle_signal) for number in numbers}
+        rank.timer.enter(Phase.SCRIPT)
+        try:
+            yield
+        except RuntimeError as error:
+            if not failures.lost_a_peer(error):
+                raise
+            # An interruption like any other: the script's `except` and `finally` must not see it.
+            if not rank.asked_to_stop:
+                failures.report(rank, error)
+            self.exit()
+        finally:
+            for number, handler in theirs.items():
+                signal.signal(number, handler)
+            self._fits.steps_done = self.step
+            self._wait_for_save()
+            rank.timer.enter(Phase.SCRIPT)
+            self._fits.progress.flush()
+            rank.record.stop_aware = False
+        if not self.seeded_by_script:
+            # The same on all ranks again, so that a later random_split is too.
+            self._fits.seed_for_script(derive(self.seeds().shared, "after"))
+
+    def open(self, load: Callable[[Path, dict[str, Any]], None]) -> None:
+        """Join the other ranks. If the fit has a checkpoint, give it to `load`, for the framework's part."""
+        fits, rank, adapter = self._fits, self.rank, self._adapter
+        self.group = group = CpuGroup()
+        self._backend = backend = adapter.backend(fits.store, group)
+        fits.latest, steps_before = group.broadcast(fits.place_of(self._call) if rank.number == 0 else (0, 0))
+        self._steps_before = steps_before - adapter.step
+        newest = group.broadcast(fits.store.newest_intact(self.number, backend.verify) if rank.number == 0 else None)
+        if newest is None:
+            return
+        content = backend.load(path := newest.path(rank.state))
+        formats.check_readable(content, path)
+        ours = content[formats.KEY]
+        resized = (world_size := len(ours["ranks"])) != rank.world_size
+        if resized and not backend.can_reshard(path):
+            raise HpcjobsError(f"{path} is sharded over {world_size} ranks; resume the run on as many.")
+        load(path, content)
+        states = unpack(ours["ranks"][0 if resized else rank.number], adapter.live_objects(), adapter.device)
+        states = formats.migrated(states, ours["format"])
+        self.resumed = ResumePoint(path, newest.final, adapter.step_of(content), world_size, resized, states)
+
+    def reload(self, load: Callable[[Path, dict[str, Any]], None]) -> None:
+        """Give the checkpoint to the framework again, if something has displaced it since `open`."""
+        if self.resumed and self._backend and self._adapter.step != self.resumed.step:
+            load(self.resumed.path, self._backend.load(self.resumed.path))
+
+    def restore(self, stage: RestoreStage) -> None:
+        if self.resumed is None:
+            return
+        if stage is RestoreStage.AFTER_START_HOOKS and self.resumed.resized:
+            self.rank.notice(
+                f"The run went from {self.resumed.world_size} ranks to {self.rank.world_size}. It went on from the "
+                "same place in the data, to within one batch, but the global batch size, the steps in an epoch, the "
+                "random streams and that epoch's running metrics changed.",
+                inexact=True,
+            )
+        for name in (name for each, name in RESTORE_ORDER if each is stage and name in self._components):
+            debug("restoring %s", name)
+            self._components[name].load_state_dict(self.resumed.states[name])
+
+    def start(self) -> None:
+        """Begin to train, unless a stop has been asked for already."""
+        rank = self.rank
+        self._fits.interval.restart_from(self.step)
+        self._vote = StopVote(rank, self.group, self._fits.interval)
+        if self._vote.stop_before_starting():
+            self.exit()
+        if self.resumed:
+            self._is_saved = True
+            rank.say(f"resuming at step {self.step}")
+        if rank.number == 0:
+            deterministic = not rank.on_gpu or torch.are_deterministic_algorithms_enabled()
+            rank.events.write(FitStarted, fit=self.number, step=self.step, deterministic=deterministic)
+        rank.record.step = self.step
+
+    def batch_end(self, seconds: float) -> None:
+        self._is_saved = False
+        self._step_seconds += seconds
+
+    def step_end(self, validates: bool, pauses: bool) -> None:
+        """Save, or save and exit, if that is due. `pauses` says that a wait for the other ranks costs little now."""
+        self.steps_passed += 1
+        self.rank.record.trained = True
+        self._fits.interval.measured_step(self._step_seconds)
+        self._step_seconds = 0.0
+        plan = self._vote.plan(self.step, validates=validates, can_wait=pauses)
+        if plan.stop:
+            self._save()
+            self.exit()
+        if plan.save:
+            self._save(background=True)
+        self._vote.vote_ahead()
+
+    def exit_if_nothing_is_lost(self) -> None:
+        """For validation, which each rank leaves by itself, as ranks may have unequal numbers of batches."""
+        if self._is_saved and self.rank.asked_to_stop:
+            self.exit()
+
+    def finish(self) -> None:
+        self._vote.close()
+        self.is_final = True
+        self._save()
+
+    def _save(self, background: bool = False) -> None:
+        rank, adapter, checkpoint = self.rank, self._adapter, Checkpoint(self.number, self.step, self.is_final)
+        assert self._backend is not None
+        with rank.timer.during(Phase.SAVE):
+            self.nan_guard.check_before_saving(adapter.model, self.step)
+            states = {name: component.state_dict() for name, component in self._components.items()}
+            self._backend.wait()
+            began = rank.now()
+            # What is recorded before a checkpoint is not recorded again.
+            rank.events.flush()
+            self._fits.progress.flush()
+            adapter.before_save()
+            ranks = self.group.gather(pack(states, adapter.live_objects()))
+            content = adapter.checkpoint()
+            content[formats.KEY] = {**content.get(formats.KEY, {}), "format": formats.FORMAT, "ranks": ranks}
+            self._backend.save(checkpoint, content, began, background)
+            self.group.barrier()
+            adapter.after_save(checkpoint)
+        self._is_saved = True
+        self._fits.interval.restart_from(self.step)
+
+    def _wait_for_save(self) -> None:
+        if self._backend:
+            with self.rank.timer.during(Phase.SAVE):
+                self._backend.wait()
+
+    def exit(self) -> NoReturn:
+        self._wait_for_save()
+        self.rank.record.saving = True
+        self._fits.progress.flush()
+        self.rank.say(f"stopping at step {self.step}")
+        self._adapter.before_exit()
+        self.rank.exit()
+
+
+class _GlobalRng:
+    """Python's, NumPy's and torch's global generators."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def state_dict(self) -> dict[str, Any]:
+        return rng.capture()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (resumed := self._session.resume_point).resized:  # every rank has rank 0's state
+            rng.seed_all(derive(self._session.seeds().own, resumed.step))
+        else:
+            rng.restore(state)

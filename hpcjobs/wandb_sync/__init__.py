@@ -1,0 +1,1 @@
+"""`hpcjobs sync`: upload from the login node what wandb logged offline."""
