@@ -6,7 +6,7 @@ import time
 
 
 def interleaved(contenders, rounds):
-    """Call each contender once a round, so that a change in the machine's mood meets them all."""
+    """Call each contender once a round, so that a change in the machine's load meets them all."""
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, take in contenders.items():

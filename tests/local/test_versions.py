@@ -1,6 +1,10 @@
 """Versions of other libraries that are untested, or known to fail."""
 
+import importlib.metadata
+import importlib.util
 import re
+import shutil
+from pathlib import Path
 
 from hpcjobs.libraries import versions
 from support.user import ROOT
@@ -43,3 +47,27 @@ def test_a_newer_lightning_runs_with_a_notice_and_is_not_called_bitwise(user):
     path = f"{user.project}/future:{user.env.get('PYTHONPATH', '')}"
     status = user.submit("steady.py", args=[2], pythonpath=path).wait()
     assert "Lightning 2.99.0 is newer" in status["notices"][0] and status["exactness"] == "unverified"
+
+
+def test_a_renamed_private_attribute_that_we_only_assign_gets_one_clear_message(user):
+    installed = Path(importlib.util.find_spec("pytorch_lightning").origin).parent
+    copy = shutil.copytree(installed, user.folder / "changed/pytorch_lightning", ignore=shutil.ignore_patterns("*.pyc"))
+    for path in copy.rglob("*.py"):
+        path.write_text(path.read_text().replace("_combined_loader_states_to_load", "_pending_loader_states"))
+    env = {"PYTHONPATH": f"{copy.parent}:{user.env.get('PYTHONPATH', '')}"}
+    version = importlib.metadata.version("pytorch_lightning")
+    message = f"Lightning {version} has no _FitLoop._combined_loader_states_to_load, which hpcjobs relies on"
+    run = user.submit("kinds.py", args=["shuffle", "pytorch_lightning"], **env)
+    checks = user.json("doctor", "--local", "--no-job", env=env, status=1)
+    assert [check for check in checks if message in str(check)]
+    status = run.wait("failed")
+    assert f"{message}. Run `pip install 'pytorch_lightning==2.6.*'`" in status["reason"]
+    assert status["exactness"] is None and "Traceback" not in run.logs() and run.why()["cause"] == "library_version"
+
+
+def test_the_debug_log_shows_what_is_otherwise_ignored(user):
+    user.without_torch().write("job.py", "from hpcjobs.debug import ignoring\nwith ignoring(KeyError):\n    {}['x']\n")
+    quiet, verbose = user.submit("job.py"), user.submit("job.py", hpcjobs_debug=1)
+    for run in (quiet, verbose):
+        run.wait()
+    assert "job.py:3: KeyError('x')" in verbose.logs() and "debug" not in quiet.logs()

@@ -45,3 +45,17 @@ def test_python(researcher):
     for block in blocks(ROOT / "docs/moving.md", "python"):
         researcher.python(researcher.write("driver.py", block))
     assert [run["state"] for run in researcher.json("status")] == ["completed"] * 3
+
+
+@pytest.mark.thorough
+def test_the_tutorial(lab, researcher):
+    [script] = blocks(ROOT / "docs/tutorial.md", "python")
+    researcher.write("train.py", script)
+    run, straight = (researcher.submit("train.py", "--gpus", 2, "--seed", 1, "--deterministic") for _ in range(2))
+    run.until(lambda: run.step > 20, "training")
+    lab.slurm("scontrol", "requeue", run.job_id)
+    run.until(lambda: len(run.events("fit_started")) == 2, "the second attempt")
+    researcher.run("cancel", run.id)
+    run.resume()
+    assert run.wait()["step"] == straight.wait()["step"] and run.causes() == ["requeued", "cancelled", "finished"]
+    assert "sum of" in run.logs("--grep", "sum of") == straight.logs("--grep", "sum of")

@@ -46,7 +46,8 @@ def test_onset_on_eight_ranks_through_both_kinds_of_preemption(lab, ordinary_res
 
 
 def assert_report_agrees_with_sacct(lab, run):
-    until(lambda: "COMPLETED" in lab.slurm("sacct", "-nPXD", "-j", run.job_id, "-oState"), "accounting")
+    # Not by its state: Slurm 24.11 lists the job that completes a run as PREEMPTED, if it ever was.
+    until(lambda: lab.slurm("sacct", "-nPXD", "-j", run.job_id, "-oEnd").count("T") == 3, "accounting")
     billed = sum(map(int, lab.slurm("sacct", "-nPXD", "-j", run.job_id, "-oElapsedRaw").split()))
     for env in ({}, stand_ins(run.user, sacct="exit 1")):
         [report] = run.user.json("report", run.id, env=env)

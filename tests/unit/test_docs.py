@@ -20,12 +20,14 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()
-        assert not anchor or re.search(rf"^#+ {anchor.replace('-', ' ')}$", path.read_text(), re.I | re.M)
+        assert not anchor or re.search(
+            rf"^#+ {anchor.replace('-', ' ')}$", path.read_text().replace("'", ""), re.I | re.M
+        )
 
 
 def test_every_diagnosis_is_listed():
     page = (ROOT / "docs/troubleshooting.md").read_text()
-    known = [*rules.BY_TEXT, *rules.BY_CAUSE.values(), *rules.OTHERWISE.values()]
+    known = [*rules.BY_TEXT, *rules.BY_CAUSE.values(), *rules.BY_CODE.values(), *rules.OTHERWISE.values()]
     assert [rule.name for rule in known if f"`{rule.name}`" not in page] == []
 
 
@@ -55,5 +57,5 @@ def test_the_example_job_file_profile_and_template_work_together(project, tmp_pa
         Path(name).write_text(text)
     [planned] = plan("job.yaml", {"site": "site.yaml"}, ["lr=1e-3", "template=mine.j2"], [], local=True)
     assert planned.spec.args[:4] == ["--lr", "1e-3", "--data", f"{tmp_path}/waveforms"]
-    for line in ("#SBATCH --account=my-lab", "#SBATCH --comment=waveforms", "ulimit -n 65536", "module load cuda"):
+    for line in ("#SBATCH --account=my-lab", "#SBATCH --comment=waveforms", "ulimit -c 0", "module load cuda"):
         assert line in planned.script.splitlines()

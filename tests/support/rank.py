@@ -1,0 +1,17 @@
+"""A real Rank in the test's own process, with a run folder and shared memory but no launcher."""
+
+from hpcjobs import files
+from hpcjobs.control.plan import plan
+from hpcjobs.node.rank_config import RankConfig
+from hpcjobs.node.shared_state import SharedState
+from hpcjobs.training.process.rank import Rank
+
+
+def make_rank(monkeypatch, *settings, world_size=1):
+    [planned] = plan("train.py", {}, list(settings), [], local=True)
+    files.make_folder(planned.run.path)
+    planned.run.write_spec(planned.spec)
+    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": world_size, "GROUP_WORLD_SIZE": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    config = RankConfig(str(planned.run.path), 1, "cpu", False, [], 30, None, SharedState.create(1).descriptor)
+    return Rank(config, planned.run)
