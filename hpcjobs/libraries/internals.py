@@ -73,6 +73,7 @@ _LIGHTNING = [
     ),
     Owner("loops.fetchers._DataFetcher", patched="setup", fields="fetched length"),
     Owner("loops.fetchers._PrefetchDataFetcher", fields="batches prefetch_batches"),
+    Owner("utilities.data", members="_extract_batch_size"),
     Owner("utilities.combined_loader.CombinedLoader", patched="flattened", fields="_iterator"),
     Owner("utilities.combined_loader._MaxSizeCycle", fields="_consumed _idx"),
     Owner("overrides.distributed._DatasetSamplerWrapper", fields="_sampler _sampler_list"),

@@ -103,7 +103,14 @@ def test_the_ranks_clock_stands_still_while_the_job_is_suspended():
 
 def stacks(*descriptions):
     return [
-        {"rank": rank, "node": 0, "place": place, "waits": place.startswith("wait"), "frozen": bool(frozen)}
+        {
+            "rank": rank,
+            "node": 0,
+            "place": place,
+            "waits": place.startswith("wait"),
+            "frozen": bool(frozen),
+            "condition": "".join(frozen),
+        }
         for rank, (place, *frozen) in enumerate(text.split(":") for text in descriptions)
     ]
 

@@ -21,8 +21,8 @@ def callback(trainer: Trainer, **hooks: Callable[..., None]) -> Iterator[None]:
     # A spawned loader worker may be sent the Trainer.
     members |= {"__module__": __name__, "__reduce__": lambda _: (base, ())}
     ours = type("Hpcjobs", (base,), members)()
-    # Scripts look for their ModelCheckpoint at the end of the list.
-    trainer.callbacks.insert(-1, ours)
+    # Scripts look for their own callback at the start of the list, and for ModelCheckpoint at its end.
+    trainer.callbacks.insert(max(len(trainer.callbacks) - 1, 1), ours)
     try:
         yield
     finally:

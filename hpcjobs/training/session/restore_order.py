@@ -1,4 +1,4 @@
-"""The order in which a fit's components are restored. The first stage begins once the model's weights are loaded."""
+"""The order in which a fit's components are saved and restored. The first stage follows the loading of the weights."""
 
 from enum import Enum, auto
 

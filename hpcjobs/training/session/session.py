@@ -179,6 +179,7 @@ class Session:
                 signal.signal(number, handler)
             self._fits.steps_done = self.step
             self._wait_for_save()
+            self._backend = None  # its buffers are as large as a checkpoint
             rank.timer.enter(Phase.SCRIPT)
             self._fits.progress.flush()
             rank.record.stop_aware = False
@@ -274,7 +275,9 @@ class Session:
         assert self._backend is not None
         with rank.timer.during(Phase.SAVE):
             self.nan_guard.check_before_saving(adapter.model, self.step)
-            states = {name: component.state_dict() for name, component in self._components.items()}
+            states = {
+                name: self._components[name].state_dict() for _, name in RESTORE_ORDER if name in self._components
+            }
             self._backend.wait()
             began = rank.now()
             # What is recorded before a checkpoint is not recorded again.

@@ -1,7 +1,6 @@
 """What Lightning's fetchers read from during a fit: its CombinedLoader, with each loader made resumable."""
 
 import math
-import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -168,9 +167,10 @@ class TrainingBatches(_CombinedBatches):
         return fetched
 
     def _size_of(self, batch: Any) -> int:
-        with warnings.catch_warnings(), ignoring(Exception):  # it warns of several sizes, and raises for none
-            warnings.simplefilter("ignore")
-            return int(resolve(package_of(self._trainer), "utilities.data.extract_batch_size")(batch))
+        # The public function warns of a batch with several sizes only once, and that warning is for the script.
+        sizes = resolve(package_of(self._trainer), "utilities.data._extract_batch_size")(batch)
+        with ignoring(RecursionError):
+            return next(filter(None, sizes), 0)
         return 0
 
     def _matters(self, batches: int) -> bool:

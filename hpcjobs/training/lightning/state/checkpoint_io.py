@@ -56,7 +56,7 @@ def give_to_lightning(trainer: Trainer, restore: Callable[[str], None], path: Pa
 def _loading_ours(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     if deepspeed.is_used_by(trainer):  # that option is meant for the script's own `ckpt_path`
         return temporarily(trainer.strategy, "load_full_weights", False)
-    if saves_itself(trainer):
+    if saves_itself(trainer) or not trainer.lightning_module.strict_loading:
         return contextlib.nullcontext()
     # Start-up hooks may yet add modules. `Weights` checks after them.
     return temporarily(trainer.lightning_module, "strict_loading", False)
