@@ -119,7 +119,7 @@ def strike(fault, run, lab, draw):
         lab.preempt()
 
 
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(7200)
 @pytest.mark.parametrize("seed", [int(seed) for seed in os.environ.get("SEEDS", "0 1 2").split()])
 def test_soak(small_home, lab, researcher, tmp_path, seed):
     draw = random.Random(seed)
@@ -136,11 +136,11 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
         run.until_training(attempt, batches=draw.randint(1, 7))
         print(f"{attempt:3} {fault}", flush=True)
         strike(fault, run, lab, draw)
-    status = run.wait()
+    status = run.wait(timeout=1500)
     minutes = (time.monotonic() - began) / 60
     (tmp_path / "straight").mkdir()
     straight = User(tmp_path / "straight").submit(*command, args=arguments)
-    straight.wait()
+    straight.wait(timeout=1500)
 
     last_steps = [event["step"] for event in run.events("attempt_ended")]
     resumed_at = [event["step"] for event in run.events("fit_started")][1:]

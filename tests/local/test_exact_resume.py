@@ -6,7 +6,7 @@ import pytest
 
 from hpcjobs.training.session.stop_vote import MOST_STEPS_A_VOTE, SETTLING_STEPS
 from support.shards import write_shards
-from support.user import assert_identical
+from support.user import assert_identical, needs_a_scaler_for_cpus
 
 # Epochs have six batches. A signal comes before the first step, in the middle of an epoch, on an epoch's
 # last batch, in the first validation and in a later one, and on the very last batch.
@@ -30,6 +30,8 @@ KINDS = [
 
 
 def both_ways(user, ranks, kind, faults, *options):
+    if "scaler" in kind:
+        needs_a_scaler_for_cpus()
     write_shards(user.project / "data", [10 * ranks, 14 * ranks])
     common = ["kinds.py", "--gpus", ranks, "--seed", 7, *options]
     return user.submit(*common, args=kind.split(), faults=faults), user.submit(*common, args=kind.split())

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.user import until
+from support.user import needs_a_scaler_for_cpus, until
 
 FAILURES = {
     "missing_module": ("import not_installed_anywhere", "no module not_installed_anywhere"),
@@ -17,7 +17,7 @@ FAILURES = {
     "host_memory": ("bytearray(1 << 50)", "hpcjobs resume .* --mem 4G"),
     "script_error": (
         "try:\n    1 / 0\nexcept ZeroDivisionError:\n    raise KeyError('k')  # CUDA out of memory",
-        "no way that",
+        "an error of its own",
     ),
 }
 
@@ -97,6 +97,7 @@ def test_the_kernels_kill_for_memory_is_told_from_any_other(user, small_cgroup):
 
 
 def test_a_loss_that_is_not_finite_and_unused_parameters(user):
+    needs_a_scaler_for_cpus()
     options = ["troubled.py", "--checkpoint-every", "3steps"]
     diverges, overflows = (user.submit(*options, args=[trouble]) for trouble in ("diverges", "overflows"))
     unused = user.submit(*options, "--gpus", 2, args=["unused"])

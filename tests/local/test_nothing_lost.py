@@ -55,6 +55,9 @@ def test_a_disk_that_fills_up_or_turns_read_only(user):
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def test_a_stored_run_opens_and_resumes(user, fixture):
+    pytest.importorskip(
+        "numpy", minversion="2", reason="the runs were stored with NumPy 2, whose pickles 1.x cannot read"
+    )
     shutil.copytree(fixture, user.home)
     for path in user.home.rglob("*"):
         if path.is_file() and path.suffix != ".ckpt":

@@ -23,6 +23,10 @@ def real_data(name):
     return DATA / name
 
 
+def needs_a_scaler_for_cpus():
+    pytest.importorskip("torch", minversion="2.3", reason="older torch has a gradient scaler only for GPUs")
+
+
 def until(condition, what, timeout=240):
     """Wait for something to become true, and return it."""
     deadline = time.monotonic() + timeout
@@ -142,8 +146,8 @@ class Run:
     def logs(self, *options):
         return self.user.run("logs", self.id, *options).stdout
 
-    def wait(self, state="completed"):
-        result = self.user.run("wait", self.id, "--timeout", 400, status=None)
+    def wait(self, state="completed", timeout=400):
+        result = self.user.run("wait", self.id, "--timeout", timeout, status=None)
         status = self.status()
         job_logs = "".join(path.read_text() for path in self.folder.glob("logs/job-*.log"))
         assert status["state"] == state, f"{status}\n{self.logs()[-6000:]}\n{job_logs[-3000:]}"

@@ -16,6 +16,7 @@ STEPS = {
 }
 
 
+@pytest.mark.skipif(not hasattr(np.random, "set_bit_generator"), reason="the test needs NumPy 1.24")
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
 @given(names=st.lists(st.sampled_from(list(STEPS)), max_size=12))
 @example(names=["normal", "normal", "nothing", "normal"])

@@ -65,7 +65,9 @@ class HookAttributes:
         self._outlines: dict[Key, Any] = {}
 
     def _holders(self) -> dict[str, Any]:
-        holders = {k: v for k, v in holders_of(self._trainer).items() if not isinstance(v, torchmetrics.Metric)}
+        # `LoopState` has these. An old MetricCollection would count a batch twice if it got only its groups back.
+        metrics = torchmetrics.Metric | torchmetrics.MetricCollection
+        holders = {name: each for name, each in holders_of(self._trainer).items() if not isinstance(each, metrics)}
         for number, loader in enumerate(self._loaders()):
             # Samplers and streams are saved by their ResumableLoader.
             parts = {
