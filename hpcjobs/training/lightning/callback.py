@@ -18,7 +18,7 @@ def callback(trainer: Trainer, **hooks: Callable[..., None]) -> Iterator[None]:
 
     base = resolve(package_of(trainer), "Callback")
     members: dict[str, Any] = {name: as_method(hook) for name, hook in hooks.items()}
-    # A spawned loader worker may be sent the Trainer.
+    # A script may copy or pickle the Trainer's callbacks.
     members |= {"__module__": __name__, "__reduce__": lambda _: (base, ())}
     ours = type("Hpcjobs", (base,), members)()
     # Scripts look for their own callback at the start of the list, and for ModelCheckpoint at its end.

@@ -61,9 +61,6 @@ class _CombinedBatches:
     def __next__(self) -> Any:
         return next(self.combined)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, ()  # a spawned loader worker may be sent the Trainer, and has no use for this
-
     def __len__(self) -> int:
         return len(self.combined)
 
