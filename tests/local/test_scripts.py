@@ -113,3 +113,26 @@ def test_fabrics_devices_give_way_too(user):
     )
     run = user.submit("fab.py", "--nodes", 2)
     assert "Fabric devices were overridden" in run.wait()["notices"][0] and "sum 2.0" in run.logs()
+
+
+SENDS_THE_TRAINER_TO_A_WORKER = """
+import lightning as L, torch
+from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
+
+class Data(L.LightningDataModule):
+    def collate(self, samples):
+        return torch.stack(samples)
+
+    def train_dataloader(self):
+        options = {"collate_fn": self.collate, "num_workers": 1, "multiprocessing_context": "spawn"}
+        return torch.utils.data.DataLoader(RandomDataset(32, 4), 2, **options)
+
+if __name__ == "__main__":
+    L.Trainer(max_epochs=1, limit_val_batches=0, logger=False, enable_progress_bar=False).fit(BoringModel(), Data())
+"""
+
+
+@pytest.mark.thorough
+def test_a_spawned_worker_may_be_sent_a_method_of_the_data_module(user):
+    user.write("job.py", SENDS_THE_TRAINER_TO_A_WORKER)
+    assert user.submit("job.py", "--set", "max_restarts=0").wait()["step"] == 2

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from hpcjobs.debug import ignoring
 from hpcjobs.training.dataloading.loader_state import LoaderState, generators_of, parts_of
-from hpcjobs.training.dataloading.sampler_proxy import SamplerProxy, Seeded, seed_batch
+from hpcjobs.training.dataloading.sampler_proxy import NotForWorkers, SamplerProxy, Seeded, seed_batch
 from hpcjobs.training.process.seeds import Seeds, derive
 from hpcjobs.training.state import rng
 from hpcjobs.training.state.digests import digest
@@ -21,7 +21,7 @@ from hpcjobs.training.state.digests import digest
 Position = dict[str, Any]
 
 
-class ResumableLoader:
+class ResumableLoader(NotForWorkers):
     """An iterator over one loader. Each subclass has its own way to get back to a position."""
 
     def __init__(self, loader: Any, seeds: Callable[[], Seeds], report_inexact: Callable[[str], None]) -> None:

@@ -14,6 +14,17 @@ from hpcjobs.training.process.seeds import derive
 from hpcjobs.training.state import rng
 
 
+class NotForWorkers:
+    """A spawned worker is sent all that its data set refers to, which may be the Trainer. It has no use for ours."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
+class _Generator(NotForWorkers, torch.Generator):
+    """torch's own does not survive being sent."""
+
+
 class Seeded:
     """An index on its way to a worker. Unpickling it seeds that worker and yields the bare index."""
 
@@ -61,7 +72,7 @@ def _start_worker(script_init: Callable[[int], None] | None, worker_id: int) -> 
         script_init(worker_id)
 
 
-class SamplerProxy:
+class SamplerProxy(NotForWorkers):
     """Stands in for a loader's sampler while the loader makes an iterator. `indices` wraps the real one."""
 
     def __init__(self, loader: DataLoader, indices: Callable[[Iterable[Any]], Iterator[Any]], seed: int) -> None:
@@ -87,7 +98,7 @@ class SamplerProxy:
         ours = {
             self._slot: self,
             # The workers' base seed is drawn once a process, which would shift a shared generator.
-            "generator": torch.Generator(torch.empty(0).device).manual_seed(self._seed),
+            "generator": _Generator(torch.empty(0).device).manual_seed(self._seed),
             "worker_init_fn": functools.partial(_start_worker, self._loader.worker_init_fn),
         }
         theirs = {name: attributes[name] for name in ours}

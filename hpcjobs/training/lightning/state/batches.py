@@ -23,6 +23,7 @@ from hpcjobs.training.dataloading.resumable import (
     persistent_loaders,
     resumable_type,
 )
+from hpcjobs.training.dataloading.sampler_proxy import NotForWorkers
 from hpcjobs.training.lightning.resume_loop import loader_epochs, remake_loaders
 from hpcjobs.training.lightning.state.attributes import HookAttributes
 from hpcjobs.training.lightning.types import Trainer
@@ -47,7 +48,7 @@ def _seeds_of_loader(seeds: Callable[[], Seeds], number: int) -> Callable[[], Se
     return own_seeds
 
 
-class _CombinedBatches:
+class _CombinedBatches(NotForWorkers):
     """The script still sees its own loaders in `trainer.train_dataloader`; only iteration goes through us."""
 
     def __init__(self, combined: Any, resumables: list[Any]) -> None:
