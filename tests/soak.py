@@ -16,6 +16,9 @@ import pytest
 from support.user import User, assert_identical, until
 
 FAULTS = 100
+# Slurm may end an attempt by itself: after a dead node, a late signal for the old step can hit the new one of the same
+# id. So there are spare attempts, and SIGTERM ends those that are left.
+ATTEMPTS = FAULTS + 3
 INTERVAL = 4
 WEIGHTS = {
     "kill -9 a rank": 18,
@@ -80,6 +83,14 @@ def fill_disk_and_stop(victim, run):
     run.resume()
 
 
+def next_attempt_to_train(run, after, batches):
+    def trained():
+        counts = collections.Counter(record["attempt"] for record in run.records("batch"))
+        return max((attempt for attempt, count in counts.items() if attempt > after and count >= batches), default=0)
+
+    return run.until(trained, f"training after attempt {after}")
+
+
 def strike(fault, run, lab, draw):
     victim = psutil.Process(run.rank_pid(draw.randrange(4)))
     if fault == "kill -9 a rank":
@@ -131,9 +142,11 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
     arguments = ["shuffle", "persistent", "one_cycle", "--samples", 400, "--epochs", 60]
 
     began = time.monotonic()
-    run = researcher.submit(*command, args=arguments, slow_attempts=FAULTS, slow_disk=0.3)
-    for attempt, fault in enumerate(faults, 1):
-        run.until_training(attempt, batches=draw.randint(1, 7))
+    run = researcher.submit(*command, args=arguments, slow_attempts=ATTEMPTS, slow_disk=0.3)
+    attempt, struck = 0, {}
+    while attempt < ATTEMPTS:
+        attempt = next_attempt_to_train(run, attempt, batches=draw.randint(1, 7))
+        struck[attempt] = fault = faults.pop(0) if faults else "SIGTERM to a rank"
         print(f"{attempt:3} {fault}", flush=True)
         strike(fault, run, lab, draw)
     status = run.wait(timeout=1500)
@@ -142,14 +155,15 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
     straight = User(tmp_path / "straight").submit(*command, args=arguments)
     straight.wait(timeout=1500)
 
-    last_steps = [event["step"] for event in run.events("attempt_ended")]
-    resumed_at = [event["step"] for event in run.events("fit_started")][1:]
+    reached = {event["attempt"]: event["step"] for event in run.events("attempt_ended")}
+    resumed_at = {event["attempt"]: event["step"] for event in run.events("fit_started")}
     redone = collections.defaultdict(list)
-    for fault, reached, resumed in zip(faults, last_steps, resumed_at, strict=False):
-        redone[fault].append(max(reached - resumed, 0))
+    for attempt, fault in struck.items():
+        resumed = next(step for later, step in resumed_at.items() if later > attempt)
+        redone[fault].append(max(reached[attempt] - resumed, 0))
     print(f"{status['attempts']} attempts, {status['step']} steps, {status['steps_redone']} redone, {minutes:.0f} min")
     for fault, counts in redone.items():
         print(f"{fault:32} {len(counts):3} times, at most {max(counts)} steps redone")
-    assert status["attempts"] == FAULTS + 1
+    assert not faults and status["attempts"] == ATTEMPTS + 1
     assert not any(itertools.chain.from_iterable(redone[fault] for fault in WARNED))
     assert_identical(run, straight, ranks=4, every_batch=False)

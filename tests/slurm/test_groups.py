@@ -37,7 +37,7 @@ def test_a_pipeline_waits_through_new_jobs_and_a_failed_stage(lab, researcher):
     researcher.run("wait", "pipe", status=1)
     assert [run["state"] for run in researcher.json("status", "pipe")] == ["completed", "failed", "pending"]
     for run in (c, after):
-        assert f"{b.id}, which failed: rank 0" in run.status()["reason"] and run.why()["cause"] == "blocked"
+        assert f"{b.id}, which has failed: rank 0" in run.status()["reason"] and run.why()["cause"] == "blocked"
     assert researcher.json("why", "pipe")["id"] == b.id
     assert "a pipeline of 3: 1 completed, 1 failed, 1 pending" in researcher.run("status").stdout
 
