@@ -23,7 +23,7 @@ def test_pending_reasons(lab, person):
         waiting = {
             "waits for nodes to come free": person.submit("forever.py", "--nodes", 3, "--gpus", 4),
             "higher priority are ahead": person.submit("forever.py", "--nodes", 3, "--gpus", 4),
-            "may not start yet": person.submit("forever.py", "--set", "sbatch.begin=now+1hour"),
+            "holds it back for a while": person.submit("forever.py", "--set", "sbatch.begin=now+1hour"),
             "you have put it on hold": person.submit("forever.py", "--set", "sbatch.hold=true"),
             "waits for another job": person.submit("forever.py", "--set", f"sbatch.dependency=afterok:{first.job_id}"),
             "its partition is closed": person.submit("forever.py", "--partition", "spot"),
