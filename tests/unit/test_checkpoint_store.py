@@ -77,3 +77,9 @@ def test_a_failed_save_costs_no_earlier_one(rank, store, backend, monkeypatch, f
 def test_a_checkpoint_from_a_newer_version_is_refused(tmp_path):
     with pytest.raises(Exception, match="saved by a newer hpcjobs"):
         formats.check_readable({formats.KEY: {"format": formats.FORMAT + 1}}, tmp_path)
+
+
+def test_a_folder_that_cannot_be_made_is_the_reason_given(rank, backend):
+    rank.run.checkpoints.touch()
+    save(backend, Checkpoint(0, 1, True))
+    assert rank.record.not_saved == b"could not write the final checkpoint: File exists"

@@ -38,7 +38,9 @@ class Sharded:
         # Any rank may be the one that writes what is not sharded.
         content[KEY]["ranks"] = self._group.broadcast(content[KEY]["ranks"])
         temporary = self._group.broadcast(self._store.temporary_for(checkpoint) if is_first else Path())
-        problems = [each for of_rank in self._group.gather(self._write_shards(content, temporary)) for each in of_rank]
+        problems = self._group.broadcast(_make_folder(temporary.parent) if is_first else [])
+        if not problems:
+            problems = [each for some in self._group.gather(self._write_shards(content, temporary)) for each in some]
         if is_first:
             try:
                 if not problems:
@@ -89,3 +91,12 @@ class Sharded:
 
     def can_reshard(self, path: Path) -> bool:
         return not path.is_dir()
+
+
+def _make_folder(folder: Path) -> list[str]:
+    """Return what went wrong."""
+    try:
+        files.make_folder(folder)
+    except OSError as error:
+        return [reason_of(error)]
+    return []

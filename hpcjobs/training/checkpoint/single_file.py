@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, cast
 
 import torch
 
+from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.integrity import is_intact, keep_checksums
@@ -42,6 +43,7 @@ class SingleFile:
     def _write(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, stall: float | None) -> None:
         temporary = self._store.temporary_for(checkpoint)
         try:
+            files.make_folder(temporary.parent)
             _torch_save(content, temporary)
             self._store.publish(checkpoint, temporary, began, stall)
         except Exception as error:

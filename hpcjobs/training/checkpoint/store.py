@@ -36,8 +36,6 @@ class CheckpointStore:
         return None
 
     def temporary_for(self, checkpoint: Checkpoint) -> Path:
-        with ignoring(OSError):  # the write meets the same error
-            files.make_folder(self._run.checkpoints)
         return files.temporary_beside(checkpoint.path(self._run))
 
     def give_up(self, checkpoint: Checkpoint, temporary: Path, reason: str) -> None:
