@@ -64,6 +64,8 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[dev,examples]'
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation deepspeed ninja
+# LitData asks for torchvision, which it does not need here and which does not load beside every torch.
+	$(BIN)/pip install --quiet --no-deps litdata boto3 botocore jmespath obstore s3transfer tifffile
 	touch $@
 
 # Lightning 2.2 imports pkg_resources, which newer setuptools no longer has.

@@ -2,6 +2,7 @@ import click
 
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import labelled, print_json, print_log
+from hpcjobs.cli.views.detail import resuming
 from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
@@ -24,7 +25,8 @@ def why(run: str, as_json: bool) -> None:
     status = min(observe(index.find_all(run)), key=lambda each: [*_MOST_IN_NEED, State.COMPLETED].index(each.state))
     found = diagnose(status)
     if as_json:
-        print_json({"id": status.entry.id, "state": status.state.value, "stale": status.stale, **vars(found)})
+        about = {"exactness": status.summary.exactness, "checked": status.summary.checked}
+        print_json({"id": status.entry.id, "state": status.state.value, "stale": status.stale, **vars(found), **about})
         return
     where = f", in attempt {found.attempt}, after step {found.step}" if found.attempt else ""
     state = status.phrase + (f" (last known, as {status.stale})" if status.stale else "")
@@ -40,4 +42,6 @@ def why(run: str, as_json: bool) -> None:
     if found.evidence:
         print_log(["", *(f"    {line}" for line in found.evidence), ""])
     recent = [(f"attempt {d['attempt']}", f"{d['detail']} → {d['decision']}") for d in found.decisions[-10:]]
-    click.echo(labelled([*recent, *(("note", text) for text in status.summary.notices), ("next", found.next_step)]))
+    exactness = resuming(status.summary) if status.summary.checked else []
+    notes = [("note", text) for text in status.summary.notices]
+    click.echo(labelled([*recent, *exactness, *notes, ("next", found.next_step)]))

@@ -15,7 +15,7 @@ from hpcjobs.control.plan import Plan
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.libraries import versions
 from hpcjobs.schedulers.render import in_job_environment
-from hpcjobs.spec.job import JobSpec, import_root
+from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 
 # DeepSpeed compiles its operations with ninja when it first needs them.
 _INSTALL = {"deepspeed": "DS_BUILD_OPS=0 pip install --no-build-isolation deepspeed ninja"}
@@ -31,6 +31,7 @@ def prepare(plans: Sequence[Plan]) -> None:
         (p.spec.python, p.spec.script, bool(p.spec.setup or p.spec.container)): p.spec for p in plans
     }.values():
         check_versions(spec)
+        _check_program(spec)
     for planned in {tuple(p.spec.prepare): p for p in plans if p.spec.prepare}.values():
         _run_command(planned)
 
@@ -69,6 +70,17 @@ def check_modules(spec: JobSpec) -> None:
     if missing:
         commands = "; ".join(_INSTALL.get(name, f"pip install {name}") for name in missing)
         raise InputError(f"This job needs {' and '.join(missing)}, which {spec.python} lacks. Run: {commands}")
+
+
+def _check_program(spec: JobSpec) -> None:
+    if is_installed_program(spec.script) and (spec.python != sys.executable or spec.setup) and not spec.container:
+        command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.spec.programs", str(spec.module)])
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        if result.stdout.split()[-1:] == ["False"]:
+            raise InputError(
+                f"{spec.module!r} is not a template, a .yaml job file or a .py script, and the job's environment has "
+                "no such command or module. Install its package there."
+            )
 
 
 def check_versions(spec: JobSpec) -> None:

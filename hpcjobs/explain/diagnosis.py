@@ -2,6 +2,7 @@
 
 import pwd
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,8 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.explain import rules
 from hpcjobs.explain.rules import Explanation
-from hpcjobs.runs.event_types import AttemptEnded, CancelRequested, Decided, Ended
+from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.event_types import AttemptEnded, CancelRequested, Decided, Ended, FitCalled, FitStarted, Resumed
 from hpcjobs.runs.history import Attempt, Cause, State
 from hpcjobs.runs.logs.reading import last_lines
 from hpcjobs.schedulers import scheduler_named
@@ -127,6 +129,8 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
     rule, names = (known, {}) if known else match(attempt.detail, evidence)
     if rule and rule.name == "collective_timeout" and attempt.suspects:
         rule = None  # the script's own connection, or a symptom that its log ends with
+    if (not rule or rule.name in rules.NOT_THE_ROOT) and _got_further_before(status, attempt):
+        rule = rules.STARTED_AGAIN
     found = _filled(rule or rules.OTHERWISE.get(attempt.cause, rules.UNKNOWN), status, {"host": host or "", **names})
     ending = next(event for event in status.history.all(AttemptEnded) if event["attempt"] == attempt.number)
     if followers := ending.get("followers"):
@@ -134,6 +138,20 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
     found.detail, found.attempt, found.step = attempt.detail, attempt.number, attempt.last_step
     found.rank, found.host, found.evidence = attempt.rank, host, evidence
     return found
+
+
+def _got_further_before(status: RunStatus, attempt: Attempt) -> bool:
+    """Return whether a script that failed before one of its fits has begun that fit in an earlier attempt."""
+    history = status.history
+    if attempt.cause is not Cause.SCRIPT_ERROR or attempt.trained:
+        return False
+    new_code = [event.get("life", 0) for event in history.all(Resumed) if event["current_code"]]
+    same_code = {each.number for each in history.attempts if each.generation >= max(new_code, default=0)}
+    begun = Counter(event.get("attempt") for event in history.all(FitStarted))
+    finished = sum(each.final for each in list_checkpoints(status.run))
+    called = sum(event.get("attempt") == attempt.number for event in history.all(FitCalled))
+    furthest = max((event["fit"] for event in history.all(FitCalled) if event.get("attempt") in same_code), default=-1)
+    return attempt.number not in begun and bool(begun.keys() & same_code) and called <= min(furthest, finished)
 
 
 def _of_job(status: RunStatus) -> Diagnosis:

@@ -157,6 +157,17 @@ BY_CODE: dict[str | None, Explanation] = {
     ),
 }
 
+STARTED_AGAIN = Explanation(
+    "started_again",
+    "",
+    "The script fails only because it was started again: an earlier attempt got past this place with the same code. "
+    "Most likely it refuses a folder or a name that it made then, or misses a file that it has moved or removed.",
+    "Let it accept what it finds (exist_ok=True, or the library's option to overwrite, such as force_reset=True), or "
+    f"take a new name at each start; hpcjobs puts its checkpoints there. Change that, {_THEN_RESUME}",
+)
+# Errors that a second start may cause too.
+NOT_THE_ROOT = ("missing_file",)
+
 # For when no text matches.
 OTHERWISE = {
     Cause.SCRIPT_ERROR: Explanation(

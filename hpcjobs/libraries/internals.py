@@ -55,8 +55,8 @@ _LIGHTNING = [
     Owner(
         "loops.fit_loop._FitLoop",
         patched="setup_data on_run_start on_advance_start on_advance_end on_run_end",
-        members="advance done _skip_backward",
-        fields="epoch_progress _combined_loader _combined_loader_states_to_load _data_fetcher "
+        members="advance done _should_reload_train_dl _skip_backward",
+        fields="epoch_progress _data_source _combined_loader _combined_loader_states_to_load _data_fetcher "
         "_last_train_dl_reload_epoch",
     ),
     Owner(
@@ -69,17 +69,18 @@ _LIGHTNING = [
     Owner(
         "loops.evaluation_loop._EvaluationLoop",
         patched="setup_data run on_run_end",
-        fields="_combined_loader _has_run _last_val_dl_reload_epoch _seen_batches_per_dataloader",
+        members="_should_reload_val_dl",
+        fields="_combined_loader _data_source _has_run _last_val_dl_reload_epoch _seen_batches_per_dataloader",
     ),
     Owner("loops.fetchers._DataFetcher", patched="setup", fields="fetched length"),
     Owner("loops.fetchers._PrefetchDataFetcher", fields="batches prefetch_batches"),
     Owner("utilities.data", members="_extract_batch_size"),
     Owner("utilities.combined_loader.CombinedLoader", patched="flattened", fields="_iterator"),
     Owner("utilities.combined_loader._MaxSizeCycle", fields="_consumed _idx"),
-    Owner("overrides.distributed._DatasetSamplerWrapper", fields="_sampler _sampler_list"),
+    Owner("overrides.distributed._DatasetSamplerWrapper", fields="_sampler_list"),
     Owner(
         "callbacks.ModelCheckpoint",
-        patched="setup file_exists _save_checkpoint _remove_checkpoint",
+        patched="setup file_exists _save_checkpoint",
         fields="_last_global_step_saved _last_checkpoint_saved",
     ),
     Owner("callbacks.ModelCheckpoint", fields="_defer_save_until_validation", since=(2, 6)),
@@ -103,7 +104,10 @@ TABLE = {
     "lightning.fabric": _FABRIC,
     "lightning_fabric": _FABRIC,
     "torch": [
-        Owner("", patched="save load"),
+        Owner("", patched="save load seed"),
+        Owner("random", patched="seed"),
+        Owner("Tensor", members="_version"),
+        Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_yielded"),
         Owner("distributed", patched="is_initialized"),
         Owner("distributed.Reducer", members="_push_all_rebuilt_params _rebuild_buckets"),
         Owner(
@@ -112,14 +116,13 @@ TABLE = {
             members="will_sync_module_buffers",
             fields="require_forward_param_sync _has_rebuilt_buckets",
         ),
-        Owner("nn.Module", fields="_parameters _non_persistent_buffers_set"),
+        Owner(
+            "nn.Module",
+            fields="_buffers _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
+        ),
         Owner("utils.data.DataLoader", fields="sampler batch_sampler generator worker_init_fn _iterator"),
     ],
     "torchdata": [Owner("stateful_dataloader.StatefulDataLoader", fields="_initial_iter_for_state_dict")],
-    "torchmetrics": [
-        Owner("Metric", fields="_computed _defaults _forward_cache _update_count"),
-        Owner("MetricCollection", members="_compute_groups_create_state_ref", fields="_groups_checked"),
-    ],
     "deepspeed": [
         Owner("", patched="initialize"),
         Owner("comm.torch", patched="build_shm_op"),

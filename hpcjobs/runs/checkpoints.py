@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.folder import RunFolder
 
@@ -26,6 +27,16 @@ def checkpoint_at(path: Path) -> Checkpoint | None:
 def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
     """Return the checkpoints, oldest first."""
     return sorted(filter(None, map(checkpoint_at, run.checkpoints.glob("*.ckpt"))))
+
+
+def drop_script_checkpoints(run: RunFolder) -> None:
+    """No resume will need them. The best stays if the script has removed its own, as from a temporary folder."""
+    with ignoring(OSError):
+        if run.best.is_symlink() and not run.best.exists() and (best := run.kept_best).exists():
+            files.link(run.best, best.resolve().replace(run.checkpoints / "scripts-best.ckpt"))
+    for folder in (run.script_checkpoints, run.step_records):
+        with ignoring(OSError):
+            files.remove(folder)
 
 
 def progress_mark(run: RunFolder) -> int:

@@ -141,6 +141,17 @@ class FitStarted(Event, total=False):
     deterministic: bool
 
 
+class ResumeChecked(Event, total=False):
+    """What a resumed fit has compared with the earlier attempt so far. A later one for the same fit replaces it."""
+
+    fit: int
+    objects: int
+    in_part: list[str]  # the first few objects in which not every change would show
+    batch: bool
+    losses: int
+    epochs: int
+
+
 class CheckpointSaved(Event, total=False):
     fit: int
     step: int

@@ -78,6 +78,20 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def step_records(self) -> Path:
+        """The losses since the last checkpoints, for an attempt that has to redo those steps."""
+        return self.path / "step-records"
+
+    @property
+    def script_checkpoints(self) -> Path:
+        """Links to, or copies of, the script's own checkpoint files, until the run has completed."""
+        return self.path / "script-checkpoints"
+
+    @property
+    def kept_best(self) -> Path:
+        return self.script_checkpoints / "best"
+
+    @property
     def outputs(self) -> Path:
         return self.path / "outputs"
 

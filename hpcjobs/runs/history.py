@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from hpcjobs import files
 from hpcjobs.errors import ErrorCode
@@ -26,6 +27,7 @@ from hpcjobs.runs.event_types import (
     NodeExcluded,
     Notice,
     Released,
+    ResumeChecked,
     Resumed,
     Submitted,
     Warned,
@@ -225,6 +227,21 @@ class History:
     @property
     def notices(self) -> list[str]:
         return list(dict.fromkeys(event["text"] for event in self.all(Notice)))
+
+    @property
+    def checked(self) -> dict[str, Any] | None:
+        """Return what the resumes have compared with the attempts before them, in all; None if there was none."""
+        latest = {(event.get("attempt"), event.get("fit")): event for event in self.all(ResumeChecked)}.values()
+        if not latest:
+            return None
+        return {
+            "resumes": len({event.get("attempt") for event in latest}),
+            "objects": max(event.get("objects", 0) for event in latest),
+            "batches": sum(event.get("batch", False) for event in latest),
+            "losses": sum(event.get("losses", 0) for event in latest),
+            "epochs": sum(event.get("epochs", 0) for event in latest),
+            "in_part": list(dict.fromkeys(name for event in latest for name in event.get("in_part", []))),
+        }
 
     @property
     def exactness(self) -> str | None:

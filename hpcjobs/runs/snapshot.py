@@ -15,7 +15,8 @@ from hpcjobs import files
 from hpcjobs.errors import InputError
 from hpcjobs.redaction import is_credentials_file
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec import programs
+from hpcjobs.spec.job import JobSpec, is_installed_program
 
 SOURCE = (".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh")
 CONFIG = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
@@ -44,7 +45,8 @@ def take_snapshot(spec: JobSpec, target: Path, home: Path) -> list[str]:
             path = Path(entry.path)
             if entry.name == "__pycache__" or path == home:
                 continue
-            if path in script.parents or (_may_enter(entry) and _holds_code(path, home)):
+            leads_to_script = path in script.parents and not is_installed_program(script)
+            if leads_to_script or (_may_enter(entry) and _holds_code(path, home)):
                 pending.append(path)
             elif path == script or _is_copied(entry):
                 size += entry.stat().st_size
@@ -117,6 +119,8 @@ class CodeSnapshot:
     @property
     def script(self) -> Path:
         script = Path(self._spec.script)
+        if is_installed_program(script):
+            return programs.SCRIPT
         # These scripts are ours, and must match the installed version even where the project holds a copy of it.
         is_ours = script.parent in (Path(__file__).parents[1] / name for name in ("submitit_plugin", "doctor"))
         if is_ours or not script.is_relative_to(self._spec.code):

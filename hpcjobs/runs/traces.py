@@ -1,7 +1,7 @@
 """Compare the passes of a rehearsal. Each rank leaves a trace: digests of its state, batch by batch."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hpcjobs import files
@@ -15,7 +15,7 @@ Trace = dict[int, list[dict[str, Any]]]
 _SAVE_IT = (
     "Keep it in a buffer (register_buffer), or save it in on_save_checkpoint and restore it in on_load_checkpoint."
 )
-_HIDDEN_STATE = f"Something that training depends on, such as a counter, is not in the checkpoint. {_SAVE_IT}"
+_HIDDEN_STATE = f"Training depends on something that hpcjobs cannot see, such as a library's global. {_SAVE_IT}"
 # In the order in which one leads to the next: (what to call it, the likely fix).
 _ITEMS = {
     "batch": (
@@ -42,8 +42,8 @@ _ITEMS = {
 }
 _NAMED = ("metrics", "callbacks")
 _UNREPEATABLE_DATA = (
-    "The data seeds itself from the clock or the system. Pass seed= to WebDataset's shuffle and a seed "
-    "to any default_rng() or Random(), or use hpcjobs.data.shards."
+    "The data seeds itself from the clock or the system. Pass a seed to any default_rng() or Random(), or draw from "
+    "the global generators."
 )
 _UNREPEATABLE_STEP = (
     "Look for a generator or value that comes from the clock or the system, or for a file that an "
@@ -96,23 +96,31 @@ def _record(trace: Trace, rank: int, position: int) -> dict[str, Any]:
     return records[position] if position < len(records) else {}
 
 
-def verdict(straight: Trace, interrupted: Trace, straight_again: Trace) -> Verdict:
+def verdict(straight: Trace, interrupted: Trace, straight_again: Trace, notices: Sequence[str] = ()) -> Verdict:
+    """`notices` are those that would have made a real run inexact."""
     if not straight:
         return Verdict("no_trainer", "The script called no Lightning Trainer's fit, so there is nothing to compare.")
     by_chance = list(differences(straight, straight_again)) if straight_again else []
     if unrepeatable := next((found for found in by_chance if found.item not in _NAMED), None):
         fix = _UNREPEATABLE_DATA if unrepeatable.item == "batch" else _UNREPEATABLE_STEP
-        return Verdict("not_repeatable", f"Two uninterrupted passes differ, first in {_named(unrepeatable)}. {fix}")
+        return Verdict(
+            "not_repeatable",
+            f"Two uninterrupted passes differ, first in {_named(unrepeatable)}. {' '.join(notices) or fix}",
+        )
     # Timings and the like never repeat, and do not bear on the training.
     noise = {(found.item, found.name) for found in by_chance}
     found = next((d for d in differences(straight, interrupted) if (d.item, d.name) not in noise), None)
+    if found is None and notices:
+        return Verdict(
+            "resumes_wrongly", f"These few steps were the same, but a resume found this: {' '.join(notices)}"
+        )
     if found is None:
         batches = sum("batch" in record for record in straight[0])
         return Verdict("exact", f"All {batches} batches, and the state after each, were the same bit for bit.")
     suspects = ", ".join(f"self.{name}" for name in found.suspects)
     also = f" Also different by then: {suspects}." if suspects else ""
     fix = _ITEMS[found.item][1] if found.item in _ITEMS else _HIDDEN_STATE
-    return Verdict("resumes_wrongly", f"The first thing to differ is {_named(found)}.{also} {fix}")
+    return Verdict("resumes_wrongly", f"The first thing to differ is {_named(found)}.{also} {' '.join(notices) or fix}")
 
 
 def _named(difference: Difference) -> str:

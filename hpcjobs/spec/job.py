@@ -87,4 +87,11 @@ class JobSpec:
 
 def import_root(script: Path, module: str | None) -> Path:
     """Return the folder that Python puts first on its path to run this script or module."""
+    if is_installed_program(script):
+        return script.parent
     return script.parents[module.count(".") + (script.name == "__main__.py")] if module else script.parent
+
+
+def is_installed_program(script: Path | str) -> bool:
+    """See `programs.py`. An upgrade may have moved it."""
+    return Path(script).parts[-3:] == ("hpcjobs", "spec", "programs.py")

@@ -87,7 +87,7 @@ def _memory(text: str) -> int | None:
 
 
 def _module(text: str) -> str:
-    if not all(part.isidentifier() for part in text.split(".")):
+    if not all(part.replace("-", "_").isidentifier() for part in text.split(".")):
         raise ValueError(f"must be a name as `python -m` takes it, like package.train, not {text!r}")
     return text
 
@@ -131,7 +131,7 @@ def _params(written: dict[str, str]) -> dict[str, str]:
 _ALL = [
     Option("name", values.line, "The run's name. Default: the name of the target's file.", flag="TEXT"),
     Option("script", values.path, "The Python script to run.", is_path=True),
-    Option("module", _module, "Instead of a script: a module of the project, to run as `python -m` does."),
+    Option("module", _module, "Instead of a script: a module, to run as `python -m` does, or an installed command."),
     Option("args", list, "The script's arguments. Those after `--` are added to them.", list),
     Option("params", _params, "Values for `{{ placeholders }}`, which `--set` can change.", dict),
     Option("inputs", list, "Parameters that name paths, which must exist when you submit.", list, one_for_list=True),

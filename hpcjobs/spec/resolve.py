@@ -12,7 +12,7 @@ from typing import Any
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.redaction import Redactor, is_secret_name
 from hpcjobs.spec import places, staging, values
-from hpcjobs.spec.job import JobSpec, import_root
+from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 from hpcjobs.spec.resources import RESOURCES
 from hpcjobs.spec.settings import Settings
 
@@ -45,7 +45,11 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
         nearby = (path.name for path in script.parent.glob("*.py"))
         hint = did_you_mean(script.name, nearby) or " Check its path."
         raise InputError(f"The script {script} does not exist.{hint}")
-    if "code" in given and not script.is_relative_to(given["code"]):
+    if is_installed_program(script):
+        # Its config files are frozen, and the project's modules that they may name.
+        here = Path.cwd()
+        given.setdefault("code", str(script.parent if here in (Path.home(), *Path.home().parents) else here))
+    elif "code" in given and not script.is_relative_to(given["code"]):
         raise InputError(f"{settings.where['code']}: code must be a folder that holds the script {script}.")
 
     known = {key: str(given[key]) for key in ("name", "seed", "scratch")}

@@ -1,6 +1,7 @@
 """Merge the site profile, the job file and the flags. Later wins."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.spec import places, sites
+from hpcjobs.spec import places, programs, sites
 from hpcjobs.spec.options import OPTIONS, Written, canonical, fix_for_unknown
 from hpcjobs.spec.yaml_file import Entry, JobFile, read_entries, read_job_file
 
@@ -72,17 +73,39 @@ def _parse(name: str, written: Written, where: str, base: Path) -> Any:
     if name == "container" and os.path.exists(path := base / os.path.expanduser(os.path.expandvars(value))):
         return os.path.abspath(path)
     if name == "module":
-        return value, _file_of_module(value, base, where)
+        return value, _file_of_module(value, base)
     return os.path.abspath(base / value) if option.is_path else value
 
 
-def _file_of_module(module: str, base: Path, where: str) -> str:
+def _file_of_module(module: str, base: Path) -> str:
     relative = module.replace(".", "/")
     for root in (base, base / "src", Path.cwd(), Path.cwd() / "src"):
         for path in (root / f"{relative}.py", root / relative / "__main__.py"):
             if path.is_file():
                 return os.path.abspath(path)
-    raise InputError(f"{where}: there is no {relative}.py in {base} or its src/; name a module of your project.")
+    return str(programs.SCRIPT)
+
+
+def _check_program(settings: Settings) -> None:
+    """Where the job has an environment of its own, `prepare` asks there."""
+    name = settings.values["module"]
+    is_elsewhere = any(settings.values.get(key) for key in ("setup", "python", "container"))
+    hint = did_you_mean(name, places.templates())
+    if (is_elsewhere and not hint) or programs.is_installed(name):
+        return
+    if where := settings.where.get("module"):
+        raise InputError(
+            f"{where}: there is no {name.replace('.', '/')}.py in the project or its src/, and no such module is "
+            "installed; name a module of your project, or install its package."
+        )
+    raise _no_such_target(name)
+
+
+def _no_such_target(target: str) -> InputError:
+    return InputError(
+        f"{target!r} is not a template, a .yaml job file, a .py script or an installed command or module."
+        f"{did_you_mean(target, places.templates())} `hpcjobs templates` lists the templates."
+    )
 
 
 def _is_script(base: Path, word: str) -> bool:
@@ -109,6 +132,10 @@ def gather(target: str, flags: Mapping[str, str], assignments: Sequence[str], cl
     settings = Settings(values={"name": (path or Path(target)).stem})
     if script:
         settings.values["script"] = script
+    elif not path:
+        is_command = "." not in target or programs.console_script(target)
+        script = str(programs.SCRIPT) if is_command else _file_of_module(target, base)
+        settings.values |= {"name": target, "module": target, "script": script}
     settings.add(_from_environment(_SBATCH_VARIABLES), Path.cwd())
     layers = [*((read_entries(profile), profile.parent) for profile in profiles), (job_file.entries, base)]
     for number, (entries, folder) in enumerate(layers):
@@ -119,6 +146,8 @@ def gather(target: str, flags: Mapping[str, str], assignments: Sequence[str], cl
     settings.add(_from_environment({"HPCJOBS_DEVICE": "device"}), Path.cwd())
     settings.add_typed(flags, assignments)
     settings.values["site"] = site
+    if settings.values.get("script") == str(programs.SCRIPT):
+        _check_program(settings)
     return Gathered(settings, job_file, base)
 
 
@@ -160,15 +189,12 @@ def _from_environment(variables: Mapping[str, str]) -> list[Entry]:
 
 
 def find_target(target: str) -> tuple[Path | None, str | None]:
-    """Return the job file or the script that a target names."""
+    """Return the job file or the script that a target names, or neither for a module or a command."""
     if target.lower().endswith((".yaml", ".yml")):
         return Path(target), None
     if target.endswith(".py"):
         return None, os.path.abspath(target)
     templates = places.templates()
-    if target not in templates:
-        raise InputError(
-            f"{target!r} is not a template, a .yaml job file or a .py script."
-            f"{did_you_mean(target, templates)} `hpcjobs templates` lists the templates."
-        )
-    return templates[target], None
+    if target not in templates and not re.fullmatch(r"[A-Za-z_][\w.-]*", target):
+        raise _no_such_target(target)
+    return templates.get(target), None

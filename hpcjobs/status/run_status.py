@@ -24,13 +24,14 @@ class Summary(NamedTuple):
     metrics: dict[str, float | None] = {}  # noqa: RUF012
     exactness: str | None = None
     notices: list[str] = []  # noqa: RUF012
+    checked: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, history: History) -> "Summary":
         if not history.attempts:
             return cls(notices=history.notices)
         counts = (history.step, history.total_steps, len(history.attempts), history.steps_redone)
-        return cls(*counts, history.metrics, history.exactness, history.notices)
+        return cls(*counts, history.metrics, history.exactness, history.notices, history.checked)
 
 
 class Forecast(NamedTuple):

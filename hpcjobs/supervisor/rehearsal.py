@@ -1,7 +1,7 @@
 """The passes of a rehearsal: straight, interrupted and, if those differ, straight again."""
 
-from hpcjobs.runs.event_types import Rehearsed
-from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.event_types import Notice, Rehearsed
+from hpcjobs.runs.events import EventWriter, of_kind, read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.traces import INTERRUPTED, STRAIGHT, STRAIGHT_AGAIN, differences, read_trace, verdict
 
@@ -33,6 +33,8 @@ class Rehearsal:
         elif self._pass == INTERRUPTED and any(differences(straight, interrupted)):
             self._pass = STRAIGHT_AGAIN
         else:
-            self._events.write(Rehearsed, **verdict(straight, interrupted, again)._asdict())
+            notices = (event["text"] for event in of_kind(read_events(self._run), Notice) if event.get("inexact"))
+            found = verdict(straight, interrupted, again, list(dict.fromkeys(notices)))
+            self._events.write(Rehearsed, **found._asdict())
             return False
         return True

@@ -11,6 +11,7 @@ from hpcjobs.errors import HpcjobsError, InputError, SchedulerError
 from hpcjobs.lifecycle.job_chain import JobChain
 from hpcjobs.lifecycle.notify import notify
 from hpcjobs.lifecycle.release import release_behind, release_ready, unfinished_before
+from hpcjobs.runs.checkpoints import drop_script_checkpoints
 from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, HandOverFailed, NodeExcluded, Notice, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
@@ -202,6 +203,8 @@ class Supervisor:
         if self._events.error:
             state, reason = State.STOPPED, f"{reason}, and that could not be recorded: {self._events.error}"
         say(f"the run {state.phrase}: {reason}")
+        if state is State.COMPLETED:
+            drop_script_checkpoints(self._run)
         self._chain.withdraw_successor()
         self._allocation.forbid_requeue()
         try:

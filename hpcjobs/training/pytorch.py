@@ -32,6 +32,7 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler) -> None
         sampler.gpu_is_busy = functools.partial(_has_work, torch.cuda.default_stream())
         _watch_allocator_settings(rank)
     torch.manual_seed(script_seed(rank.spec.seed))
+    _report_own_seeding(rank)
     if rank.spec.deterministic:
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
@@ -40,6 +41,20 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler) -> None
         rank.notice(problem, unverified=True)
     elif rank.world_size > 2:
         _fix_gradient_buckets()
+
+
+def _report_own_seeding(rank: Rank) -> None:
+    def seed_and_report(seed: Callable[[], int]) -> int:
+        rank.notice(
+            "The script calls torch.seed(), which takes a seed from the system. That defeats --seed, so no two runs "
+            "agree. Remove the call, or use torch.initial_seed() to read the seed.",
+            inexact=True,
+            from_any_rank=True,
+        )
+        return seed()
+
+    for module in (torch, torch.random):
+        around(module, "seed")(seed_and_report)
 
 
 def _has_work(stream: torch.cuda.Stream) -> bool:

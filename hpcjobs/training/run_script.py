@@ -19,8 +19,8 @@ from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
-from hpcjobs.spec import staging
-from hpcjobs.spec.job import import_root
+from hpcjobs.spec import programs, staging
+from hpcjobs.spec.job import import_root, is_installed_program
 from hpcjobs.training.process import failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
@@ -45,7 +45,10 @@ def run_rank(config: RankConfig) -> int:
     code = CodeSnapshot(rank.run, rank.spec)
     try:
         _prepare(rank, code, sampler)
-        _execute(code.script, rank.spec.module)
+        if is_installed_program(code.script):
+            _execute_installed(str(rank.spec.module))
+        else:
+            _execute(code.script, rank.spec.module)
     except SystemExit as request:
         if request.code not in (None, 0):
             failures.report(rank, request)
@@ -63,7 +66,8 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
     arguments = (staging.on_this_node(text, rank.spec, rank.run.id, local_dir) for text in rank.spec.args)
     sys.argv = [str(code.script), *map(code.argument, arguments)]
-    sys.path[:] = [str(import_root(code.script, rank.spec.module)), *map(code.import_path, sys.path[1:])]
+    first = rank.run.code if is_installed_program(code.script) else import_root(code.script, rank.spec.module)
+    sys.path[:] = [str(first), *map(code.import_path, sys.path[1:])]
     redirect_editable_installs(code)
     worker_signals.shield_future_children()
     for text in rank.config.notices:
@@ -121,6 +125,20 @@ def _execute(script: Path, module_name: str | None) -> None:
         module.__spec__, module.__package__ = spec, spec.parent if spec else None
     sys.modules["__main__"] = module
     exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), module.__dict__)
+
+
+def _execute_installed(name: str) -> None:
+    snapshot = sys.path.pop(0)
+    if command := programs.console_script(name):
+        sys.argv[0], sys.modules["__main__"] = name, types.ModuleType("__main__")
+        sys.exit(command.load()())
+    sys.path.insert(0, snapshot)  # `python -m` puts the current folder first
+    spec = importlib.util.find_spec(name)
+    spec = importlib.util.find_spec(f"{name}.__main__") if spec and spec.submodule_search_locations else spec
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"No module named {name!r}")
+    sys.argv[0] = spec.origin
+    _execute(Path(spec.origin), name)
 
 
 def _left_early(rank: Rank) -> bool:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 
@@ -17,10 +19,35 @@ def test_a_sound_script_is_exact_and_its_outputs_go_elsewhere(user):
 
 
 @pytest.mark.resume
-def test_a_counter_outside_the_checkpoint_is_caught(user):
-    said, _ = rehearse(user, "kinds.py", "--", "shuffle", "counter", status=1)
+def test_state_that_no_resume_can_see_is_caught(user):
+    said, _ = rehearse(user, "resume_cases/habits.py", "--", "state_in_a_library", status=1)
     assert said.startswith("differs after a resume")
-    assert "the loss at step 2" in said and "self.calls" in said and "on_save_checkpoint" in said
+    assert "the loss at step 2" in said and "on_save_checkpoint" in said
+
+
+def test_it_says_what_a_real_resume_would(user):
+    said, _ = rehearse(user, "resume_cases/habits.py", "--", "second_loader_in_the_step", status=1)
+    assert said.startswith("differs after a resume") and "model.unlabelled is a generator" in said
+
+
+def test_a_stream_gets_to_its_end(user):
+    assert rehearse(user, "resume_cases/rollout_stream.py", status=0)[0].splitlines()[0] == "exact"
+    batches = [json.loads(line) for line in (user.folder / "out/batches-0.txt").read_text().splitlines()]
+    assert [1, 0, [100, 101, 102, 103]] in batches
+
+
+NEW_FOLDER_AT_EACH_START = """
+import time, lightning as L
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+saving = L.pytorch.callbacks.ModelCheckpoint(f"outputs/{time.time()}", save_last=True)
+L.Trainer(max_epochs=5, callbacks=[saving], logger=False).fit(BoringModel())
+"""
+
+
+def test_a_new_folder_at_each_start_is_no_difference(user):
+    user.write("like_hydra.py", NEW_FOLDER_AT_EACH_START)
+    assert rehearse(user, "like_hydra.py", status=0)[0].splitlines()[0] == "exact"
 
 
 def test_a_script_that_is_not_repeatable_at_all_is_told_apart(user):

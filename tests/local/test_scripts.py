@@ -49,12 +49,15 @@ def test_ranks_with_no_data_or_less_are_diagnosed(user, sizes, traits, message):
     assert message in run.wait("failed")["reason"]
 
 
-def test_webdatasets_own_unseeded_shuffle_resumes_and_says_what_differs(user):
+@pytest.mark.parametrize("traits", [[], ["resampled", "persistent"]], ids=str)
+def test_webdatasets_unseeded_stages_follow_the_runs_seed(user, traits):
     write_shards(user.project / "data", [30, 30])
-    run = user.submit("habits/webdataset_script.py", "--gpus", 2, args=["data/part-{0..1}.tar"], faults="term@batch:25")
-    status = run.wait()
-    assert [record["at"][1:] for record in run.records("batch")] == [[e, b] for e in range(3) for b in range(40)]
-    assert (status["attempts"], status["exactness"]) == (2, "inexact") and "pass seed=" in status["notices"][-1]
+    command, arguments = ["habits/webdataset_script.py", "--gpus", 2], ["data/part-{0..1}.tar", *traits]
+    run, straight, status = interrupted_and_straight(user, *command, args=arguments, faults="term@batch:55")
+    assert status["exactness"] == "bitwise"
+    assert_identical(run, straight, 2)
+    orders = [[each["ids"] for each in run.records("batch", rank)[first:][:40]] for rank in (0, 1) for first in (0, 40)]
+    assert len(set(map(str, orders))) == 4, "each rank and each epoch must have an order of its own"
 
 
 def test_fits_on_different_device_counts_are_refused(user):
@@ -77,13 +80,6 @@ def test_the_plain_pytorch_example_saves_when_told_and_is_started_again(user):
     assert run.causes() == ["time_limit", "finished"] and "attempt 2 goes on" in run.logs()
     states = [torch.load(each.folder / "checkpoints/state.pt") for each in (run, straight)]
     assert states[0]["step"] == 4000 and torch.equal(states[0]["model"]["weight"], states[1]["model"]["weight"])
-
-
-def test_objects_that_an_epoch_hook_makes_are_made_again(user):
-    arguments = ["shuffle", "epoch_objects"]
-    run, straight, status = interrupted_and_straight(user, "kinds.py", args=arguments, faults="term@batch:8")
-    assert_identical(run, straight, 1, every_batch=False)
-    assert "cannot be saved (scale)" in status["notices"][0]
 
 
 @pytest.mark.resume

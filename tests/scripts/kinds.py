@@ -36,12 +36,10 @@ class Model(L.LightningModule):
             [torchmetrics.Precision("multiclass", num_classes=2), torchmetrics.Recall("multiclass", num_classes=2)]
         )
         self.automatic_optimization = not has("manual")
-        self.calls, self.total, self.outputs = 0, 0, []
+        self.total, self.outputs = 0, []
 
     def on_train_epoch_start(self):
         self.total = 0
-        if has("epoch_objects"):
-            self.scale = lambda loss: loss / (1 + self.current_epoch)
         if has("epoch_hooks"):
             self.weight = 1 / (1 + self.current_epoch)
             self.net[2].p = 0.1 * (1 + self.current_epoch)
@@ -53,11 +51,6 @@ class Model(L.LightningModule):
         inputs, labels = (torch.cat([part[column] for part in parts]) for column in (0, 1))
         scores = self.net(inputs)
         loss = nn.functional.cross_entropy(scores, labels) * (self.weight if has("epoch_hooks") else 1)
-        self.calls += 1
-        if has("counter"):
-            loss = loss * self.calls
-        if has("epoch_objects"):
-            loss = self.scale(loss)
         self.total += len(labels)
         self.outputs.append(loss.detach())
         self.accuracy(scores, labels)

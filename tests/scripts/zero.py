@@ -62,7 +62,9 @@ def strategy_named(name):
 
 
 def save_unless_full(content, target, *args, save=torch.save, **kwargs):
-    if probe.RANK == 1 and os.environ.get("DISK_FULL_AT", "never") in str(getattr(target, "name", "")):
+    # Not once a fault has struck: the save before that stop may be of the same step.
+    is_full = os.environ.get("DISK_FULL_AT", "never") in str(getattr(target, "name", ""))
+    if probe.RANK == 1 and is_full and not (probe.OUT / "struck-0").exists():
         raise OSError(errno.ENOSPC, "No space left on device")
     save(content, target, *args, **kwargs)
 

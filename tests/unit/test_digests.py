@@ -1,8 +1,12 @@
+import datetime
+import hashlib
+import threading
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from hpcjobs.training.state.digests import digest
 from hpcjobs.training.state.packing import pack, unpack
@@ -13,7 +17,14 @@ class Batch:
     inputs: object
 
 
-WRAPPERS = [lambda value: value, lambda value: [value, 1], lambda value: {"a": {"b": (value,)}}, Batch]
+class Ordinary:
+    __slots__ = ("inputs",)
+
+    def __init__(self, inputs):
+        self.inputs = inputs
+
+
+WRAPPERS = [lambda value: value, lambda value: [value, 1], lambda value: {"a": {"b": (value,)}}, Batch, Ordinary]
 NEIGHBOURS = [
     (torch.ones(3), torch.nextafter(torch.ones(3), torch.tensor([1.0, 1.0, 2.0]))),
     (torch.tensor(0.0), torch.tensor(-0.0)),
@@ -26,6 +37,11 @@ NEIGHBOURS = [
     ({"a": 1, "b": 2}, {"a": 2, "b": 1}),
     (b"ab", b"ac"),
     ("1", 1),
+    ({1, 2}, {1, 3}),
+    (torch.zeros(2, 3), torch.zeros(3, 2)),
+    (torch.eye(2).to_sparse(), torch.ones(2, 2).to_sparse()),
+    (datetime.date(2020, 1, 1), datetime.date(2020, 1, 2)),
+    (Image.new("L", (2, 2), 0), Image.new("L", (2, 2), 1)),
 ]
 
 
@@ -34,6 +50,12 @@ NEIGHBOURS = [
 def test_the_smallest_difference_shows(wrap, one, other):
     assert digest(wrap(one)) != digest(wrap(other))
     assert digest(wrap(one)) == digest(wrap(unpack(pack(one, {}), {}, torch.device("cpu"))))
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("unknown", [hashlib.sha1(), (number for number in range(3)), threading.Lock()], ids=type)
+def test_what_cannot_be_read_has_no_digest(wrap, unknown):
+    assert digest(wrap(unknown)) is None
 
 
 def test_memory_layout_and_the_order_of_keys_do_not():

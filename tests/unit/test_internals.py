@@ -13,7 +13,7 @@ from hpcjobs.libraries import internals
 from hpcjobs.libraries.patching import assign
 from support.user import ROOT
 
-OF_PYTHON = {"_asdict", "_fields", "_replace", "_exit", "_current_frames"}
+OF_PYTHON = {"_asdict", "_fields", "_replace", "_exit", "_current_frames", "_SimpleCData", "_abc_", "_struct"}
 IN_WANDB_ROWS = {"_step"}
 
 

@@ -9,19 +9,19 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from hpcjobs.training.dataloading.resumable import MapLoader, StatefulLoader, StreamLoader, resumable_type
+from hpcjobs.training.dataloading.choosing import resumable_type
+from hpcjobs.training.dataloading.map_style import MapLoader
+from hpcjobs.training.dataloading.streams import StatefulLoader, StreamLoader
 from hpcjobs.training.process.seeds import Seeds
+from hpcjobs.training.state.graph import Area, Root
+from hpcjobs.training.state.script_state import ScriptState
 
 
 class Noisy(Dataset):
-    def __init__(self):
-        self.loaded = []
-
     def __len__(self):
         return 10
 
     def __getitem__(self, index):
-        self.loaded.append(index)
         return torch.tensor([index, random.random(), np.random.rand(), torch.rand(1).item()])
 
 
@@ -51,61 +51,92 @@ class Counting:
         self.done = state["done"]
 
 
+class Endless:
+    def __init__(self):
+        self.batches = (torch.tensor([number, random.random()]) for number in itertools.count())
+
+    def __iter__(self):
+        return itertools.islice(self.batches, 5)
+
+
 LOADERS = {
     "shuffle": (MapLoader, lambda: DataLoader(Noisy(), 2, shuffle=True)),
     "generator": (MapLoader, lambda: DataLoader(Noisy(), 2, shuffle=True, generator=torch.Generator().manual_seed(1))),
     "unbatched": (MapLoader, lambda: DataLoader(Noisy(), None, sampler=[3, 1, 4, 1, 5])),
     "stream": (StreamLoader, lambda: DataLoader(Shuffling(random.Random(1)), 2)),
     "stateful": (StatefulLoader, Counting),
+    "endless": (StreamLoader, Endless),
 }
 
 
-def wrap(loader, reports):
-    return resumable_type(loader)(loader, lambda: Seeds(1, 2, 0), reports.append)
+class Attempt:
+    """One process's loader, and the little that it needs of a session."""
 
+    def __init__(self, loader, has_time=True):
+        self.state = ScriptState(lambda: [Root("loader", loader, Area.ORDER)])
+        self.state.note_built(with_globals=False)
+        self.resumable = resumable_type(loader)(loader, lambda: Seeds(1, 2, 0), self.state)
+        self.set_epoch = self.expect = lambda *_: None
+        self.passed_a_batch = lambda: has_time
 
-def take(resumable, epoch, count, state=None):
-    resumable.begin_epoch(epoch)
-    if state:
-        resumable.load_state_dict(pickle.loads(pickle.dumps(state)))
-    return [batch.tolist() for batch in itertools.islice(resumable, count)]
+    def take(self, epoch, count):
+        self.resumable.begin_epoch(epoch)
+        return self.go_on(count)
+
+    def go_on(self, count):
+        return [batch.tolist() for batch in itertools.islice(self.resumable, count)]
+
+    def resume_from(self, earlier, epoch):
+        snapshot, position = pickle.loads(pickle.dumps((earlier.state.capture(), earlier.resumable.state_dict())))
+        self.resumable.begin_epoch(epoch)
+        self.resumable.go_to(position, self, is_over=False, in_full=False, insist=True)
+        self.state.load(snapshot)
+        self.resumable.load_own_state()
+        return self.resumable.problem
 
 
 @pytest.mark.parametrize("done", [1, 2, 4])
 @pytest.mark.parametrize("name", LOADERS)
 def test_it_goes_on_from_any_batch(name, done):
     kind, make = LOADERS[name]
-    straight, before, after = (wrap(make(), reports := []) for _ in range(3))
-    assert type(straight) is kind
-    expected = [take(straight, epoch, 5) for epoch in range(3)]
+    straight, before, after = (Attempt(make()) for _ in range(3))
+    assert type(straight.resumable) is kind
+    expected = [straight.take(epoch, 5) for epoch in range(3)]
     assert expected[0] != expected[1]
-    assert [take(before, 0, 5), take(before, 1, done)] == [expected[0], expected[1][:done]]
-    assert take(after, 1, 5 - done, before.state_dict()) == expected[1][done:]
-    assert take(after, 2, 5) == expected[2] and not reports
+    assert [before.take(0, 5), before.take(1, done)] == [expected[0], expected[1][:done]]
+    assert after.resume_from(before, 1) is None
+    assert [after.go_on(5 - done), after.take(2, 5)] == [expected[1][done:], expected[2]]
 
 
-def test_no_skipped_sample_is_loaded():
-    before, after = (wrap(LOADERS["shuffle"][1](), []) for _ in range(2))
-    take(before, 0, 3)
-    take(after, 0, 2, before.state_dict())
-    assert sorted(before.loader.dataset.loaded + after.loader.dataset.loaded) == list(range(10))
+def test_no_skipped_sample_is_loaded(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(Noisy, "__getitem__", loaded.append)
+    before, after = (Attempt(DataLoader(Noisy(), 2, shuffle=True, collate_fn=np.array)) for _ in range(2))
+    before.take(0, 3)
+    after.resume_from(before, 0)
+    after.go_on(2)
+    assert sorted(loaded) == list(range(10))
 
 
 def test_workers_make_the_same_batches_as_the_rank():
-    here, there = (wrap(DataLoader(Noisy(), 2, shuffle=True, num_workers=workers), []) for workers in (0, 2))
-    assert take(here, 0, 5) == take(there, 0, 5)
+    here, there = (Attempt(DataLoader(Noisy(), 2, shuffle=True, num_workers=workers)) for workers in (0, 2))
+    assert here.take(0, 5) == there.take(0, 5)
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_loading_leaves_the_models_random_numbers_alone(name):
-    resumable, state = wrap(LOADERS[name][1](), []), (random.getstate(), torch.get_rng_state().tolist())
-    take(resumable, 0, 3)
+    attempt, state = Attempt(LOADERS[name][1]()), (random.getstate(), torch.get_rng_state().tolist())
+    attempt.take(0, 3)
     assert (random.getstate(), torch.get_rng_state().tolist()) == state
 
 
 def test_a_stream_that_does_not_repeat_is_reported():
-    reports = []
-    before, after = (wrap(DataLoader(Shuffling(random.SystemRandom()), 2), reports) for _ in range(2))
-    take(before, 0, 4)
-    assert len(take(after, 0, 5, before.state_dict())) == 1
-    assert len(reports) == 1 and "does not repeat itself" in reports[0]
+    before, after = (Attempt(DataLoader(Shuffling(random.SystemRandom()), 2)) for _ in range(2))
+    before.take(0, 4)
+    assert after.resume_from(before, 0) == "data_differs" and len(after.go_on(5)) == 1
+
+
+def test_a_replay_that_would_take_too_long_is_given_up():
+    before, after = Attempt(Endless()), Attempt(Endless(), has_time=False)
+    before.take(0, 5), before.take(1, 2)
+    assert after.resume_from(before, 1) == "replay_too_slow"

@@ -9,10 +9,10 @@ from hpcjobs.cli.output import labelled, next_step
 from hpcjobs.cli.views.table import bar, remark
 from hpcjobs.runs.checkpoints import list_checkpoints
 from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
-from hpcjobs.status.run_status import RunStatus
+from hpcjobs.status.run_status import RunStatus, Summary
 
 _EXACTNESS = {
-    "bitwise": "bit for bit, unless the script hides state (see `hpcjobs rehearse`)",
+    "bitwise": "bit for bit",
     "state": "the same state and data order; the same bits need --deterministic",
     "unverified": "not known to be exact, as a library's version is untested; see the notes",
     "inexact": "not exact; see the notes",
@@ -32,7 +32,7 @@ def detail(status: RunStatus) -> str:
         ("folder", entry.dir),
         ("step", _progress(status)),
         ("checkpoint", _checkpoint(status)),
-        ("resuming", _EXACTNESS.get(summary.exactness or "")),
+        *resuming(summary),
         *((f"attempt {a.number}", f"to step {a.last_step}; {a.detail or 'not ended'}") for a in history.attempts[-5:]),
         *_nodes(status.node_metrics.get("nodes", [])),
         ("excluded", words.some(history.excluded_nodes)),
@@ -43,6 +43,22 @@ def detail(status: RunStatus) -> str:
     loss = loss_name(summary.metrics)
     curve = sample_curve(status.run, history, loss, most_rows=2000) if loss else []
     return "\n".join(filter(None, [labelled(above), _plot(str(loss), curve), labelled(below)]))
+
+
+def resuming(summary: Summary) -> list[tuple[str, str | None]]:
+    """Return how exact the run is, and what that rests on."""
+    exactness, checked = _EXACTNESS.get(summary.exactness or ""), summary.checked
+    if not checked:
+        return [("resuming", exactness), ("checked", exactness and "nothing yet; each resume checks itself")]
+    parts = [f"the script's state ({words.count(checked['objects'], 'value')})"]
+    parts += ["the data's batches"] if checked["batches"] else []
+    parts += [f"the loss of {words.count(checked['losses'], 'redone step')}"] if checked["losses"] else []
+    parts += [f"the length of {words.count(checked['epochs'], 'redone epoch')}"] if checked["epochs"] else []
+    return [
+        ("resuming", exactness),
+        ("checked", f"in {words.count(checked['resumes'], 'resume')}: {', '.join(parts)}"),
+        ("", checked["in_part"] and f"too large or too closed to compare in full: {words.some(checked['in_part'])}"),
+    ]
 
 
 def _progress(status: RunStatus) -> str:

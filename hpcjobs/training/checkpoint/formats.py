@@ -6,7 +6,7 @@ from typing import Any
 from hpcjobs.errors import HpcjobsError
 
 KEY = "hpcjobs"
-FORMAT = 2
+FORMAT = 3
 
 
 def check_readable(content: dict[str, Any], path: Path) -> None:
@@ -16,8 +16,29 @@ def check_readable(content: dict[str, Any], path: Path) -> None:
 
 def migrated(states: dict[str, Any], stored_format: int) -> dict[str, Any]:
     """Return one rank's states under the names that components have now."""
-    if stored_format >= 2:
-        return states
+    states = states if stored_format >= 2 else _from_format_1(states)
+    return states if stored_format >= 3 else _from_format_2(states)
+
+
+def _from_format_2(states: dict[str, Any]) -> dict[str, Any]:
+    made = {
+        stage: {"epoch": int(max(epoch, 0)), "counts_from": epoch, "state": None, "has_started": epoch > 0}
+        for stage, epoch in states["loaders"]["epochs"].items()
+    }
+    return {
+        **states,
+        "session": {**states["session"], "code_version": None},
+        "loaders": {"made": made, "older": states["loaders"]["script_state"]},
+        "validation_data": {"workers": [], "older": states["validation_data"]},
+        "parameter_groups": {"groups": states["parameter_groups"], "replaced": False},
+        "optimizers": None,
+        "script_state": None,
+        "older_attributes": states["script_state"],
+        "script_checkpoints": {"older": states["loop_state"]["checkpoint_callbacks"]},
+    }
+
+
+def _from_format_1(states: dict[str, Any]) -> dict[str, Any]:
     loop_state = dict(states["rank"])
     return {
         "session": {name: states[name] for name in ("seed", "steps_passed", "validation_seconds")},
@@ -29,5 +50,5 @@ def migrated(states: dict[str, Any], stored_format: int) -> dict[str, Any]:
         "epoch_hooks": states["attributes"]["unsaved"],
         "loggers": states.get("curves"),
         **{name: states[name] for name in ("parameter_groups", "validation_data", "as_built")},
-        **dict.fromkeys(("weights", "schedules", "best_files")),
+        **dict.fromkeys(("weights", "schedules")),
     }

@@ -36,7 +36,8 @@ class Sharded:
         is_first = self._rank.number == 0
         self._rank.record.saving = True
         # Any rank may be the one that writes what is not sharded.
-        content[KEY]["ranks"] = self._group.broadcast(content[KEY]["ranks"])
+        tensors = {key: tensor.cpu() for key, tensor in content[KEY]["tensors"].items()}
+        content[KEY].update(self._group.broadcast({"ranks": content[KEY]["ranks"], "tensors": tensors}))
         temporary = self._group.broadcast(self._store.temporary_for(checkpoint) if is_first else Path())
         problems = self._group.broadcast(_make_folder(temporary.parent) if is_first else [])
         if not problems:

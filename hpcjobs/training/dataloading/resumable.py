@@ -1,277 +1,235 @@
 """Wrap one training loader so that its position can be saved and found again.
 
-An epoch has several passes over a loader when a short one is cycled. In stored states a pass is called a "lap".
+An epoch has several passes over a loader when a short one is cycled. A pass is repeated from the script's state as it
+was when the pass began. Fingerprints of batches 1, 2, 4, 8, … show whether the repetition is faithful.
 """
 
-import contextlib
-import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader
 
-from hpcjobs.debug import ignoring
-from hpcjobs.training.dataloading.loader_state import LoaderState, generators_of, parts_of
-from hpcjobs.training.dataloading.sampler_proxy import NotForWorkers, SamplerProxy, Seeded, seed_batch
+from hpcjobs.training.dataloading.sampler_proxy import NotForWorkers
+from hpcjobs.training.dataloading.shard_seeds import seed_webdataset
 from hpcjobs.training.process.seeds import Seeds, derive
-from hpcjobs.training.state import rng
 from hpcjobs.training.state.digests import digest
+from hpcjobs.training.state.graph import parts_of
+from hpcjobs.training.state.script_state import ScriptState
+from hpcjobs.training.state.snapshot import Snapshot
 
 Position = dict[str, Any]
+FIRST_INDEX = 0  # among the fingerprints
+
+
+class Replay(Protocol):
+    """What a loader needs from its session while it goes back to a position."""
+
+    def set_epoch(self, loader: Any, epoch: int) -> None: ...
+
+    def expect(self, batches: int) -> None:
+        """So many batches are about to be loaded again, only to get past them."""
+
+    def passed_a_batch(self) -> bool:
+        """Return whether there is time for the rest."""
+
+
+@dataclass(eq=False)
+class Pass:
+    epoch: int
+    number: int  # within the epoch
+    asked: int = 0  # batches, counting a request that found the end
+    drawn: int = 0  # indices; workers are ahead of training
+    fingerprints: dict[int, str | None] = field(default_factory=dict)
 
 
 class ResumableLoader(NotForWorkers):
-    """An iterator over one loader. Each subclass has its own way to get back to a position."""
+    """An iterator over one loader. Each subclass has its own way to start in the middle of a pass."""
 
-    def __init__(self, loader: Any, seeds: Callable[[], Seeds], report_inexact: Callable[[str], None]) -> None:
-        self.loader = loader
-        self._seeds, self._report_inexact = seeds, report_inexact
-        self._state = LoaderState(loader)
-        self._state_at_pass_start: Any = None
+    def __init__(self, loader: Any, seeds: Callable[[], Seeds], script_state: ScriptState) -> None:
+        self.loader, self._seeds, self._script_state = loader, seeds, script_state
+        self._parts = parts_of(loader)
+        seed_webdataset(self._parts)
+        self._persistent = persistent_loaders(self._parts)
+        self.has_workers = any(isinstance(part, DataLoader) and part.num_workers for part in self._parts)
         self._epoch, self.pass_number, self._position = 0, -1, 0
         self._batches: Iterator[Any] | None = None
-        self._loaded: Position | None = None
+        self._is_in_place = False
+        self._pass: Pass | None = None
+        self._earlier: tuple[dict[str, Any], ...] = ()  # the fields of each `Pass` before this one
+        self._pass_length: int | None = None
+        self.at_first_pass: Snapshot | None = None
+        self._at_pass_start: Snapshot | None = None
+        self._carries_on = False  # a generator lasts from one pass into the next
+        self.problem: str | None = None  # with the last `go_to`; a key of `session.checks.PROBLEMS`
 
     def begin_epoch(self, epoch: int) -> None:
-        self._epoch, self.pass_number, self._loaded = epoch, -1, None
+        self._epoch, self.pass_number, self._is_in_place = epoch, -1, False
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> "ResumableLoader":
         """Begin a pass. Nothing is loaded until a batch is asked for, which is after `set_epoch`."""
-        self.close()
-        if self._loaded:
-            self.pass_number, self._position = self._loaded["lap"], self._loaded["position"]
-        else:
+        if not self._is_in_place:
+            self.close()
             self.pass_number, self._position = self.pass_number + 1, 0
+        self._is_in_place = False
         return self
 
     def __next__(self) -> Any:
+        is_new = self._batches is None
         if self._batches is None:
-            self._state_at_pass_start = self._state.state_dict()
-            loaded, self._loaded = self._loaded, None
-            self._batches = self._open(loaded or {})
-        batch = next(self._batches)
+            self._at_pass_start = self._script_state.capture(for_data=True)
+            self.at_first_pass = self.at_first_pass or self._at_pass_start
+            if self._pass:
+                firsts = {number: each for number, each in self._pass.fingerprints.items() if number <= 1}
+                self._earlier += ({**vars(self._pass), "fingerprints": firsts},)
+            self._pass = Pass(self._epoch, self.pass_number)
+            self._batches = self._open(self._pass, 0)
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._pass_length = self._position
+            raise
         self._position += 1
+        if is_new and not self._carries_on and self._at_pass_start and (before := self._at_pass_start["running"]):
+            self._carries_on = not set(before).isdisjoint(self._script_state.capture(for_data=True)["running"])
         return batch
 
     def close(self) -> None:
         self._batches = None
 
-    def state_dict(self) -> Position:
-        """Return the position, such that loading it is followed by the same next batch."""
-        if self._loaded:
-            return self._loaded
-        state = self._state.state_dict() if self._batches is None else self._state_at_pass_start
-        return {"lap": self.pass_number, "position": self._position, "state": state}
+    def _open(self, record: Pass, first: int) -> Iterator[Any]:
+        return self._recorded(record, first, self._batches_of(record, first))
 
-    def state_between_epochs(self) -> Position:
-        return {"state": self._state.state_dict()}
+    def _recorded(self, record: Pass, first: int, batches: Iterator[Any]) -> Iterator[Any]:
+        for record.asked in itertools.count(first + 1):
+            if (batch := next(batches, self)) is self:
+                return
+            if record.asked.bit_count() == 1:
+                record.fingerprints[record.asked] = digest(batch)
+            yield batch
 
-    def load_state_dict(self, state: Position) -> None:
-        self._state.load_state_dict(state["state"])
-        self._loaded = state if "position" in state else None
-
-    def _open(self, loaded: Position) -> Iterator[Any]:
-        """Return this pass's batches from the current position on."""
+    def _batches_of(self, record: Pass, first: int) -> Iterator[Any]:
+        """Return a pass's batches. A stream is never asked to leave out the first few."""
         raise NotImplementedError
 
-    def _seed(self, base: int, *parts: object) -> int:
-        return derive(base, self._epoch, self.pass_number, *parts)
+    def _seed(self, base: int, record: Pass, *parts: object) -> int:
+        return derive(base, record.epoch, record.number, *parts)
 
-
-class MapLoader(ResumableLoader):
-    """A DataLoader over a map-style data set. It resumes by skipping indices, and loads nothing twice.
-
-    Every batch is made under a seed of its own, so augmentation does not depend on which worker
-    makes it, or on where that worker started.
-    """
-
-    _proxy: SamplerProxy | None = None
-
-    def _open(self, loaded: Position) -> Iterator[Any]:
-        self._proxy = self._proxy or SamplerProxy(self.loader, self._indices, self._seeds().own)
-        self._first = self._position
-        parts = parts_of(self.loader).values()
-        # Ranks that split one order between them must all draw that same order.
-        is_split = any(isinstance(part, DistributedSampler) for part in parts)
-        self._order_seed = self._seed(self._seeds().shared if is_split else self._seeds().own)
-        self._batch_seed = self._seed(self._seeds().own, self._seeds().rank)
-        with rng.fork(), self._proxy.applied():
-            batches = iter(self.loader)
-        return batches if self.loader.num_workers else self._made_here(batches)
-
-    def _indices(self, sampler: Iterable[Any]) -> Iterator[Any]:
-        streams = rng.PrivateRng(self._order_seed)
-        with streams.in_use():
-            indices = _after(self._first, sampler)
-        draws_once = _draws_only_at_start(sampler)
-        for number in itertools.count(self._first):
-            with contextlib.nullcontext() if draws_once and number > self._first else streams.in_use():
-                index = next(indices, self)
-            if index is self:
-                return
-            yield Seeded(index, derive(self._batch_seed, number)) if self.loader.num_workers else index
-
-    def _made_here(self, batches: Iterator[Any]) -> Iterator[Any]:
-        own = generators_of(self.loader.dataset)
-        for number in itertools.count(self._first):
-            with rng.fork():
-                seed_batch(derive(self._batch_seed, number), own)
-                batch = next(batches, self)
-            if batch is self:
-                return
-            yield batch
-
-
-def _after(batches: int, sampler: Iterable[Any]) -> Iterator[Any]:
-    if type(sampler) is BatchSampler:  # skipping bare indices is quicker than gathering them into batches first
-        rest = itertools.islice(sampler.sampler, batches * sampler.batch_size, None)
-        return iter(BatchSampler(rest, sampler.batch_size, sampler.drop_last))
-    return itertools.islice(sampler, batches, None)
-
-
-def _draws_only_at_start(sampler: Any) -> bool:
-    """Return whether it is made of torch's own samplers, which leave the global streams alone after one index."""
-    is_torchs = getattr(type(sampler).__iter__, "__module__", "").startswith("torch.utils.data.")
-    return is_torchs and (not isinstance(sampler, BatchSampler) or _draws_only_at_start(sampler.sampler))
-
-
-class StatefulLoader(ResumableLoader):
-    """A loader that saves its own position with `state_dict`."""
+    # Saving.
 
     def state_dict(self) -> Position:
-        if self._loaded:
-            return self._loaded
-        own = copy.deepcopy(self.loader.state_dict())
-        return {"lap": self.pass_number, "position": self._position, "state": {}, "own": own}
-
-    def state_between_epochs(self) -> Position:
-        return {"state": {}, "own": self.loader.state_dict()}
-
-    def load_state_dict(self, state: Position) -> None:
-        super().load_state_dict(state)
-        self.loader.load_state_dict(state["own"])
-
-    def _open(self, loaded: Position) -> Iterator[Any]:
-        own = self._seeds().own
-        with rng.fork(self._seed(own)):
-            batches = iter(self.loader)
-        for number in itertools.count(self._position):
-            with rng.fork(self._seed(own, number)):
-                batch = next(batches, self)
-            if batch is self:
-                return
-            yield batch
-
-
-class StreamLoader(ResumableLoader):
-    """Any other iterable. It resumes by replay, and fingerprints show whether the replay is faithful."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._persistent = persistent_loaders(self.loader)
-        self._proxies: list[SamplerProxy] = []
-        self._fingerprints: list[str] = []  # of batches 1, 2, 4, 8, …
-        self._passes_opened = 0
-        self._passes_to_make_up = 0
-        self._pass_length: int | None = None
-
-    def state_dict(self) -> Position:
-        if self._loaded:
-            return self._loaded
-        is_open = self._batches is not None
+        """Return the position, such that going to it is followed by the same next batch."""
         return {
-            **super().state_dict(),
-            "laps_before": self._passes_opened - is_open,
+            "lap": self.pass_number,
+            "position": self._position,
+            "is_open": self._batches is not None,
+            "pass": self._pass and {**vars(self._pass), "fingerprints": dict(self._pass.fingerprints)},
+            "earlier": self._earlier,  # this is asked for before every batch of a stream, so nothing here is copied
             "lap_length": self._pass_length,
-            "fingerprints": list(self._fingerprints) if is_open else [],
+            "carries_on": self._carries_on,
+            "at_first_pass": self.at_first_pass if self._persistent or self._carries_on else None,
+            "at_pass_start": self._at_pass_start,
         }
 
-    def state_between_epochs(self) -> Position:
-        return {
-            **super().state_between_epochs(),
-            "laps_before": self._passes_opened,
-            "lap_length": self._pass_length,
-        }
+    # Resuming.
 
-    def load_state_dict(self, state: Position) -> None:
-        super().load_state_dict(state)
-        self._passes_opened = self._passes_to_make_up = state["laps_before"]
-        self._pass_length = state["lap_length"]
+    def go_to(self, saved: Position, replay: Replay, is_over: bool, in_full: bool, insist: bool) -> None:
+        """Go back to a saved position, and note any `problem` on the way.
 
-    def _open(self, loaded: Position) -> Iterator[Any]:
-        self._proxies = self._proxies or [
-            SamplerProxy(loader, self._tagged, self._seeds().own) for loader in self._persistent
-        ]
-        self._make_up_passes()
-        self._passes_opened += 1
-        return self._skip_seen(self._stream(), self._position, loaded.get("fingerprints", []))
+        `in_full` loads every batch again that may have left a trace, where otherwise as few as possible are.
+        Without `insist`, it gives up at the first problem.
+        """
+        self.close()
+        self.problem, self.pass_number, self._position = None, saved["lap"], saved["position"]
+        self._earlier, self._pass_length = tuple(saved["earlier"]), saved["lap_length"]
+        self._carries_on, self._at_pass_start = saved["carries_on"], saved["at_pass_start"]
+        self.at_first_pass = saved["at_first_pass"] or self._at_pass_start
+        self._pass = record = Pass(**saved["pass"]) if saved["pass"] else None
+        self._is_in_place, self._insists = not is_over, insist
+        for loader in self._persistent:
+            vars(loader)["_iterator"] = None
+        if record is None:
+            return
+        if self.at_first_pass and (self._persistent or self._carries_on):
+            self._script_state.load(self.at_first_pass)
+            self._make_up([Pass(**each) for each in self._earlier], replay, in_full)
+        if self._at_pass_start:
+            self._script_state.load(self._at_pass_start)
+        replay.set_epoch(self.loader, record.epoch)
+        if self.problem and not insist:
+            return
+        if is_over or not saved["is_open"]:
+            self._repeat_finished(record, replay, in_full, saved.get("leaves_running", False))
+        else:
+            self._pass = Pass(record.epoch, record.number, fingerprints=dict(record.fingerprints))
+            self._batches = self._reopen(self._pass, record, replay, in_full)
 
-    def _make_up_passes(self) -> None:
-        """Persistent workers count passes in their own copies of the data set, which we cannot reach."""
-        for _ in range(self._passes_to_make_up if self._persistent else 0):
-            next(self._stream(), None)
-            self._state.load_state_dict(self._state_at_pass_start)
-        self._passes_to_make_up = 0
+    def _make_up(self, earlier: list[Pass], replay: Replay, in_full: bool) -> None:
+        """Bring persistent workers, and generators that last, to where the earlier passes left them."""
+        raise NotImplementedError
 
-    def _tagged(self, sampler: Iterable[Any]) -> Iterator[Any]:
-        # Left alone, a persistent worker's generators would run on from the pass before.
-        seed = self._seed(self._seeds().own, next(self._rounds), self._passes_to_make_up)
-        yield from (Seeded(index, seed, once=True) for index in sampler)
+    def _repeat_finished(self, record: Pass, replay: Replay, in_full: bool, leaves_running: bool) -> None:
+        """Do the same for the pass that had just ended, or else check that it can be repeated."""
+        raise NotImplementedError
 
-    def _stream(self) -> Iterator[Any]:
-        streams = rng.PrivateRng(self._seed(self._seeds().own))
-        self._rounds = itertools.count()
-        self._fingerprints = []
-        batches = None
-        for number in itertools.count(1):
-            with streams.in_use(), contextlib.ExitStack() as stack:
-                for proxy in self._proxies:
-                    stack.enter_context(proxy.applied())
-                batches = iter(self.loader) if batches is None else batches
-                batch = next(batches, self)
-            if batch is self:
-                self._pass_length = number - 1
+    def _reopen(self, again: Pass, record: Pass, replay: Replay, in_full: bool) -> Iterator[Any]:
+        batches = self._open(again, 0)
+        replay.expect(self._position if in_full else 0)
+        self._pass_over(batches, again, record, self._position, replay)
+        return batches
+
+    def _pass_over(self, batches: Iterator[Any], again: Pass, record: Pass, count: int, replay: Replay) -> None:
+        """Load batches and drop them, until one is not as it was."""
+        for number in range(again.asked + 1, again.asked + count + 1):
+            if next(batches, self) is self and number < record.asked:
+                self.problem = self.problem or "data_differs"
+            if number in record.fingerprints:
+                self.problem = self.problem or problem_with(record.fingerprints[number], again.fingerprints.get(number))
+            if not self.problem and not replay.passed_a_batch():
+                self.problem = "replay_too_slow"
+            if self.problem:
                 return
-            if number.bit_count() == 1:
-                self._fingerprints.append(digest(batch))
-            yield batch
 
-    def _skip_seen(self, stream: Iterator[Any], seen: int, fingerprints: list[str]) -> Iterator[Any]:
-        for batch in itertools.islice(stream, seen):
-            if all(now == then for now, then in zip(self._fingerprints, fingerprints, strict=False)):
-                continue
-            self._report_inexact(
-                "The training data does not repeat itself, so the rest of the interrupted epoch had other "
-                "batches. For an exact resume, pass seed= to WebDataset's shuffle, seed the stream's own "
-                "generators, or use hpcjobs.data.shards."
-            )
-            fingerprints = []
-            # Only where the epoch's length is unknown must batches be dropped to get their number right.
-            if length := self._known_length():
-                yield from itertools.islice(itertools.chain([batch], stream), max(length - seen, 0))
-                return
-        yield from stream
+    def _repeat(self, record: Pass, count: int, replay: Replay, first: int = 0) -> Pass:
+        replay.set_epoch(self.loader, record.epoch)
+        again = Pass(record.epoch, record.number, asked=first)
+        self._batches = None
+        self._batches = self._open(again, first)  # it stays open until the next pass, as it did the first time
+        self._pass_over(self._batches, again, record, count, replay)
+        return again
 
-    def _known_length(self) -> int | None:
-        with ignoring(TypeError, NotImplementedError):
-            return len(self.loader)
-        set_by_with_epoch = getattr(self.loader, "nsamples", 0)
-        return set_by_with_epoch if set_by_with_epoch > 0 else self._pass_length
+    def _check_one_batch(self, record: Pass, replay: Replay) -> None:
+        """Nothing of the finished pass is needed, but the loader must be one that can be repeated."""
+        if 1 not in record.fingerprints or not self._at_pass_start:
+            return
+        again = self._repeat(record, 1, replay)
+        if self.problem == "data_differs":  # it may use the model, which has been trained since
+            self.problem = None
+            self._script_state.load(self._at_pass_start)
+            self._repeat(again, 1, replay)
 
+    def load_own_state(self) -> None:
+        """For a loader that has a `state_dict`. This follows `go_to`, and the restore of the script's state."""
 
-def persistent_loaders(loader: Any) -> list[DataLoader]:
-    return [part for part in parts_of(loader).values() if isinstance(part, DataLoader) and part.persistent_workers]
+    def start_workers(self, at_first_pass: Snapshot) -> None:
+        """For validation, which starts again from its first batch."""
+        self.at_first_pass = at_first_pass
+        self._script_state.load(at_first_pass)
+        next(self._open(Pass(-1, 0), 0), None)
 
 
-def resumable_type(loader: Any) -> type[ResumableLoader]:
-    is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-        # torchdata's loader would restore its place, but not what its workers draw for augmentation.
-        is_torchs_own = type(loader).__iter__.__module__.partition(".")[0] in ("torch", "torchdata")
-        if is_torchs_own and not (is_stateful and hasattr(loader.dataset, "state_dict")):
-            return MapLoader
-    return StatefulLoader if is_stateful else StreamLoader
+def problem_with(then: str | None, now: str | None) -> str | None:
+    return "batch_unreadable" if then is None else None if then == now else "data_differs"
+
+
+def persistent_loaders(parts: list[Any]) -> list[DataLoader]:
+    return [part for part in parts if isinstance(part, DataLoader) and part.persistent_workers]
+
+
+def dropping(items: Iterator[Any], count: int) -> Iterator[Any]:
+    next(itertools.islice(items, count, count), None)
+    return items

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from hpcjobs.training.dataloading.loader_state import generators_of
 from hpcjobs.training.process import worker_signals
 from hpcjobs.training.process.seeds import derive
 from hpcjobs.training.state import rng
+from hpcjobs.training.state.graph import parts_of
 
 
 class NotForWorkers:
@@ -39,6 +39,7 @@ class _Worker:
     """What a worker process remembers between batches."""
 
     own_generators: list[Any] | None = None
+    collate: Sequence[Any] = ()
     first_seed: int | None = None
     last_seed: int | None = None
 
@@ -49,7 +50,8 @@ def _seed_worker(index: Any, seed: int, once: bool) -> Any:
         return index
     if _Worker.own_generators is None:
         # A stream's own generator may be how its workers agree to divide the data.
-        _Worker.own_generators = [] if isinstance(info.dataset, IterableDataset) else generators_of(info.dataset)
+        is_stream = isinstance(info.dataset, IterableDataset)
+        _Worker.own_generators = [] if is_stream else generators_of([info.dataset, *_Worker.collate])
     if not once:
         seed_batch(seed, _Worker.own_generators)
     elif seed != _Worker.last_seed:
@@ -60,13 +62,18 @@ def _seed_worker(index: Any, seed: int, once: bool) -> Any:
     return index
 
 
+def generators_of(root: Any) -> list[Any]:
+    return [part for part in parts_of(root) if rng.is_generator(part)]
+
+
 def seed_batch(seed: int, own_generators: list[Any]) -> None:
     rng.seed_cpu(seed)
     for number, generator in enumerate(own_generators):
         rng.reseed(generator, derive(seed, number))
 
 
-def _start_worker(script_init: Callable[[int], None] | None, worker_id: int) -> None:
+def _start_worker(script_init: Callable[[int], None] | None, collate: Any, worker_id: int) -> None:
+    _Worker.collate = [collate]
     worker_signals.shield()  # a spawned worker has not inherited this
     if script_init:
         script_init(worker_id)
@@ -99,7 +106,7 @@ class SamplerProxy(NotForWorkers):
             self._slot: self,
             # The workers' base seed is drawn once a process, which would shift a shared generator.
             "generator": _Generator(torch.empty(0).device).manual_seed(self._seed),
-            "worker_init_fn": functools.partial(_start_worker, self._loader.worker_init_fn),
+            "worker_init_fn": functools.partial(_start_worker, self._loader.worker_init_fn, self._loader.collate_fn),
         }
         theirs = {name: attributes[name] for name in ours}
         attributes.update(ours)

@@ -6,24 +6,26 @@ Lightning's own restart logic differs between versions, and is not used.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.lightning.callback import callback
 from hpcjobs.training.lightning.rehearsal import Rehearser
 from hpcjobs.training.lightning.resume_loop import forget_restart, reenter
 from hpcjobs.training.lightning.setup import deepspeed, devices
-from hpcjobs.training.lightning.state import checkpoint_io, loggers, model, model_checkpoint
-from hpcjobs.training.lightning.state.attributes import EpochHooks
-from hpcjobs.training.lightning.state.batches import Loaders, TrainingData, ValidationData
+from hpcjobs.training.lightning.state import checkpoint_io, loggers, model, model_checkpoint, optimizers, roots
+from hpcjobs.training.lightning.state.loaders import Loaders, TrainingData, ValidationData
 from hpcjobs.training.lightning.state.loop_state import LoopState, live_objects
+from hpcjobs.training.lightning.state.script_checkpoints import ScriptCheckpoints
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.seeds import derive
@@ -31,9 +33,12 @@ from hpcjobs.training.session.fits import FitSequence
 from hpcjobs.training.session.restore_order import RestoreStage
 from hpcjobs.training.session.session import Session
 from hpcjobs.training.state import rng
+from hpcjobs.training.state.graph import Root
 from hpcjobs.training.wandb.tracking import tracking
 
 Call = Callable[..., Any]
+# A script may change its weights by hand, with no optimizer's step that we could see.
+MOST_BATCHES_A_STEP = 256
 
 
 class Fit:
@@ -44,30 +49,33 @@ class Fit:
     def __init__(self, fits: FitSequence, trainer: Trainer) -> None:
         self.trainer, self._fits, self._rank, self._timer = trainer, fits, fits.rank, fits.rank.timer
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._uncounted_steps = 0  # Lightning counts only the steps of the optimizers that it has wrapped
+        self._batches_without_step, self._optimizer_has_stepped = 0, False
         self._session = session = Session(fits, self)
         self._rehearser: Rehearser | None = None
         self._is_open = self._is_described = False
         self._is_training = False  # Lightning's Tuner runs trial loops, which are not the fit itself
+        self._loop_has_started = self._is_in_trial = False
         self._is_first_batch = True
 
         self._loaders = Loaders(session, trainer)
-        self._attributes = self._loaders.attributes
         self._weights = model.Weights(session, trainer)
-        self._schedules = model.Schedules(session, trainer)
+        self._optimizers = optimizers.Optimizers(session, trainer)
+        self._schedules = optimizers.Schedules(session, trainer)
         self._as_built = model.AsBuilt(self._rank, trainer)
-        self._best_files = model_checkpoint.BestFiles(fits, trainer)
+        self.script_checkpoints = ScriptCheckpoints(fits, trainer)
         self._loggers = loggers.LoggerState(session, trainer)
         session.register(
-            parameter_groups=model.ParameterGroups(trainer),
+            parameter_groups=optimizers.ParameterGroups(trainer, self._optimizers),
+            optimizers=self._optimizers,
             loaders=self._loaders,
             validation_data=ValidationData(session, self._loaders),
-            epoch_hooks=EpochHooks(session, trainer, self._attributes),
+            epoch_hooks=roots.EpochHooks(session, trainer),
             weights=self._weights,
-            script_state=self._attributes,
             loop_state=LoopState(session, trainer),
-            training_data=TrainingData(session, self._loaders),
+            training_data=TrainingData(session, trainer, self._loaders),
             schedules=self._schedules,
-            best_files=self._best_files,
+            script_checkpoints=self.script_checkpoints,
             loggers=self._loggers,
             as_built=self._as_built,
         )
@@ -76,7 +84,7 @@ class Fit:
 
     @property
     def step(self) -> int:
-        return self.trainer.global_step
+        return self.trainer.global_step + self._uncounted_steps
 
     @property
     def model(self) -> torch.nn.Module:
@@ -92,18 +100,25 @@ class Fit:
     def live_objects(self) -> dict[str, Any]:
         return live_objects(self.trainer)
 
+    def roots(self) -> list[Root]:
+        return [*self._loaders.roots(), *roots.roots_of(self.trainer), self._optimizers.root]
+
+    def saved_by_framework(self) -> Iterable[Any]:
+        return roots.saved_by_lightning(self.trainer)
+
     def before_save(self) -> None:
-        self._best_files.before_save()
         loggers.flush(self.trainer)
 
     def checkpoint(self) -> dict[str, Any]:
-        return checkpoint_io.dump(self.trainer)
+        return checkpoint_io.dump(
+            self.trainer, uncounted_steps=self._uncounted_steps, new_weights=self._weights.new_weights()
+        )
 
     def step_of(self, checkpoint: dict[str, Any]) -> int:
-        return int(checkpoint["global_step"])
+        return int(checkpoint["global_step"] + checkpoint[KEY].get("uncounted_steps", 0))
 
     def after_save(self, checkpoint: Checkpoint) -> None:
-        self._best_files.after_save(checkpoint)
+        self.script_checkpoints.after_save(checkpoint)
 
     def before_exit(self) -> None:
         loggers.flush(self.trainer)
@@ -125,6 +140,7 @@ class Fit:
         def load_ours(path: Path, content: dict[str, Any]) -> None:
             checkpoint_io.give_to_lightning(self.trainer, restore, path, content)
             self._weights.note_loaded(content)
+            self._uncounted_steps = content[KEY].get("uncounted_steps", 0)
 
         if not self._is_open:  # or else this is the Tuner, going back to where it began
             self._is_open = True
@@ -136,11 +152,12 @@ class Fit:
         restore(script_checkpoint, *args, **kwargs)
 
     def load_optimizers(self, restore: Call) -> None:
-        if self._session.resumed:
+        if self._session.is_restoring:
             # Only estimated_stepping_batches makes the loaders this early.
             self._schedules.note_as_built(length_was_asked=self._loaders.training is not None)
         self._session.restore(RestoreStage.BEFORE_OPTIMIZERS)
-        restore()
+        if not (self._session.is_restoring and self._optimizers.were_replaced):
+            restore()
 
     def train(self, run_stage: Call) -> None:
         session, trainer = self._session, self.trainer
@@ -157,15 +174,15 @@ class Fit:
                 functools.partial(checkpoint_io.give_to_lightning, trainer, trainer._checkpoint_connector.restore)
             )
             forget_restart(trainer)
+        self._loaders.has_started = True
         session.restore(RestoreStage.BEFORE_START_HOOKS)
         if session.resumed and session.resumed.final:
             self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
-            self._attributes.note_start()
             session.restore(RestoreStage.AFTER_START_HOOKS)
             self._report(keep=False)
         else:
             self._train_to_the_end(run_stage)
-        model_checkpoint.link_results(self._rank, trainer, session.number)
+        model_checkpoint.link_results(self._rank, trainer, session.number, self.script_checkpoints.copy_of)
         self._is_training = False
         self._loggers.end()
         if self._rehearser:
@@ -174,7 +191,10 @@ class Fit:
     def _train_to_the_end(self, run_stage: Call) -> None:
         session = self._session
         session.start()
-        with callback(self.trainer, on_before_backward=self._note_loss, on_validation_batch_start=self._validate_batch):
+        with (
+            callback(self.trainer, on_before_backward=self._note_loss, on_validation_batch_start=self._validate_batch),
+            register_optimizer_step_post_hook(lambda *_: setattr(self, "_optimizer_has_stepped", True)),
+        ):
             if session.resumed:
                 reenter(self.trainer, lambda: session.restore(RestoreStage.AFTER_START_HOOKS))
             else:
@@ -189,17 +209,23 @@ class Fit:
         self._loaders.make("val", set_up)
 
     def take_over_loaders(self, fetcher: Any, combined: Any) -> Any:
+        if self._rehearser and combined is self._loop._combined_loader:
+            self._rehearser.shorten_epochs(combined)
         return self._loaders.take_over(fetcher, combined)
 
     def start_training(self, start: Call) -> None:
+        if self._is_training and self._loop_has_started:  # a learning-rate finder, in one of the fit's hooks
+            self._is_training, self._is_in_trial = False, True
+        self._loop_has_started = self._is_training or self._is_in_trial
         start()
         if self._is_training:
-            self._attributes.note_start()
+            if not self._session.resumed:
+                self._session.restore(RestoreStage.AFTER_START_HOOKS)
             self._session.seed_for_training()
 
     def start_epoch(self, start: Call) -> None:
         self._timer.enter(Phase.FIRST_BATCH)  # it may make the loaders anew
-        with self._attributes.watching(epoch_start=True):
+        with self._session.script_state.in_epoch_hooks():
             start()
 
     def start_batches(self, start: Call, fetcher: Any) -> None:
@@ -214,7 +240,7 @@ class Fit:
         if self._is_first_batch:
             self._fits.progress.total_steps = self._total_steps()
         self._timer.enter(Phase.FIRST_BATCH if self._is_first_batch else Phase.STEP)
-        self._is_first_batch = False
+        self._is_first_batch = self._optimizer_has_stepped = False
         advance(fetcher)
         if not self._is_training or progress.completed == batches_before:
             return
@@ -224,9 +250,10 @@ class Fit:
             size = self._loaders.training.batch_size or 0
             self._fits.progress.batch_size = size * self._rank.world_size * self.trainer.accumulate_grad_batches
             devices.describe(self._rank, self.trainer, self._fits.progress.batch_size)
+        is_between_steps = self._is_between_steps(step_before)
         if self._rehearser:
-            self._rehearser.record_batch()
-        if self._is_between_steps(step_before):
+            self._rehearser.record_batch(self.step)
+        if is_between_steps:
             self._step_end(fetcher)
 
     def _total_steps(self) -> int | None:
@@ -240,11 +267,14 @@ class Fit:
             limits.append(self._session.step + (steps - done // accumulate) * max(len(trainer.optimizers), 1))
         return min(limits, default=None)
 
-    def _note_loss(self, loss: Any) -> None:
+    @functools.cached_property
+    def _is_scaled(self) -> bool:
         # DeepSpeed keeps its scaler to itself.
         plugin = self.trainer.precision_plugin
-        is_scaled = getattr(plugin, "scaler", None) is not None or str(plugin.precision).startswith("16")
-        self._session.nan_guard.note(loss, self._session.step + 1, is_scaled)
+        return getattr(plugin, "scaler", None) is not None or str(plugin.precision).startswith("16")
+
+    def _note_loss(self, loss: Any) -> None:
+        self._session.nan_guard.note(loss, self._session.steps_passed, self._session.step + 1, self._is_scaled)
 
     def _is_between_steps(self, step_before: int) -> bool:
         if self._loop._skip_backward:  # weight averaging's last pass, which only gathers statistics
@@ -253,7 +283,13 @@ class Fit:
             if deepspeed.is_used_by(self.trainer):
                 return deepspeed.has_stepped(self.trainer)
             return not self._epoch_loop._should_accumulate()
-        return self.step > step_before or not self.trainer.optimizers
+        self._batches_without_step += 1
+        is_overdue = self._batches_without_step >= MOST_BATCHES_A_STEP
+        if self.step == step_before and (self._optimizer_has_stepped or is_overdue or not self.trainer.optimizers):
+            self._uncounted_steps += 1
+        if self.step > step_before:
+            self._batches_without_step = 0
+        return self.step > step_before
 
     def _step_end(self, fetcher: Any) -> None:
         self._report(keep=self._session.step % (self.trainer.log_every_n_steps or 50) == 0)
@@ -284,18 +320,22 @@ class Fit:
         return Phase.SCRIPT if self.trainer.sanity_checking else phase
 
     def run_hooks(self, hooks: Call) -> Any:
-        with self._attributes.watching(), self._timer.during(self._phase(Phase.HOOKS)):
+        with self._timer.during(self._phase(Phase.HOOKS)):
             return hooks()
 
     def end_epoch(self, end: Call) -> None:
+        if self._is_training:
+            batches = self._epoch_loop.batch_progress.current.completed
+            self._session.checks.note_epoch(self.trainer.current_epoch, batches)
         self.run_hooks(end)
         if self._is_training:
             self._report(keep=True)
 
     def end_training(self, end: Call) -> None:
         self._timer.enter(Phase.SCRIPT)  # on_train_end runs once, so nothing is known of how long it may take
-        with self._attributes.watching():
-            end()
+        end()
+        if self._is_in_trial:
+            self._is_training, self._is_in_trial = True, False
 
     def _report(self, keep: bool) -> None:
         # `trainer.callback_metrics` may reduce over ranks, at a moment when the script does not expect it.

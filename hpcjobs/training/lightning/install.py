@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -15,7 +16,7 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.training.lightning import rehearsal
 from hpcjobs.training.lightning.fit import Fit
 from hpcjobs.training.lightning.setup import deepspeed, devices, prepare_data
-from hpcjobs.training.lightning.state import loggers, model_checkpoint
+from hpcjobs.training.lightning.state import loggers, model_checkpoint, roots
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.fits import FitSequence
@@ -64,11 +65,12 @@ def _fits(rank: Rank) -> FitSequence:
 def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
     if refusal := versions.refusal(package.partition(".")[0], version):
         raise HpcjobsError(refusal, code=ErrorCode.LIBRARY)
-    require(package, "torch", "torchmetrics")
+    require(package, "torch")
     fits, trainer_class = _fits(rank), resolve(package, "Trainer")
     _leave_stopping_to_us(package)
     devices.install(rank, trainer_class)
     prepare_data.install(rank, package)
+    roots.install(package)
     loggers.install(rank, package)
     model_checkpoint.install(fits, package)
     deepspeed.install(rank, package)
@@ -96,9 +98,13 @@ def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
         around(resolve(package, owner), name)(functools.partial(_in_current_fit, method))
 
     @around(trainer_class, "save_checkpoint")
-    def time_save(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def time_save(save: Callable[..., None], trainer: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> None:
         with rank.timer.during(Phase.SAVE):
-            save(*args, **kwargs)
+            if Fit.current and Fit.current.trainer is trainer:
+                Fit.current.script_checkpoints.before_writing(os.fspath(filepath))
+            save(trainer, filepath, *args, **kwargs)
+            if Fit.current and Fit.current.trainer is trainer:
+                Fit.current.script_checkpoints.note_written(os.fspath(filepath))
 
     @around(resolve(package, "loops.fetchers._DataFetcher"), "setup")
     def read_through_us(setup: Callable[..., None], fetcher: Any, combined: Any) -> None:

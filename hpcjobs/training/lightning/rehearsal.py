@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +11,21 @@ from hpcjobs import files
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import around
+from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.traces import INTERRUPTED
+from hpcjobs.training.dataloading.choosing import resumable_type
+from hpcjobs.training.dataloading.map_style import MapLoader
 from hpcjobs.training.lightning.callback import callback
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.process.seeds import derive
 from hpcjobs.training.state import rng
 from hpcjobs.training.state.digests import digest
 
 # Short epochs, so that a few steps cover validation and an epoch's end too.
-STEPS_AN_EPOCH, STEPS, EVALUATION_BATCHES = 4, 10, 2
-# After the first step, on an epoch's last batch, and in the middle of a later epoch.
-INTERRUPT_AFTER = (1, STEPS_AN_EPOCH, STEPS_AN_EPOCH + 2)
+STEPS_AN_EPOCH, EVALUATION_BATCHES = 4, 2
+# A stream often does something as it ends, so it gets the chance to.
+STEPS_AN_EPOCH_OF_A_STREAM = 32
 
 
 def install(rank: Rank, package: str) -> None:
@@ -50,7 +55,7 @@ def install(rank: Rank, package: str) -> None:
     @around(resolve(package, "callbacks.ModelCheckpoint"), "setup")
     def redirect_checkpoints(setup: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
         if callback.dirpath and not str(callback.dirpath).startswith(folder):
-            callback.dirpath = os.path.join(folder, digest(str(callback.dirpath)))
+            callback.dirpath = os.path.join(folder, derive(str(callback.dirpath)).to_bytes(4, "little").hex())
         setup(callback, *args, **kwargs)
 
 
@@ -59,14 +64,15 @@ class Rehearser:
 
     def __init__(self, rank: Rank, trainer: Trainer, fit: int) -> None:
         self._rank, self._trainer, self._fit = rank, trainer, fit
-        self._of_batch: dict[str, str] = {}
+        self._of_batch: dict[str, str | None] = {}
         self._max_steps = trainer.max_steps
+        self._first_epoch = choose_once(rank.state, Choice.FIRST_EPOCH, fit, value=trainer.current_epoch)
         self._tracing = contextlib.ExitStack()
 
     def shorten(self) -> None:
         """This comes after the optimizers are made, so schedules keep their real length."""
         trainer, of_batch = self._trainer, self._of_batch
-        trainer.limit_train_batches = STEPS_AN_EPOCH * trainer.accumulate_grad_batches
+        trainer.limit_train_batches = STEPS_AN_EPOCH_OF_A_STREAM * trainer.accumulate_grad_batches
         trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
         trainer._val_check_time_interval = trainer.fit_loop._combined_loader = None
 
@@ -78,17 +84,29 @@ class Rehearser:
 
         self._tracing.enter_context(callback(trainer, on_train_batch_start=note_batch, on_train_batch_end=note_loss))
 
+    def shorten_epochs(self, combined: Any) -> None:
+        """Lightning has just made the training loaders, and has yet to count their batches."""
+        most = STEPS_AN_EPOCH * self._trainer.accumulate_grad_batches
+        if all(resumable_type(loader) is MapLoader for loader in combined.flattened):
+            combined.limits = [min(limit, most) for limit in combined.limits]
+
     def end_or_interrupt(self, steps_done: int) -> None:
-        if steps_done >= STEPS:
-            self._trainer.fit_loop.epoch_loop.max_steps = self._trainer.global_step
-        elif steps_done in INTERRUPT_AFTER and self._rank.state.id.endswith(INTERRUPTED):
+        """Interrupt after the first step, on the first epoch's last batch, and in the middle of the next epoch."""
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        epoch, batches = trainer.current_epoch - self._first_epoch, loop.batch_progress.current.completed
+        steps = math.ceil(batches / trainer.accumulate_grad_batches)
+        if (epoch, steps) >= (2, 2):
+            loop.max_steps = trainer.global_step
+        elif self._rank.state.id.endswith(INTERRUPTED) and (
+            steps_done == 1 or (epoch == 0 and loop.batch_progress.is_last_batch) or (epoch, steps) == (1, 2)
+        ):
             self._rank.handle_signal()
 
-    def record_batch(self) -> None:
+    def record_batch(self, step: int) -> None:
         trainer = self._trainer
         batch = trainer.fit_loop.epoch_loop.batch_progress.current.completed
         self._record(
-            f"step {trainer.global_step} (epoch {trainer.current_epoch}, batch {batch}) of fit {self._fit + 1}",
+            f"step {step} (epoch {trainer.current_epoch}, batch {batch}) of fit {self._fit + 1}",
             **self._of_batch,
             random=digest(rng.capture()),
             learning_rates=[float(group.get("lr") or 0) for opt in trainer.optimizers for group in opt.param_groups],

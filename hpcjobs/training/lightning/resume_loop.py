@@ -20,27 +20,27 @@ def forget_restart(trainer: Trainer) -> None:
         loops += [child for child in vars(loop).values() if is_a(child, "_Loop")]
 
 
-def loader_epochs(trainer: Trainer) -> dict[str, float]:
-    """Return the epochs in which the loaders that exist were made."""
-    fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
-    made = {"train": fit_loop._last_train_dl_reload_epoch}
-    return made if val_loop._combined_loader is None else {**made, "val": val_loop._last_val_dl_reload_epoch}
+def loader_loop(trainer: Trainer, stage: str) -> Any:
+    return trainer.fit_loop if stage == "train" else trainer.fit_loop.epoch_loop.val_loop
 
 
-def remake_loaders(trainer: Trainer, epochs: dict[str, float]) -> None:
-    """Make the loaders as of those epochs, which matters to scripts that reload them now and then."""
-    fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
-    progress: Any = fit_loop.epoch_progress.current
-    reloads = trainer.reload_dataloaders_every_n_epochs
+def will_make_loader(trainer: Trainer, stage: str) -> bool:
+    loop = loader_loop(trainer, stage)
+    if stage == "val" and not (trainer.limit_val_batches and loop._data_source.is_defined()):
+        return False
+    return loop._combined_loader is None or getattr(loop, f"_should_reload_{stage}_dl")
+
+
+def remake_loader(trainer: Trainer, stage: str, epoch: int, counts_from: float) -> None:
+    """Make a loader as of that epoch. `counts_from` says when it is due again, in scripts that reload now and then."""
+    loop = loader_loop(trainer, stage)
+    progress: Any = trainer.fit_loop.epoch_progress.current
     now = progress.processed, progress.completed
-    for name, epoch in epochs.items():
-        loop = fit_loop if name == "train" else val_loop
-        if reloads:
-            loop._combined_loader = None
-            progress.processed = progress.completed = int(max(epoch, 0))
-        setattr(trainer, "training" if name == "train" else "validating", True)
-        loop.setup_data()
-        setattr(loop, f"_last_{name}_dl_reload_epoch", epoch)
+    loop._combined_loader = None
+    progress.processed = progress.completed = epoch
+    setattr(trainer, "training" if stage == "train" else "validating", True)
+    loop.setup_data()
+    setattr(loop, f"_last_{stage}_dl_reload_epoch", counts_from)
     progress.processed, progress.completed = now
     trainer.training = True
 

@@ -26,6 +26,7 @@ class FitSequence:
         self.steps_done = 0
         self._our_seed = script_seed(rank.spec.seed)
         self._history = History.of(rank.run) if rank.number == 0 else None
+        self.code_version = self._history.code_version if self._history else 0  # known to rank 0
         self.interval = CheckpointInterval(rank, self._history)
         self.store = CheckpointStore(rank, self.interval.measured_save)
 
@@ -36,7 +37,7 @@ class FitSequence:
     def place_of(self, call: str) -> tuple[int, int]:
         """Return, on rank 0, a new fit's number and the steps that the fits before it took."""
         # Places in the script say nothing once a resume has brought new code.
-        code = self._history.code_version if self._history else 0
+        code = self.code_version
         calls = {event["fit"]: event["call"] for event in self.earlier_events(FitCalled) if event["code"] == code}
         finished = {each.fit: each.step for each in list_checkpoints(self.rank.state) if each.final}
         number = choose_number(call, self.latest + 1, calls, finished)

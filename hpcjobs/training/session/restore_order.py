@@ -14,21 +14,16 @@ RESTORE_ORDER = [
     (RestoreStage.BEFORE_OPTIMIZERS, "parameter_groups"),  # an optimizer refuses a state with more groups than it has
     (RestoreStage.BEFORE_START_HOOKS, "session"),  # the fit's seed, under which loaders are made
     (RestoreStage.BEFORE_START_HOOKS, "loaders"),  # made as of the epoch in which they were made before
-    (RestoreStage.BEFORE_START_HOOKS, "validation_data"),
-    (
-        RestoreStage.AFTER_START_HOOKS,
-        "epoch_hooks",
-    ),  # run again only if they build objects; the next steps undo the rest
+    (RestoreStage.AFTER_START_HOOKS, "validation_data"),  # its workers start from an earlier state than what follows
+    (RestoreStage.AFTER_START_HOOKS, "epoch_hooks"),  # run again if they open something; what follows undoes the rest
     (RestoreStage.AFTER_START_HOOKS, "weights"),  # again, as the hooks may have initialised them
-    (RestoreStage.AFTER_START_HOOKS, "script_state"),  # attributes that the script's hooks had set
-    (RestoreStage.AFTER_START_HOOKS, "loop_state"),  # modes, buffers, metrics and the framework's counters
-    (RestoreStage.AFTER_START_HOOKS, "training_data"),  # it may read the data set's restored attributes
-    (
-        RestoreStage.AFTER_START_HOOKS,
-        "schedules",
-    ),  # after a change of world size, they follow the new place in the data
-    (RestoreStage.AFTER_START_HOOKS, "best_files"),
-    (RestoreStage.AFTER_START_HOOKS, "loggers"),  # they upload the best files
+    (RestoreStage.AFTER_START_HOOKS, "loop_state"),  # modes, buffers and the framework's counters
+    (RestoreStage.AFTER_START_HOOKS, "script_state"),  # saved here, before the data may load one more batch
+    (RestoreStage.AFTER_START_HOOKS, "training_data"),  # replay passes through earlier states, and ends in that one
+    (RestoreStage.AFTER_START_HOOKS, "optimizers"),  # those that training has made came with the script's state
+    (RestoreStage.AFTER_START_HOOKS, "schedules"),  # after a change of world size, they follow the place in the data
+    (RestoreStage.AFTER_START_HOOKS, "script_checkpoints"),
+    (RestoreStage.AFTER_START_HOOKS, "loggers"),  # they upload the script's checkpoints
     (RestoreStage.AFTER_START_HOOKS, "as_built"),  # it only compares, and reports what is not exact
     (RestoreStage.AFTER_START_HOOKS, "rng"),  # last, as any step above may draw random numbers
 ]

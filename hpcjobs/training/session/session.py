@@ -7,7 +7,7 @@ validation or epoch end that follows it. An adapter says when that is, and what 
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -27,12 +27,17 @@ from hpcjobs.training.process.call_identity import identify_call
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import STOP_SIGNALS
 from hpcjobs.training.process.seeds import Seeds, derive
+from hpcjobs.training.session.checks import ResumeChecks
 from hpcjobs.training.session.fits import FitSequence
 from hpcjobs.training.session.restore_order import RESTORE_ORDER, RestoreStage
 from hpcjobs.training.session.stop_vote import StopVote
 from hpcjobs.training.state import rng
+from hpcjobs.training.state.comparing import Difference
+from hpcjobs.training.state.graph import Root
 from hpcjobs.training.state.nan_guard import NanGuard
-from hpcjobs.training.state.packing import pack, unpack
+from hpcjobs.training.state.packing import key_by_content, pack, unpack
+from hpcjobs.training.state.script_state import ScriptState
+from hpcjobs.training.state.snapshot import Snapshot
 
 
 class Stateful(Protocol):
@@ -58,6 +63,12 @@ class Adapter(Protocol):
 
     def live_objects(self) -> Mapping[str, Any]:
         """Return what states may refer to, but the next process makes anew."""
+
+    def roots(self) -> list[Root]:
+        """Return the script's objects that may keep state: the model, its data, callbacks and loggers."""
+
+    def saved_by_framework(self) -> Iterable[Any]:
+        """Return the objects in them that the framework's own checkpoint holds, such as the weights."""
 
     def before_save(self) -> None: ...
 
@@ -94,12 +105,20 @@ class Session:
         self._fits, self.rank, self._adapter = fits, fits.rank, adapter
         self._call = identify_call(self.rank.run.code)
         self._steps_before = fits.steps_done - adapter.step
-        self._components: dict[str, Stateful] = {"session": self, "rng": _GlobalRng(self)}
+        self.script_state = ScriptState(adapter.roots, adapter.saved_by_framework, lambda: adapter.device)
+        self.checks = ResumeChecks(self.rank)
+        self._components: dict[str, Stateful] = {
+            "session": self,
+            "script_state": _ScriptStateAtSave(self.script_state),
+            "rng": _GlobalRng(self),
+        }
+        self._differences: list[Difference] | None = None
+        self.is_restoring = False
         self._backend: Backend | None = None
         self._seed: tuple[int, bool] | None = None
         self._step_seconds = 0.0
         self._is_saved = False  # no batch has been trained since the last checkpoint
-        self.nan_guard = NanGuard(self.rank.spec.stop_on_nan)
+        self.nan_guard = NanGuard(self.rank.spec.stop_on_nan, self.checks.note_loss)
         self.resumed: ResumePoint | None = None
         self.steps_passed = 0
         self.is_final = False  # the save under way is the fit's last
@@ -150,10 +169,16 @@ class Session:
             rng.seed_all(derive(self.seeds().own, "training"))
 
     def state_dict(self) -> dict[str, Any]:
-        validation_seconds = self._fits.interval.validation_seconds
-        return {"seed": self._seed, "steps_passed": self.steps_passed, "validation_seconds": validation_seconds}
+        return {
+            "seed": self._seed,
+            "steps_passed": self.steps_passed,
+            "validation_seconds": self._fits.interval.validation_seconds,
+            "code_version": self._code_version,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._seed != state["seed"] and self.seeded_by_script and not self.script_state.code_is_new:
+            self.checks.report("seed", None)
         self._seed, self.steps_passed = state["seed"], state["steps_passed"]
         self._fits.interval.validation_seconds = state["validation_seconds"]
 
@@ -180,6 +205,7 @@ class Session:
             self._fits.steps_done = self.step
             self._wait_for_save()
             self._backend = None  # its buffers are as large as a checkpoint
+            self.checks.close()
             rank.timer.enter(Phase.SCRIPT)
             self._fits.progress.flush()
             rank.record.stop_aware = False
@@ -194,8 +220,11 @@ class Session:
         self._backend = backend = adapter.backend(fits.store, group)
         fits.latest, steps_before = group.broadcast(fits.place_of(self._call) if rank.number == 0 else (0, 0))
         self._steps_before = steps_before - adapter.step
+        self._code_version = group.broadcast(fits.code_version)
         newest = group.broadcast(fits.store.newest_intact(self.number, backend.verify) if rank.number == 0 else None)
+        self.script_state.note_built()
         if newest is None:
+            self.script_state.release()
             return
         content = backend.load(path := newest.path(rank.state))
         formats.check_readable(content, path)
@@ -204,8 +233,11 @@ class Session:
         if resized and not backend.can_reshard(path):
             raise HpcjobsError(f"{path} is sharded over {world_size} ranks; resume the run on as many.")
         load(path, content)
-        states = unpack(ours["ranks"][0 if resized else rank.number], adapter.live_objects(), adapter.device)
+        packed = ours["ranks"][0 if resized else rank.number]
+        states = unpack(packed, adapter.live_objects(), adapter.device, ours.get("tensors"))
         states = formats.migrated(states, ours["format"])
+        self.is_restoring, self.script_state.is_resized = True, resized
+        self.script_state.code_is_new = states["session"]["code_version"] != self._code_version
         self.resumed = ResumePoint(path, newest.final, adapter.step_of(content), world_size, resized, states)
 
     def reload(self, load: Callable[[Path, dict[str, Any]], None]) -> None:
@@ -214,7 +246,10 @@ class Session:
             load(self.resumed.path, self._backend.load(self.resumed.path))
 
     def restore(self, stage: RestoreStage) -> None:
-        if self.resumed is None:
+        """Every fit goes through the stages, whether it has a checkpoint or not."""
+        if stage is not RestoreStage.BEFORE_OPTIMIZERS:
+            self.script_state.note_started(stage.name.lower(), has_moved=stage is RestoreStage.BEFORE_START_HOOKS)
+        if self.resumed is None or not self.is_restoring:
             return
         if stage is RestoreStage.AFTER_START_HOOKS and self.resumed.resized:
             self.rank.notice(
@@ -226,6 +261,28 @@ class Session:
         for name in (name for each, name in RESTORE_ORDER if each is stage and name in self._components):
             debug("restoring %s", name)
             self._components[name].load_state_dict(self.resumed.states[name])
+        if stage is RestoreStage.AFTER_START_HOOKS:
+            self._finish_restoring(self.resumed)
+
+    def load_script_state(self, with_order: bool = True) -> None:
+        """For the component that puts the data in place, which knows when in its replay that is due."""
+        resumed = self.resume_point
+        if snapshot := resumed.states["script_state"]:
+            # After a change of world size, rank 0's samplers and streams are of no use to any rank.
+            self.script_state.load(snapshot, with_order=with_order and not resumed.resized)
+            self._differences = None if resumed.resized else self.script_state.differences(snapshot)
+
+    def _finish_restoring(self, resumed: ResumePoint) -> None:
+        if self._differences is not None:
+            snapshot = resumed.states["script_state"]
+            # A data set may load, with its next batch, what was too large to save.
+            still = self.script_state.differences(snapshot) if self._differences else []
+            differences = [each for each in self._differences if each in still]
+            compared = len(snapshot["fingerprints"]) + len(snapshot["unsaved"])
+            self.checks.compared_state(compared, differences, self.script_state.seen_in_part())
+        self.checks.publish(self.number)
+        self.is_restoring, resumed.states = False, {}
+        self.script_state.release()
 
     def start(self) -> None:
         """Begin to train, unless a stop has been asked for already."""
@@ -237,8 +294,9 @@ class Session:
         if self.resumed:
             self._is_saved = True
             rank.say(f"resuming at step {self.step}")
+        deterministic = not rank.on_gpu or torch.are_deterministic_algorithms_enabled()
+        self.checks.begin(self.number, self._code_version, self.steps_passed, deterministic)
         if rank.number == 0:
-            deterministic = not rank.on_gpu or torch.are_deterministic_algorithms_enabled()
             rank.events.write(FitStarted, fit=self.number, step=self.step, deterministic=deterministic)
         rank.record.step = self.step
 
@@ -249,6 +307,8 @@ class Session:
     def step_end(self, validates: bool, pauses: bool) -> None:
         """Save, or save and exit, if that is due. `pauses` says that a wait for the other ranks costs little now."""
         self.steps_passed += 1
+        if not self.rank.record.trained:
+            self.script_state.release()  # a first step often replaces what the script had built
         self.rank.record.trained = True
         self._fits.interval.measured_step(self._step_seconds)
         self._step_seconds = 0.0
@@ -275,23 +335,36 @@ class Session:
         assert self._backend is not None
         with rank.timer.during(Phase.SAVE):
             self.nan_guard.check_before_saving(adapter.model, self.step)
+            self._backend.wait()
+            began = rank.now()
             states = {
                 name: self._components[name].state_dict() for _, name in RESTORE_ORDER if name in self._components
             }
-            self._backend.wait()
-            began = rank.now()
             # What is recorded before a checkpoint is not recorded again.
             rank.events.flush()
             self._fits.progress.flush()
             adapter.before_save()
-            ranks = self.group.gather(pack(states, adapter.live_objects()))
+            ours = self._gather(states)
             content = adapter.checkpoint()
-            content[formats.KEY] = {**content.get(formats.KEY, {}), "format": formats.FORMAT, "ranks": ranks}
+            content[formats.KEY] = {**content.get(formats.KEY, {}), "format": formats.FORMAT, **ours}
             self._backend.save(checkpoint, content, began, background)
             self.group.barrier()
             adapter.after_save(checkpoint)
+            self.checks.after_save(self.steps_passed, self.is_final)
         self._is_saved = True
         self._fits.interval.restart_from(self.step)
+
+    def _gather(self, states: dict[str, Any]) -> dict[str, Any]:
+        """Return, on rank 0, all ranks' states. A large tensor that is the same as rank 0's is not sent."""
+        large: dict[str, torch.Tensor] = {}
+        live = self._adapter.live_objects()
+        if self.rank.world_size == 1:
+            return {"ranks": [pack(states, live, large)], "tensors": large}
+        packed = pack(states, live, large, key_by_content)
+        rank_0_has = self.group.broadcast(set(large))
+        gathered = self.group.gather((packed, {key: large[key].cpu() for key in large.keys() - rank_0_has}))
+        others = {key: tensor for _, tensors in gathered for key, tensor in tensors.items()}
+        return {"ranks": [each for each, _ in gathered], "tensors": {**large, **others}}
 
     def _wait_for_save(self) -> None:
         if self._backend:
@@ -302,9 +375,21 @@ class Session:
         self._wait_for_save()
         self.rank.record.saving = True
         self._fits.progress.flush()
+        self.checks.close()
         self.rank.say(f"stopping at step {self.step}")
         self._adapter.before_exit()
         self.rank.exit()
+
+
+@dataclass
+class _ScriptStateAtSave:
+    script_state: ScriptState
+
+    def state_dict(self) -> Snapshot:
+        return self.script_state.capture()
+
+    def load_state_dict(self, state: Snapshot | None) -> None:
+        """See `Session.load_script_state`."""
 
 
 class _GlobalRng:

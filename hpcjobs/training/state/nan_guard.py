@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,20 +17,21 @@ SKIPS_IN_A_ROW = 30
 class NanGuard:
     """Stops a fit that has diverged, with its last healthy checkpoint intact."""
 
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self._on_their_way: deque[tuple[Any, torch.Tensor, int, bool]] = deque()
+    def __init__(self, enabled: bool, on_loss: Callable[[float, int, int], None]) -> None:
+        """`on_loss` gets each loss once it has reached the host, with the two counts that came with it."""
+        self._enabled, self._on_loss = enabled, on_loss
+        self._on_their_way: deque[tuple[Any, torch.Tensor, tuple[int, int, bool]]] = deque()
         self._in_a_row = 0
 
-    def note(self, loss: object, step: int, is_scaled: bool) -> None:
-        if not (self._enabled and isinstance(loss, torch.Tensor) and loss.is_floating_point()):
+    def note(self, loss: object, steps_passed: int, step: int, is_scaled: bool) -> None:
+        if not (isinstance(loss, torch.Tensor) and loss.is_floating_point()):
             return None
-        loss = loss.detach() if loss.ndim == 0 else loss.detach().float().mean()
+        loss = loss if loss.ndim == 0 else loss.detach().float().mean()
         if not loss.is_cuda:
-            return self._judge(loss.item(), step, is_scaled)
-        on_host, arrived = loss.to("cpu", non_blocking=True), torch.cuda.Event()
+            return self._judge(loss.item(), steps_passed, step, is_scaled)
+        on_host, arrived = loss.detach().to("cpu", non_blocking=True), torch.cuda.Event()
         arrived.record()
-        self._on_their_way.append((arrived, on_host, step, is_scaled))
+        self._on_their_way.append((arrived, on_host, (steps_passed, step, is_scaled)))
         return self._check(wait=False)
 
     def check_before_saving(self, model: torch.nn.Module, step: int) -> None:
@@ -40,12 +42,13 @@ class NanGuard:
 
     def _check(self, wait: bool) -> None:
         while self._on_their_way and (wait or self._on_their_way[0][0].query()):
-            arrived, on_host, step, is_scaled = self._on_their_way.popleft()
+            arrived, on_host, details = self._on_their_way.popleft()
             arrived.synchronize()
-            self._judge(on_host.item(), step, is_scaled)
+            self._judge(on_host.item(), *details)
 
-    def _judge(self, loss: float, step: int, is_scaled: bool) -> None:
-        self._in_a_row = 0 if math.isfinite(loss) else self._in_a_row + 1
+    def _judge(self, loss: float, steps_passed: int, step: int, is_scaled: bool) -> None:
+        self._on_loss(loss, steps_passed, step)
+        self._in_a_row = 0 if math.isfinite(loss) or not self._enabled else self._in_a_row + 1
         if self._in_a_row >= (SKIPS_IN_A_ROW if is_scaled else 1):
             how_often = f", {self._in_a_row} times in a row" if is_scaled else ""
             raise NonFiniteLoss(f"the loss is {loss} at step {step}{how_often}")

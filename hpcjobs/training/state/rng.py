@@ -1,6 +1,7 @@
 """Random generators: the three global ones, and those that objects hold."""
 
 import contextlib
+import ctypes
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,7 @@ GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, 
 
 def seed_cpu(seed: int) -> None:
     random.seed(seed)
-    np.random.seed(seed)
+    _Numpy.seed(seed)
     # torch.manual_seed would reseed the GPUs too, and takes far longer.
     torch.default_generator.manual_seed(seed)
 
@@ -24,8 +25,47 @@ def seed_all(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+class _Numpy:
+    """NumPy is slow to give and take its state, and most steps draw nothing from it. Its memory shows that at a glance.
+
+    That memory lacks one thing, a spare normal variate, so it stands only for states that have none.
+    """
+
+    _known: tuple[bytes, Any] | None = None  # the state that was last set, as memory and as NumPy gives it
+    _seeded: bytes | None = None
+    _SIZE = 4 * 625  # the key, and the position in it
+
+    @staticmethod
+    def _address() -> int | None:
+        bits = getattr(np.random, "get_bit_generator", lambda: None)()  # from NumPy 1.24 on
+        return bits.ctypes.state_address if isinstance(bits, np.random.MT19937) else None
+
+    @classmethod
+    def _memory(cls) -> bytes:
+        return ctypes.string_at(address, cls._SIZE) if (address := cls._address()) else b""
+
+    @classmethod
+    def seed(cls, seed: int) -> None:
+        np.random.seed(seed)
+        cls._seeded = cls._memory()
+
+    @classmethod
+    def get_state(cls) -> Any:
+        return cls._known[1] if cls._known and cls._known[0] == cls._memory() else np.random.get_state()
+
+    @classmethod
+    def set_state(cls, state: Any) -> None:
+        if cls._known and state is cls._known[1] and cls._seeded == cls._memory() and (address := cls._address()):
+            ctypes.memmove(address, cls._known[0], cls._SIZE)
+        elif isinstance(state, tuple):
+            np.random.set_state((state[0], state[1].tolist(), *state[2:]))  # it reads a list several times quicker
+            cls._known = (memory, state) if not state[3] and (memory := cls._memory()) else None
+        else:  # the script has set another bit generator
+            np.random.set_state(state)
+
+
 def capture(gpu: bool = True) -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    state = {"python": random.getstate(), "numpy": _Numpy.get_state(), "torch": torch.get_rng_state()}
     if gpu and torch.cuda.is_initialized():
         state["gpu"] = torch.cuda.get_rng_state()
     return state
@@ -33,17 +73,10 @@ def capture(gpu: bool = True) -> dict[str, Any]:
 
 def restore(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
-    np.random.set_state(_quick_to_read(state["numpy"]))
+    _Numpy.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "gpu" in state and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["gpu"])
-
-
-def _quick_to_read(numpy_state: Any) -> Any:
-    """NumPy reads the key item by item, which is several times quicker from a list. A step pays for this."""
-    if not isinstance(numpy_state, tuple):  # the script has set another bit generator
-        return numpy_state
-    return (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 pattern = sys.argv[1]
 shuffle_seed = {"seed": 3} if "seeded" in sys.argv else {}
+shards = {"resampled": True} if "resampled" in sys.argv else {"nodesplitter": lambda urls: my_node_splitter(urls)}
 
 
 def my_node_splitter(shards):
@@ -24,13 +25,15 @@ def to_example(sample):
 
 
 dataset = (
-    wds.WebDataset(pattern, nodesplitter=my_node_splitter, shardshuffle=False, empty_check=False)
+    wds.WebDataset(pattern, shardshuffle=False, empty_check=False, **shards)
     .shuffle(50, **shuffle_seed)
     .decode()
     .map(to_example)
     .batched(2)
 )
-loader = wds.WebLoader(dataset, batch_size=None, num_workers=2)
+loader = wds.WebLoader(
+    dataset, batch_size=None, num_workers=2, persistent_workers="persistent" in sys.argv, multiprocessing_context="fork"
+)
 if "uneven" not in sys.argv:
     loader = loader.with_epoch(40)
 

@@ -3,10 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
@@ -14,25 +11,21 @@ from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import package_of
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
-from hpcjobs.training.dataloading.loader_state import LoaderState
-from hpcjobs.training.dataloading.resumable import (
-    MapLoader,
-    Position,
-    ResumableLoader,
-    StreamLoader,
-    persistent_loaders,
-    resumable_type,
-)
+from hpcjobs.training.dataloading.choosing import resumable_type
+from hpcjobs.training.dataloading.map_style import MapLoader
+from hpcjobs.training.dataloading.resumable import Position, ResumableLoader, persistent_loaders, problem_with
 from hpcjobs.training.dataloading.sampler_proxy import NotForWorkers
-from hpcjobs.training.lightning.resume_loop import loader_epochs, remake_loaders
-from hpcjobs.training.lightning.state.attributes import HookAttributes
+from hpcjobs.training.dataloading.shard_seeds import seed_webdataset
+from hpcjobs.training.dataloading.streams import StatefulLoader, StreamLoader
+from hpcjobs.training.lightning.state.roots import loader_name
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.cpu_group import CpuGroup
-from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import Seeds, derive
+from hpcjobs.training.session.replay import Replay
 from hpcjobs.training.session.session import Session
-from hpcjobs.training.state import rng
-from hpcjobs.training.state.packing import pack, unpack
+from hpcjobs.training.state.digests import digest
+from hpcjobs.training.state.graph import parts_of
+from hpcjobs.training.state.snapshot import Snapshot
 
 _UNEQUAL_ADVICE = (
     "With DDP every rank must run the same number of batches, or the others wait for ever. Give each rank "
@@ -73,22 +66,25 @@ class _CombinedBatches(NotForWorkers):
 
 
 class ValidationBatches(_CombinedBatches):
-    """Validation starts again from its first batch, so only what lasts from one to the next needs care."""
+    """Persistent workers are seeded for each validation, and on a resume start from the state that they first had."""
 
-    def __init__(self, combined: Any, seeds: Callable[[], Seeds]) -> None:
-        resumables = [
-            StreamLoader(loader, _seeds_of_loader(seeds, -1 - number), print) if persistent_loaders(loader) else loader
-            for number, loader in enumerate(combined.flattened)
-        ]
+    def __init__(self, session: Session, combined: Any) -> None:
+        resumables = []
+        for number, loader in enumerate(combined.flattened):
+            seed_webdataset(parts := parts_of(loader))
+            seeds = _seeds_of_loader(session.seeds, -1 - number)
+            resumables.append(
+                StreamLoader(loader, seeds, session.script_state) if persistent_loaders(parts) else loader
+            )
         super().__init__(combined, resumables)
-        self._states = [LoaderState(loader) for loader in combined.flattened]
 
-    def state_dict(self) -> list[Any]:
-        return [loader.state_dict() for loader in self._states]
+    def at_workers_start(self) -> list[Snapshot | None]:
+        return [each.at_first_pass if isinstance(each, ResumableLoader) else None for each in self._resumables]
 
-    def load_state_dict(self, state: list[Any]) -> None:
-        for loader, each in zip(self._states, state, strict=False):
-            loader.load_state_dict(each)
+    def start_workers(self, states: list[Snapshot | None]) -> None:
+        for resumable, state in zip(self._resumables, states, strict=False):
+            if state and isinstance(resumable, ResumableLoader):
+                resumable.start_workers(state)
 
     def begin(self, batches_trained: int) -> None:
         for resumable in self._resumables:
@@ -99,43 +95,42 @@ class ValidationBatches(_CombinedBatches):
 class TrainingBatches(_CombinedBatches):
     """It knows the place in the epoch, though Lightning reads ahead, and notices ranks with too few batches."""
 
-    def __init__(self, rank: Rank, trainer: Trainer, fetcher: Any, combined: Any, seeds: Callable[[], Seeds]) -> None:
-        def report_inexact(text: str) -> None:
-            rank.notice(text, inexact=True, from_any_rank=True)
-
+    def __init__(self, session: Session, trainer: Trainer, fetcher: Any, combined: Any) -> None:
         resumables = [
-            resumable_type(loader)(loader, _seeds_of_loader(seeds, number), report_inexact)
+            resumable_type(loader)(loader, _seeds_of_loader(session.seeds, number), session.script_state)
             for number, loader in enumerate(combined.flattened)
         ]
         super().__init__(combined, resumables)
-        self._rank, self._trainer, self._fetcher = rank, trainer, fetcher
+        self._session, self._rank, self._trainer, self._fetcher = session, session.rank, trainer, fetcher
         self._epoch_loop = trainer.fit_loop.epoch_loop
         # Lightning would read ahead as soon as it has the loaders, before the epoch's hooks and set_epoch.
         self._read_ahead, fetcher.prefetch_batches = getattr(fetcher, "prefetch_batches", 0), 0
-        self._has_stateful = any(hasattr(loader, "state_dict") for loader in self.loaders)
+        self._stateful = [resumable for resumable in resumables if isinstance(resumable, StatefulLoader)]
         self._may_run_dry = not all(isinstance(resumable, MapLoader) for resumable in resumables)
         self._group: CpuGroup | None = None
         self._fetched = 0
         self._earlier_positions: deque[tuple[int, list[Position]]] = deque(maxlen=3)
+        self._next: list[Any] = []  # a batch that was loaded early to take its fingerprint, or what that raised
         self.batch_size: int | None = None
 
     @property
     def loaders(self) -> list[Any]:
         return [resumable.loader for resumable in self._resumables]
 
-    def begin_epoch(self, group: CpuGroup | None, positions: list[Position] | None = None, fetched: int = 0) -> None:
-        self._group = group if self._rank.world_size > 1 else None
-        self._fetched = fetched
-        self._earlier_positions.clear()
-        for number, resumable in enumerate(self._resumables):
+    def begin_epoch(self, group: CpuGroup | None) -> None:
+        for resumable in self._resumables:
             resumable.begin_epoch(self._trainer.current_epoch)
-            if positions:
-                resumable.load_state_dict(positions[number])
+        self._group = group if self._rank.world_size > 1 else None
+        self._start_fetcher(0)
+        self._check_lengths()
+
+    def _start_fetcher(self, fetched: int) -> None:
+        self._fetched, self._next = fetched, []
+        self._earlier_positions.clear()
         self._fetcher.prefetch_batches = self._read_ahead
         iter(self._fetcher)
         self._fetcher.prefetch_batches = 0
         self._fetcher.fetched += self._epoch_loop.batch_progress.current.ready
-        self._check_lengths()
 
     def __iter__(self) -> Any:
         super().__iter__()
@@ -147,13 +142,18 @@ class TrainingBatches(_CombinedBatches):
 
     def __next__(self) -> Any:
         length = self._fetcher.length
-        if length is None or (self._has_stateful and self._fetcher.fetched == length - 1):
+        if not self._next and (length is None or (self._stateful and self._fetcher.fetched == length - 1)):
             self._earlier_positions.append((self._fetched, self._positions()))
         began = self._rank.now()
         try:
-            fetched = next(self.combined)
+            fetched = self._next.pop() if self._next else next(self.combined)
+            if isinstance(fetched, Exception):
+                raise fetched
         except StopIteration:
             self._check_others_are_dry_too()
+            for resumable in self._stateful:
+                if resumable.was_cut_short():
+                    self._session.checks.report("cut_short", self._name_of(resumable))
             raise
         if self._rank.timer.phase in (Phase.FIRST_BATCH, Phase.STEP):
             self._rank.timer.data_seconds += self._rank.now() - began
@@ -194,39 +194,115 @@ class TrainingBatches(_CombinedBatches):
     def _positions(self) -> list[Position]:
         return [resumable.state_dict() for resumable in self._resumables]
 
+    def _name_of(self, resumable: ResumableLoader) -> str:
+        return loader_name("train", self._resumables.index(resumable), len(self._resumables))
+
+    def _load_next_early(self) -> None:
+        if not self._next:
+            self._earlier_positions.append((self._fetched, self._positions()))
+            try:
+                self._next = [next(self.combined)]
+            except Exception as error:  # it is raised when the batch is due; a save must not be lost to it
+                self._next = [error]
+
+    def _upcoming(self) -> list[Any]:
+        """Return the next batch, if it has been loaded."""
+        ahead = [*getattr(self._fetcher, "batches", []), *self._next][:1]
+        return [fetched[0] for fetched in ahead if not isinstance(fetched, Exception)]
+
     def position(self, fit_is_over: bool) -> dict[str, Any]:
-        epoch_is_over = fit_is_over or self._epoch_loop.batch_progress.is_last_batch
-        trained = self._fetched - len(getattr(self._fetcher, "batches", []))
-        state = {"length": self._fetcher.length, "fetched": trained, "epoch_is_over": epoch_is_over}
-        if fit_is_over or (epoch_is_over and not self._has_stateful):
-            return {
-                **state,
-                "marks": [resumable.state_between_epochs() for resumable in self._resumables],
-                "refetch": False,
-            }
+        """The script's state must have been captured before this, which may load a batch."""
+        loop, length = self._epoch_loop, self._fetcher.length
+        epoch_is_over = fit_is_over or loop.batch_progress.is_last_batch
+        # Validation comes before the next batch, and may change the data. But a loader's own state must be checked.
+        is_early = not self._stateful and length is not None and loop._should_check_val_fx(self._fetcher)
+        if length is not None and not (epoch_is_over or is_early or loop.done):
+            self._load_next_early()
         # Loaders differ on what a state from the very end of a pass means, but agree on one batch earlier.
-        fetched = trained - epoch_is_over
-        positions = dict(self._earlier_positions).get(fetched) or self._positions()
-        return {**state, "fetched": fetched, "marks": positions, "refetch": epoch_is_over}
+        refetch = epoch_is_over and not fit_is_over and bool(self._stateful)
+        fetched = self._fetched - len(getattr(self._fetcher, "batches", [])) - refetch
+        earlier = None if epoch_is_over and not refetch else dict(self._earlier_positions).get(fetched)
+        return {
+            "length": length,
+            "fetched": fetched,
+            "epoch_is_over": epoch_is_over,
+            "refetch": refetch,
+            "marks": earlier or self._positions(),
+            "next": [] if epoch_is_over else list(map(digest, self._upcoming())),
+        }
 
-    def restore_after_fit(self, state: dict[str, Any]) -> None:
-        """The script may use the same loaders in its next fit."""
-        for resumable, mark in zip(self._resumables, state["marks"], strict=False):
-            resumable.load_state_dict(mark)
-
-    def resume(self, state: dict[str, Any], saved_world_size: int, group: CpuGroup) -> None:
-        set_epoch = resolve(package_of(self._trainer), "loops.fit_loop._set_sampler_epoch")
-        for loader in self.loaders:
-            set_epoch(loader, self._trainer.current_epoch)
-        if saved_world_size != self._rank.world_size or state["length"] != self._fetcher.length:
-            state = self._moved(state, saved_world_size)
-        if state["epoch_is_over"] and not state["refetch"]:
-            self.restore_after_fit(state)
+    def resume(self, state: dict[str, Any], replay: Replay) -> None:
+        """Put the loaders and the script's state as they were, and check the next batch."""
+        resumed, checks = self._session.resume_point, self._session.checks
+        if resumed.final:  # the script may use the same loaders in its next fit
+            self._go_to(state, replay, in_full=False, insist=True)
             return
-        self.begin_epoch(group, state["marks"], state["fetched"])
-        if state["refetch"]:
+        if resumed.resized or state["length"] != self._fetcher.length:
+            state = self._moved(state, resumed.world_size)
+        # Workers, and loaders with a faulty state_dict, keep state that only a replay of every batch brings back.
+        has_slow_way = bool(self._stateful) or any(resumable.has_workers for resumable in self._resumables)
+        problems = self._go_to(state, replay, in_full=False, insist=True)
+        if has_slow_way and "data_differs" in problems.values():
+            is_the_only_way = any(resumable.refuses_own_state for resumable in self._stateful)
+            problems = self._go_to(state, replay, in_full=True, insist=is_the_only_way)
+            if problems and not is_the_only_way:
+                problems = {**self._go_to(state, replay, in_full=False, insist=True), **problems}
+        for name, problem in problems.items():
+            checks.report(problem, name)
+        if state.get("next") or any(mark["pass"] and mark["pass"].get("fingerprints") for mark in state["marks"]):
+            checks.compared_batch()
+        # Only now, as each rank has gone its own way until here.
+        self._group = self._session.group if self._rank.world_size > 1 else None
+        self._check_lengths()
+
+    def _go_to(self, state: dict[str, Any], replay: Replay, in_full: bool, insist: bool) -> dict[str, str]:
+        """Return what went wrong, by loader."""
+        session = self._session
+        is_over = state["epoch_is_over"] and not state["refetch"]
+        leaves_running = bool(
+            session.resume_point.states["script_state"] and session.resume_point.states["script_state"]["running"]
+        )
+        for resumable, mark in zip(self._resumables, state["marks"], strict=False):
+            resumable.begin_epoch(self._trainer.current_epoch)
+            replay.set_epoch(resumable.loader, self._trainer.current_epoch)
+            resumable.go_to({**mark, "leaves_running": leaves_running}, replay, is_over, in_full, insist)
+        # The script's state was captured after the next batch if Lightning reads ahead, and otherwise before it.
+        was_ahead = not is_over and (state["refetch"] or (self._fetcher.length is None and self._read_ahead > 0))
+        uses_own_state = bool(self._stateful) and not in_full
+        if uses_own_state or not was_ahead:
+            session.load_script_state()
+        for resumable in self._stateful:
+            resumable.load_own_state()
+        problems = {self._name_of(each): each.problem for each in self._resumables if each.problem}
+        try:
+            problem = None if is_over else self._check_next_batch(state)
+        except Exception as error:
+            if not uses_own_state:
+                raise
+            problem = "data_differs"
+            for resumable in self._stateful:
+                resumable.note_refusal(error)
+        if problem and not problems:
+            problems = {loader_name("train", 0, 1): problem}
+        session.script_state.forget_used_leftovers()
+        if was_ahead:
+            session.load_script_state(with_order=not uses_own_state)
+        return problems
+
+    def _check_next_batch(self, state: dict[str, Any]) -> str | None:
+        self._start_fetcher(state["fetched"])
+        if self._fetcher.length is not None and (state.get("next") or state["refetch"]):
+            self._load_next_early()
+        if self._next and isinstance(error := self._next[0], Exception) and not isinstance(error, StopIteration):
+            raise error
+        upcoming = self._upcoming()
+        if state["refetch"] and upcoming:
             self._fetcher.fetched -= 1
             next(self._fetcher)
+        elif state["refetch"]:
+            return "data_differs"
+        now = digest(upcoming[0]) if upcoming else ""
+        return next((problem_with(then, now) for then in state.get("next", ())), None)
 
     def _moved(self, state: dict[str, Any], saved_world_size: int) -> dict[str, Any]:
         """Find the same place in data that is now cut into a different number of batches."""
@@ -243,84 +319,14 @@ class TrainingBatches(_CombinedBatches):
             done = length or progress.completed
         progress.ready = progress.started = progress.processed = progress.completed = done
         fetched = done - state["refetch"]
-        positions: list[Position] = [
-            {**mark, "state": {}, "fingerprints": [], "lap_length": None} for mark in state["marks"]
+        positions = [
+            {
+                **mark,
+                "position": mark["position"] * fetched // max(state["fetched"], 1),
+                "pass": mark["pass"] and {**mark["pass"], "fingerprints": {}},
+                "earlier": [{**each, "fingerprints": {}} for each in mark["earlier"]],
+                "lap_length": None,
+            }
+            for mark in state["marks"]
         ]
-        for mark in positions:
-            if "position" in mark:
-                mark["position"] = mark["position"] * fetched // max(state["fetched"], 1)
-        return {**state, "marks": positions, "fetched": fetched}
-
-
-class Loaders:
-    """When the fit's loaders were made, and from what. Under a seed of their own, they come out the same each time."""
-
-    def __init__(self, session: Session, trainer: Trainer) -> None:
-        self._session, self._trainer = session, trainer
-        self.training: TrainingBatches | None = None
-        self.validation: ValidationBatches | None = None
-        self.attributes = HookAttributes(trainer, lambda: [] if self.training is None else self.training.loaders)
-        self._attributes_at_reload: torch.Tensor | None = None
-
-    def make(self, stage: str, set_up: Callable[[], None]) -> None:
-        trainer, val_loop = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop
-        reloads = trainer.reload_dataloaders_every_n_epochs
-        training, validation = self.training, val_loop._combined_loader
-        with rng.fork(derive(self._session.seeds().shared, stage, reloads and trainer.current_epoch)):
-            set_up()
-        if val_loop._combined_loader is not validation:
-            self.validation = ValidationBatches(val_loop._combined_loader, self._session.seeds)
-        if reloads and self.training is not training:
-            self._attributes_at_reload = pack(self.attributes.state_dict(), {})
-
-    def take_over(self, fetcher: Any, combined: Any) -> Any:
-        """Return what a fetcher is to read from, in place of `combined`."""
-        session, fit_loop = self._session, self._trainer.fit_loop
-        if combined is fit_loop._combined_loader:
-            self.training = TrainingBatches(session.rank, self._trainer, fetcher, combined, session.seeds)
-            return self.training
-        if self.validation is not None and combined is self.validation.combined:
-            self.validation.begin(fit_loop.epoch_loop.batch_progress.total.ready)
-            return self.validation
-        return combined
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"epochs": loader_epochs(self._trainer), "script_state": self._attributes_at_reload}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["script_state"] is not None:
-            self.attributes.load_state_dict(unpack(state["script_state"], {}, self._trainer.strategy.root_device))
-        remake_loaders(self._trainer, state["epochs"])
-
-
-@dataclass
-class ValidationData:
-    """The state of whichever validation loaders the fit has now."""
-
-    session: Session
-    loaders: Loaders
-
-    def state_dict(self) -> list[Any]:
-        return [] if self.loaders.validation is None else self.loaders.validation.state_dict()
-
-    def load_state_dict(self, state: list[Any]) -> None:
-        if self.loaders.validation is not None and not self.session.resume_point.resized:
-            self.loaders.validation.load_state_dict(state)
-
-
-@dataclass
-class TrainingData:
-    """The place in whichever training loaders the fit has now."""
-
-    session: Session
-    loaders: Loaders
-
-    def state_dict(self) -> dict[str, Any] | None:
-        return None if self.loaders.training is None else self.loaders.training.position(self.session.is_final)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        batches, resumed = self.loaders.training, self.session.resume_point
-        if batches is not None and not resumed.final:
-            batches.resume(state, resumed.world_size, self.session.group)
-        elif batches is not None and not resumed.resized:
-            batches.restore_after_fit(state)
+        return {**state, "marks": positions, "fetched": fetched, "next": []}

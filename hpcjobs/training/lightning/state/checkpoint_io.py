@@ -1,6 +1,7 @@
 """Lightning's part of our checkpoints: making it, and having Lightning load it."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,16 +40,20 @@ def backend_for(rank: Rank, trainer: Trainer, store: CheckpointStore, group: Cpu
     return SingleFile(rank, store)
 
 
-def dump(trainer: Trainer) -> dict[str, Any]:
+def dump(trainer: Trainer, **ours: Any) -> dict[str, Any]:
     module = trainer.lightning_module
     # With manual optimization a script may carry gradients from one step into the next.
     carried = () if module.automatic_optimization else module.named_parameters()
     gradients = {name: parameter.grad for name, parameter in carried if parameter.grad is not None}
-    return {**trainer._checkpoint_connector.dump_checkpoint(False), KEY: {"gradients": gradients}}
+    return {**trainer._checkpoint_connector.dump_checkpoint(False), KEY: {**ours, "gradients": gradients}}
 
 
 def give_to_lightning(trainer: Trainer, restore: Callable[[str], None], path: Path, content: dict[str, Any]) -> None:
     """Have `restore` take the content that the backend has read."""
+    if new := set(content[KEY].get("new_weights", ())):  # the model as built has no place for them, or another shape
+        content = {**content, "state_dict": copy.copy(content["state_dict"])}
+        for name in new & content["state_dict"].keys():
+            del content["state_dict"][name]
     with _loading_ours(trainer), temporarily(trainer.strategy, "load_checkpoint", lambda *_, **__: content):
         restore(str(path))
 

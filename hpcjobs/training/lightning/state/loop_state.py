@@ -7,16 +7,12 @@ import torchmetrics
 
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import assign
-from hpcjobs.training.lightning.state.attributes import holders_of
 from hpcjobs.training.lightning.state.model import frozen_parameters
+from hpcjobs.training.lightning.state.older_formats import holders_of
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.session.session import Session
 
 _LOGGED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-_CHECKPOINT_CALLBACK = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
-# Lightning forgets these if the folder has changed, as one with a time stamp in its name has.
-_CHECKPOINT_CALLBACK_BEST = ("best_k_models", "best_model_score", "kth_best_model_path", "kth_value", "current_score")
-_METRIC = ("_update_count", "_forward_cache", "_computed")
 
 
 def _metrics(trainer: Trainer) -> dict[str, torchmetrics.Metric]:
@@ -30,6 +26,11 @@ def _metrics(trainer: Trainer) -> dict[str, torchmetrics.Metric]:
     return found
 
 
+def reset_metrics(trainer: Trainer) -> None:
+    for metric in _metrics(trainer).values():
+        metric.reset()
+
+
 def live_objects(trainer: Trainer) -> dict[str, Any]:
     """Return what logged values refer to: the strategy that reduces them, and metrics."""
     world = torch.distributed.group.WORLD if torch.distributed.is_available() else None
@@ -37,7 +38,7 @@ def live_objects(trainer: Trainer) -> dict[str, Any]:
 
 
 class LoopState:
-    """Modes, this rank's buffers, metrics, logged values and the loops' flags."""
+    """Modes, this rank's buffers, logged values and the loops' flags."""
 
     def __init__(self, session: Session, trainer: Trainer) -> None:
         self._session, self._rank, self._trainer = session, session.rank, trainer
@@ -45,9 +46,6 @@ class LoopState:
     def state_dict(self) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
         fit_loop, connector, wrapper = trainer.fit_loop, trainer._logger_connector, trainer.strategy.model
-        for part in module.modules():
-            if isinstance(part, torchmetrics.MetricCollection) and part._groups_checked:  # it updates one of each group
-                part._compute_groups_create_state_ref()
         syncs_buffers = getattr(wrapper, "will_sync_module_buffers", lambda: False)()
         has_own_buffers = self._rank.number != 0 and (self._session.is_final or not syncs_buffers)
         return {
@@ -55,21 +53,9 @@ class LoopState:
             "frozen": frozen_parameters(trainer),
             "buffers": self._statistics() if has_own_buffers else {},
             "syncs_next": getattr(wrapper, "require_forward_param_sync", None),
-            "metrics": {
-                name: {key: getattr(metric, key, None) for key in (*metric._defaults, *_METRIC)}
-                for name, metric in _metrics(trainer).items()
-            },
             "results": dict(fit_loop.epoch_loop._results),
             "logged": {name: getattr(connector, name) for name in _LOGGED},
             "logging_place": (connector._first_loop_iter, connector._current_fx),
-            "checkpoint_callbacks": [
-                {
-                    name: getattr(callback, name)
-                    for name in _CHECKPOINT_CALLBACK + _CHECKPOINT_CALLBACK_BEST
-                    if hasattr(callback, name)
-                }
-                for callback in trainer.checkpoint_callbacks
-            ],
             "accumulate": trainer.accumulate_grad_batches,
             "should_stop": trainer.should_stop,
             "restarting": fit_loop._restarting,  # in the first epoch after the script's own ckpt_path
@@ -97,16 +83,12 @@ class LoopState:
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name not in frozen)
         for name, metric in _metrics(trainer).items():
-            # Rank 0's share must not be counted again by each new rank.
-            if not (resized and self._rank.number):
-                vars(metric).update(state["metrics"].get(name, {}))
+            vars(metric).update(state.get("metrics", {}).get(name, {}))  # older formats keep them here
         if not resized:
             self._restore_own(state)
         for name, values in state["logged"].items():
             setattr(connector, name, values)
         connector._first_loop_iter, connector._current_fx = state["logging_place"]
-        for callback, attributes in zip(trainer.checkpoint_callbacks, state["checkpoint_callbacks"], strict=False):
-            vars(callback).update(attributes)
         if any(is_a(callback, "GradientAccumulationScheduler") for callback in trainer.callbacks) or not resized:
             trainer.accumulate_grad_batches = state["accumulate"]
         trainer.should_stop, fit_loop._restarting = state["should_stop"], state["restarting"]

@@ -1,7 +1,6 @@
 """The model and its optimizers: what Lightning's own restore leaves out, or gets wrong for an exact resume."""
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from hpcjobs.libraries.lightning import is_a, scripts_callbacks
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.lightning.setup import deepspeed
 from hpcjobs.training.lightning.state import checkpoint_io
-from hpcjobs.training.lightning.state.attributes import run_scripts_hooks
+from hpcjobs.training.lightning.state.roots import run_scripts_hooks
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
@@ -30,10 +29,22 @@ class Weights:
         self._weights: dict[str, Any] | None = None  # None where the strategy has sharded them
         self._gradients: dict[str, torch.Tensor] = {}
         self._callbacks: dict[str, Any] = {}
+        self._has_grown = False
+
+    def new_weights(self) -> list[str]:
+        """Return those of modules that training has added or replaced. They come back with the script's state."""
+        if checkpoint_io.saves_itself(self._trainer):
+            return []
+        is_new, names = self._session.script_state.is_new, []
+        for prefix, part in self._trainer.lightning_module.named_modules():
+            held = (*part.named_parameters(prefix, recurse=False), *part.named_buffers(prefix, recurse=False))
+            names += [name for name, each in held if is_new(each if isinstance(each, torch.nn.Parameter) else part)]
+        return names
 
     def note_loaded(self, checkpoint: dict[str, Any]) -> None:
         module = self._trainer.lightning_module
         self._gradients, self._callbacks = checkpoint[KEY]["gradients"], checkpoint.get("callbacks", {})
+        self._has_grown = bool(checkpoint[KEY].get("new_weights"))
         if deepspeed.is_used_by(self._trainer):
             self._weights = deepspeed.whole_weights(module)
         elif not checkpoint_io.saves_itself(self._trainer):
@@ -41,7 +52,8 @@ class Weights:
             for name, held in module.state_dict().items():
                 stored: Any = self._weights.get(name)
                 # Hooks may have loaded something else. If not, the stored tensor is better: it has its own precision.
-                if is_dense(held) and is_dense(stored) and not torch.equal(held.cpu(), stored.to(held.dtype)):
+                is_loaded = is_dense(held) and is_dense(stored) and name not in checkpoint[KEY].get("new_weights", ())
+                if is_loaded and not torch.equal(held.cpu(), stored.to(held.dtype)):
                     self._weights[name] = held.to("cpu", copy=True)
 
     def state_dict(self) -> None:
@@ -57,8 +69,10 @@ class Weights:
 
     def _put_back(self, weights: dict[str, Any]) -> None:
         trainer, module, resumed = self._trainer, self._trainer.lightning_module, self._session.resumed
+        if self._has_grown or weights.keys() != module.state_dict().keys():
+            self._session.load_script_state()
         if resumed and resumed.final and weights.keys() - module.state_dict().keys():
-            run_scripts_hooks(trainer, "on_train_start")  # a finished fit otherwise skips it
+            run_scripts_hooks(trainer, "on_train_start")  # older formats do not have what it adds
         current = module.state_dict()
         unmatched = sorted(weights.keys() ^ current.keys())
         is_strict = module.strict_loading and type(module).load_state_dict is torch.nn.Module.load_state_dict
@@ -69,60 +83,11 @@ class Weights:
             )
         with torch.no_grad():
             for name, held in current.items():
-                if is_dense(held) and is_dense(weights.get(name)):
+                if is_dense(held) and is_dense(weights.get(name)) and held.shape == weights[name].shape:
                     held.copy_(weights[name])
         for callback in scripts_callbacks(trainer).values():
             if self._callbacks.get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(self._callbacks[callback.state_key]))
-
-
-class ParameterGroups:
-    """The parameter groups that hooks had added to optimizers, as in gradual unfreezing."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-
-    def state_dict(self) -> list[list[list[str | None]]]:
-        names = {id(parameter): name for name, parameter in self._trainer.lightning_module.named_parameters()}
-        return [
-            [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
-            for optimizer in self._trainer.optimizers
-        ]
-
-    def load_state_dict(self, state: list[list[list[str | None]]]) -> None:
-        parameters = dict(self._trainer.lightning_module.named_parameters())
-        for optimizer, groups in zip(self._trainer.optimizers, state, strict=False):
-            for names in groups[len(optimizer.param_groups) :]:
-                optimizer.add_param_group({"params": [parameters[name] for name in names if name in parameters]})
-
-
-class Schedules:
-    """After a change of world size, a fit has another number of steps. Schedules that span it are moved to match."""
-
-    def __init__(self, session: Session, trainer: Trainer) -> None:
-        self._session, self._trainer = session, trainer
-        self._as_built: list[dict[str, Any]] = []
-        self._length_was_asked = False
-
-    def note_as_built(self, length_was_asked: bool) -> None:
-        self._as_built = [copy.copy(config.scheduler.state_dict()) for config in self._trainer.lr_scheduler_configs]
-        self._length_was_asked = length_was_asked
-
-    def state_dict(self) -> None:
-        return None
-
-    def load_state_dict(self, state: None) -> None:
-        trainer, resumed = self._trainer, self._session.resume_point
-        if not resumed.resized or resumed.final or trainer.max_steps != -1 or math.isinf(trainer.num_training_batches):
-            return
-        accumulate = trainer.accumulate_grad_batches
-        batches_done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
-        step = trainer.current_epoch * math.ceil(trainer.num_training_batches / accumulate)
-        step += math.ceil(batches_done / accumulate)
-        for config, built in zip(trainer.lr_scheduler_configs, self._as_built, strict=False):
-            differs = any(built.get(key) != getattr(config.scheduler, key, None) for key in ("total_steps", "T_max"))
-            if config.interval == "step" and not config.reduce_on_plateau and (self._length_was_asked or differs):
-                config.scheduler.load_state_dict({**built, "last_epoch": step // config.frequency})
 
 
 class AsBuilt:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.patching import around
-from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import ScriptCheckpoint
 from hpcjobs.runs.events import of_kind, read_events
 from hpcjobs.runs.folder import RunFolder
@@ -19,9 +18,6 @@ from hpcjobs.runs.history import History
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.fits import FitSequence
-
-# The script's best files as of our last two saves, to either of which the run may go back.
-_best_at_last_saves: deque[set[str]] = deque(maxlen=2)
 
 
 def install(fits: FitSequence, package: str) -> None:
@@ -53,14 +49,6 @@ def install(fits: FitSequence, package: str) -> None:
         # Only rank 0 knows, and every rank must get the same answer.
         return bool(trainer.strategy.broadcast(exists(callback, path, trainer) and (in_use or not is_redone)))
 
-    # If we go back to a checkpoint in which this file is the best, redone steps may not beat it again.
-    @around(callback_class, "_remove_checkpoint")
-    def set_best_aside(remove: Callable[..., None], callback: Any, trainer: Trainer, path: str) -> None:
-        if rank.number == 0 and any(path in paths for paths in _best_at_last_saves):
-            with ignoring(OSError):
-                os.replace(path, _set_aside(rank, path))
-        remove(callback, trainer, path)
-
 
 def _stamp(path: str) -> tuple[int, int] | None:
     with ignoring(OSError):
@@ -72,51 +60,6 @@ def _stamp(path: str) -> tuple[int, int] | None:
 def _check_writable(path: Path) -> None:
     files.append_text(trial := files.temporary_beside(path), "")
     trial.unlink()
-
-
-def _set_aside(rank: Rank, path: str) -> Path:
-    return Path(path).with_name(f".{Path(path).name}.{rank.run.id}")
-
-
-class BestFiles:
-    """A best file that ModelCheckpoint removes is only set aside, for as long as one of our checkpoints names it."""
-
-    def __init__(self, fits: FitSequence, trainer: Trainer) -> None:
-        self._rank, self._store, self._trainer = fits.rank, fits.store, trainer
-        self._last_saved: Checkpoint | None = None
-
-    def _paths(self) -> set[str]:
-        callbacks: list[Any] = [each for each in self._trainer.checkpoint_callbacks if hasattr(each, "best_k_models")]
-        return {path for callback in callbacks for path in (*callback.best_k_models, callback.best_model_path) if path}
-
-    def state_dict(self) -> None:
-        return None
-
-    def load_state_dict(self, state: None) -> None:
-        _best_at_last_saves.append(paths := self._paths())
-        if self._rank.number != 0:
-            return
-        for path in paths:
-            if (aside := _set_aside(self._rank, path)).exists():
-                if os.path.isdir(path):  # a rename cannot replace a folder of shards
-                    files.remove(Path(path))
-                aside.replace(path)
-
-    def before_save(self) -> None:
-        # A save that failed must not displace the one before it. In the background, its outcome is known only now.
-        if self._rank.number == 0 and self._last_saved not in (None, self._store.published):
-            _best_at_last_saves.pop()
-
-    def after_save(self, checkpoint: Checkpoint) -> None:
-        self._last_saved = checkpoint
-        _best_at_last_saves.append(self._paths())
-        if self._rank.number != 0:
-            return
-        is_over = checkpoint.final and self._store.published == checkpoint
-        needed = set() if is_over else {_set_aside(self._rank, path) for paths in _best_at_last_saves for path in paths}
-        for folder in _folders(self._trainer):
-            for path in set(Path(folder).glob(f".*.{self._rank.run.id}")) - needed:
-                files.remove(path)
 
 
 def _folders(trainer: Trainer) -> set[str]:
@@ -144,12 +87,15 @@ def warn_of_shared_folders(rank: Rank, trainer: Trainer) -> None:
                     )
 
 
-def link_results(rank: Rank, trainer: Trainer, fit: int) -> None:
+def link_results(rank: Rank, trainer: Trainer, fit: int, kept: Callable[[Path], Path | None]) -> None:
     """Later stages and `export` find the run's results by these links."""
     if rank.number == 0:
         finals = [each.path(rank.state) for each in list_checkpoints(rank.state) if each.fit == fit and each.final]
         final = finals[-1] if finals else None
-        for link, target in ((rank.run.final, final), (rank.run.best, _scripts_best(trainer) or final)):
+        if (best := _scripts_best(trainer)) and (copy := kept(best)):
+            with ignoring(OSError):
+                _point(rank.state.kept_best, copy)
+        for link, target in ((rank.run.final, final), (rank.run.best, best or final)):
             try:
                 _point(link, target)
             except OSError as error:

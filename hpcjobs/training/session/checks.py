@@ -1,0 +1,163 @@
+"""What a resume compares with the earlier attempt, and what it says when something differs."""
+
+import functools
+import json
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from hpcjobs import files, words
+from hpcjobs.debug import ignoring
+from hpcjobs.runs.event_types import ResumeChecked
+from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.state.comparing import Difference
+
+_OWN_STATE = "give its owner state_dict and load_state_dict, or use on_save_checkpoint and on_load_checkpoint"
+_SEED_IT = "draw from torch's, NumPy's or Python's global generator, or be given a seed="
+PROBLEMS = {
+    # Of the script's state, by `Difference.reason`.
+    "running": "{name} is a generator, an iterator or a file that had moved on, and its position cannot be saved. It "
+    "started again. Keep the position in a plain attribute, such as a counter, and compute the next item from that.",
+    "too_large": "{name} had changed, and is too large to save with each checkpoint. Make it from a small value, such "
+    f"as the epoch, or {_OWN_STATE}.",
+    "not_picklable": f"{{name}} had changed, and cannot be pickled. Keep its state in plain values, or {_OWN_STATE}.",
+    "unknown": "{name} cannot be read or saved, so nothing shows that it is as it was. If training changes it, "
+    f"{_OWN_STATE}. If not, keep it in a global.",
+    "of_the_process": "{name} was made during training and holds a file, a thread or a connection, so it cannot be "
+    "saved. Make it in __init__ or on_train_start.",
+    "restored": f"{{name}} did not come back as it was saved. Keep its state in plain values, or {_OWN_STATE}.",
+    "absent": "{name} had changed during training, and the script has not built it this time. Have it build the same "
+    "objects at each start.",
+    "built": "{name} is not what the script built in the earlier attempt. Unless the code or the data has changed, it "
+    f"comes from the clock, the system or the order of a folder. What is random must {_SEED_IT} argument.",
+    "unseeded": "{name} is a random generator without a seed. It went on from where it was, but no two runs agree. "
+    "Give it a seed.",
+    "hooks": "{name} gained or lost forward hooks during training, which a resume undoes. Add them in __init__ or "
+    "on_train_start, and switch them with a plain attribute.",
+    "seed": "The script chose another seed than in the earlier attempt, so no two runs agree, whatever --seed is. "
+    "Give it a fixed seed, or none.",
+    # Of its data.
+    "data_differs": "The training data does not repeat itself: {name} gave other batches after the resume than before. "
+    f"Whatever in it is random must {_SEED_IT} argument. It must not depend on the clock or on the model's weights.",
+    "batch_unreadable": "The batches of {name} hold an object that cannot be compared, so nothing shows that the data "
+    "went on where it was. Put only tensors, arrays, numbers, strings and plain objects in a batch.",
+    "replay_too_slow": "{name} could find its place only by loading its earlier batches again, which would take too "
+    "long, so it went on with other batches. Give it a state_dict that holds all of its state, or use "
+    "hpcjobs.data.shards.",
+    "cut_short": "The epoch after the resumed one was cut short: {name} applied the state that it had loaded again. "
+    "Call its data set's set_epoch in each epoch, or turn off persistent_workers.",
+    # Of the steps that are redone.
+    "loss": "The loss of step {name} differs from what the earlier attempt got for that step. Either the nodes' "
+    "processors differ, or training depends on something that hpcjobs cannot see, such as the clock, a file or a "
+    f"library's global. For the latter, {_OWN_STATE}.",
+    "epoch": "Epoch {name} had another number of batches than in the earlier attempt. Make the data depend only on "
+    "the epoch and the seed.",
+}
+_MOST_NAMES = 3
+
+
+class ResumeChecks:
+    """One fit's checks. Rank 0 also records each step's loss, as a later attempt may have to redo the step."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._checked: dict[str, Any] = {}
+        self._reported: set[str] = set()
+        self._earlier: dict[tuple[Any, ...], str] = {}
+        self._compares_losses = False
+        self._losses = (-1, 0)  # the last step that had one, and how many it had
+        self._prefix: str | None = None
+        self._descriptor: int | None = None
+        # No step waits for the disk, and a rank that is killed has recorded all but its last step.
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def report(self, problem: str, name: object) -> None:
+        self._rank.notice(PROBLEMS[problem].format(name=name), inexact=True, from_any_rank=True)
+
+    def compared_state(self, objects: int, differences: list[Difference], seen_in_part: list[str]) -> None:
+        self._checked.update({"objects": objects, "in_part": seen_in_part[:_MOST_NAMES]})
+        by_reason = defaultdict(list)
+        for name, reason in differences:
+            by_reason[reason].append(name)
+        for reason, names in by_reason.items():
+            more = f" (like {words.count(len(names) - 1, 'other object')})" if names[_MOST_NAMES:] else ""
+            for name in names[:1] if more else names:
+                self.report(reason, name + more)
+
+    def compared_batch(self) -> None:
+        self._checked["batch"] = True
+
+    def publish(self, fit: int) -> None:
+        self._checked["fit"] = fit
+        if self._rank.number == 0 and len(self._checked) > 1:
+            self._rank.events.write(ResumeChecked, **self._checked)
+
+    # The steps that are redone.
+
+    def begin(self, fit: int, code_version: int, steps_passed: int, deterministic: bool) -> None:
+        if self._rank.number != 0:
+            return
+        self._compares_losses, self._fit = deterministic, fit
+        self._prefix = f"fit{fit}-code{code_version}-ranks{self._rank.world_size}"
+        with ignoring(OSError):
+            for path in sorted(self._rank.state.step_records.glob(f"{self._prefix}-*")):
+                rows = ((tuple(row["at"]), row["is"]) for row in files.read_json_lines(path))
+                self._earlier |= {at: value for at, value in rows if at[0] == "epoch" or at[1] >= steps_passed}
+        threading.Thread(target=self._keep_writing, daemon=True).start()
+        self._tasks.put(functools.partial(self._open_next, self._prefix, steps_passed, False))
+
+    def _keep_writing(self) -> None:
+        while task := self._tasks.get():
+            with ignoring(OSError):  # a later attempt then has less to compare with
+                task()
+
+    def after_save(self, steps_passed: int, is_final: bool) -> None:
+        if self._prefix:
+            self._tasks.put(functools.partial(self._open_next, self._prefix, None if is_final else steps_passed, True))
+
+    def _open_next(self, prefix: str, steps_passed: int | None, drop_old: bool) -> None:
+        folder = self._rank.state.step_records
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
+        # The save may yet fail, and then the steps since the one before are redone.
+        paths = sorted(folder.glob(f"fit{self._fit}-*")) if drop_old else []
+        for path in paths if steps_passed is None else paths[:-1]:
+            path.unlink()
+        if steps_passed is not None:
+            path = files.make_folder(folder) / f"{prefix}-{self._rank.config.attempt:04}-{steps_passed:012}.jsonl"
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+
+    def _append(self, at: tuple[Any, ...], value: str) -> None:
+        if self._descriptor is not None:
+            os.write(self._descriptor, (json.dumps({"at": at, "is": value}) + "\n").encode())
+
+    def note_loss(self, loss: float, steps_passed: int, step: int) -> None:
+        if self._compares_losses:
+            self._losses = steps_passed, self._losses[1] + 1 if self._losses[0] == steps_passed else 0
+            self._note("loss", ("loss", *self._losses), loss.hex(), step)
+
+    def note_epoch(self, epoch: int, batches: int) -> None:
+        if self._prefix:
+            self._note("epoch", ("epoch", epoch), str(batches), epoch)
+
+    def _note(self, what: str, at: tuple[Any, ...], value: str, name: int) -> None:
+        self._tasks.put(functools.partial(self._append, at, value))
+        if (earlier := self._earlier.pop(at, None)) is None:
+            return
+        key = {"loss": "losses", "epoch": "epochs"}[what]
+        self._checked[key] = self._checked.get(key, 0) + 1
+        if earlier != value and what not in self._reported:
+            self._reported.add(what)
+            self.report(what, name)
+        if self._checked[key].bit_count() == 1 or not any(other[0] == what for other in self._earlier):
+            self.publish(self._fit)
+
+    def close(self) -> None:
+        if self._prefix:
+            self._tasks.put(functools.partial(self._open_next, self._prefix, None, False))
+            self._tasks.put(None)
+        self._prefix, self._compares_losses = None, False

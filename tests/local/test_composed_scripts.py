@@ -1,0 +1,64 @@
+"""Scripts drawn at random from places for state, hooks, loaders and interruptions. None may differ in silence."""
+
+import collections
+import functools
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+
+from support import forked
+from support.user import SCRIPTS
+
+SCRIPT = SCRIPTS / "resume_cases/composed.py"
+
+
+@functools.cache
+def choices():
+    code = "import json, composed as c; print(json.dumps([list(c.PLACES), c.HOLDERS, c.HOOKS, c.LOADERS, c.TRAITS]))"
+    command = [sys.executable, "-B", "-c", f"import os; os.environ['OUT'] = '.'; {code}"]
+    return json.loads(subprocess.run(command, cwd=SCRIPT.parent, capture_output=True, check=True).stdout)
+
+
+def draw_case(seed):
+    draw, (places, holders, hooks, loaders, traits) = random.Random(seed), choices()
+    case = {"loader": draw.choice(loaders), "traits": draw.sample(traits, draw.randint(0, 3)), "state": []}
+    has_workers = {"workers", "persistent"} & set(case["traits"])
+    while len(case["state"]) < 1 + seed % 2:
+        holder, place, hook = draw.choice(holders), draw.choice(places), draw.choice(hooks)
+        # Lightning itself could not save the first, and the second is a race even without interruptions.
+        is_unfit = holder == "hparams" and place not in ("number", "text", "list", "nested", "tensor", "namespace")
+        if not (is_unfit or (holder == "dataset" and place == "shared_memory" and has_workers)):
+            case["state"].append([holder, place, hook])
+    steps = 12 if "accumulate" in case["traits"] and "manual" not in case["traits"] else 24
+    stops = sorted(draw.sample(range(1, steps + 1), draw.randint(1, 3)))
+    return case, ",".join(f"{draw.choice(['term', 'term', 'kill'])}@{step}" for step in stops)
+
+
+def verdict(folder, seed):
+    case, faults = draw_case(seed)
+    straight, cut = (
+        forked.run(folder / f"{seed}-{name}", SCRIPT, [json.dumps(case)], each, ["checkpoint_every=3steps"])
+        for name, each in (("straight", ""), ("cut", faults))
+    )
+    about = f"seed {seed}: {faults} {json.dumps(case)} {cut.notices}"
+    assert straight.digest, f"{about}\n{straight.log[-2000:]}"
+    if not cut.digest or cut.attempts < 2:
+        return "broken", f"{about}\n{cut.log[-2000:]}"
+    if cut.exactness == "inexact":
+        return "inexact" if cut.digest != straight.digest else "equal, but called inexact", about
+    return "exact" if cut.digest == straight.digest else "silent", about
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.thorough)], ids=str)
+def test_none_is_silent_and_nearly_all_are_exact(tmp_path, seeds):
+    found = collections.defaultdict(list)
+    for seed in seeds:
+        name, about = verdict(tmp_path, seed)
+        found[name].append(about)
+    print({name: len(each) for name, each in found.items()})
+    assert not found["silent"] + found["broken"]
+    assert len(found["exact"]) >= 0.95 * len(seeds), found["inexact"] + found["equal, but called inexact"]

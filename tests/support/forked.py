@@ -1,0 +1,76 @@
+"""Run a one-rank script's attempts as real processes, but with no supervisor, and forked with Lightning imported.
+
+An attempt takes a fraction of a second, so a test can afford hundreds.
+"""
+
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcjobs import files
+from hpcjobs.control.plan import plan
+from hpcjobs.node.rank_config import RankConfig
+from hpcjobs.node.shared_state import Ending, SharedState
+from hpcjobs.runs.event_types import ResumeChecked
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
+from hpcjobs.runs.snapshot import take_snapshot
+
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["lightning.pytorch", "torch._dynamo", "hpcjobs.training.lightning.install", __name__])
+FAILED, FINISHED, STOPPED = 1, 2, 3
+
+
+class Outcome(NamedTuple):
+    digest: str | None  # what the script wrote with `rig.finish`
+    attempts: int
+    exactness: str
+    notices: list[str]
+    checked: list[dict]
+    log: str
+
+
+def run(folder, script, args=(), faults="", settings=(), **env):
+    """`folder` is a new one, for the run and its outputs."""
+    folder = files.make_folder(Path(folder))
+    env = {name.upper(): str(value) for name, value in env.items()}
+    env |= {"OUT": str(folder / "out"), "FAULTS": faults, "HPCJOBS_HOME": str(folder), "HPCJOBS_LOCAL_DIR": str(folder)}
+    for attempt in range(1, faults.count("@") + 3):
+        process = SERVER.Process(target=_attempt, args=(folder, str(script), list(args), list(settings), attempt, env))
+        process.start()
+        process.join(300)
+        if process.is_alive():
+            process.kill()
+        if process.exitcode not in (0, -9):
+            break
+    history = History.of(RunFolder(next(folder.glob("runs/*"))))
+    digest = (folder / "out/digest-0.txt").read_text() if process.exitcode == FINISHED else None
+    log = (folder / "log").read_text()
+    return Outcome(digest, attempt, history.exactness, history.notices, history.all(ResumeChecked), log)
+
+
+def _attempt(folder, script, args, settings, attempt, env):
+    import torch
+
+    from hpcjobs.training.run_script import run_rank
+
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1), os.dup2(log, 2)
+    os.environ.update(env, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", GROUP_WORLD_SIZE="1")
+    os.environ.update(HPCJOBS_ATTEMPT=str(attempt), HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
+    os.chdir(folder)
+    if attempt == 1:
+        [planned] = plan(script, {"seed": "1"}, [f"code={Path(script).parent}", *settings], args, local=True)
+        files.make_folder(planned.run.path)
+        planned.run.write_spec(planned.spec)
+        take_snapshot(planned.spec, planned.run.code, folder)
+    shared = SharedState.create(1)
+    run_rank(RankConfig(str(next(folder.glob("runs/*"))), attempt, "cpu", False, [], 30, None, shared.descriptor))
+    sys.stdout.flush(), sys.stderr.flush()
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(FINISHED if shared.records[0].ending == Ending.FINISHED else FAILED)
