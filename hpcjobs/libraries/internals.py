@@ -107,7 +107,8 @@ TABLE = {
         Owner("", patched="save load seed"),
         Owner("random", patched="seed"),
         Owner("Tensor", members="_version"),
-        Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_yielded"),
+        Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),
+        Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
         Owner("distributed", patched="is_initialized"),
         Owner("distributed.Reducer", members="_push_all_rebuilt_params _rebuild_buckets"),
         Owner(

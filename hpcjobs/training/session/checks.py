@@ -19,8 +19,8 @@ _OWN_STATE = "give its owner state_dict and load_state_dict, or use on_save_chec
 _SEED_IT = "draw from torch's, NumPy's or Python's global generator, or be given a seed="
 PROBLEMS = {
     # Of the script's state, by `Difference.reason`.
-    "running": "{name} is a generator, an iterator or a file that had moved on, and its position cannot be saved. It "
-    "started again. Keep the position in a plain attribute, such as a counter, and compute the next item from that.",
+    "running": "{name} is a generator, an iterator or a file that had moved on, and could not be brought to the "
+    "same state. Keep the position in a plain attribute, such as a counter, and compute the next item from that.",
     "too_large": "{name} had changed, and is too large to save with each checkpoint. Make it from a small value, such "
     f"as the epoch, or {_OWN_STATE}.",
     "not_picklable": f"{{name}} had changed, and cannot be pickled. Keep its state in plain values, or {_OWN_STATE}.",

@@ -14,12 +14,18 @@ _SECONDS_TO_JUDGE = 20
 class Replay:
     """It shows progress, lets a stop through, and ends a replay that would leave too little time to train."""
 
-    def __init__(self, rank: Rank, exit_if_asked: Callable[[], None], set_epoch: Callable[[Any, int], None]) -> None:
+    def __init__(
+        self, rank: Rank, exit_if_asked: Callable[[], None], set_epoch: Callable[[Any, int], None] = lambda *_: None
+    ) -> None:
         self._rank, self._exit_if_asked, self.set_epoch = rank, exit_if_asked, set_epoch
         self.expect(0)
 
     def expect(self, batches: int) -> None:
         self._began, self._expected, self._passed, self._has_said = self._rank.now(), batches, 0, False
+
+    def may_go_on(self) -> bool:
+        """For a replay whose length is not known."""
+        return self.passed_a_batch() and self._rank.now() - self._began < _SECONDS_TO_JUDGE * 6
 
     def passed_a_batch(self) -> bool:
         self._passed += 1

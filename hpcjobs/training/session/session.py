@@ -29,6 +29,7 @@ from hpcjobs.training.process.rank import STOP_SIGNALS
 from hpcjobs.training.process.seeds import Seeds, derive
 from hpcjobs.training.session.checks import ResumeChecks
 from hpcjobs.training.session.fits import FitSequence
+from hpcjobs.training.session.replay import Replay
 from hpcjobs.training.session.restore_order import RESTORE_ORDER, RestoreStage
 from hpcjobs.training.session.stop_vote import StopVote
 from hpcjobs.training.state import rng
@@ -109,7 +110,7 @@ class Session:
         self.checks = ResumeChecks(self.rank)
         self._components: dict[str, Stateful] = {
             "session": self,
-            "script_state": _ScriptStateAtSave(self.script_state),
+            "script_state": _ScriptStateAtSave(self),
             "rng": _GlobalRng(self),
         }
         self._differences: list[Difference] | None = None
@@ -383,13 +384,16 @@ class Session:
 
 @dataclass
 class _ScriptStateAtSave:
-    script_state: ScriptState
+    session: Session
 
     def state_dict(self) -> Snapshot:
-        return self.script_state.capture()
+        return self.session.script_state.capture()
 
     def load_state_dict(self, state: Snapshot | None) -> None:
-        """See `Session.load_script_state`."""
+        """The rest is left to `Session.load_script_state`."""
+        if state and not self.session.resume_point.resized:
+            replay = Replay(self.session.rank, self.session.exit_if_nothing_is_lost)
+            self.session.script_state.advance_generators(state, replay.may_go_on)
 
 
 class _GlobalRng:

@@ -1,7 +1,6 @@
 """Short fingerprints of batches and states, to tell whether two are the same bit for bit."""
 
 import collections
-import gc
 import hashlib
 import io
 import itertools
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from hpcjobs.training.state import kinds, rng
+from hpcjobs.training.state.advancing import held_by
 from hpcjobs.training.state.kinds import Kind, kind_of
 
 Names = Callable[[Any], str | None]
@@ -46,7 +46,7 @@ class Reading:
         self.objects_read = self.longest_text = 0
         self.objects = self.bytes = 0.0  # in the whole value
         self.is_plain = True  # only builtin containers, numbers and strings
-        self.is_sampled = False
+        self.is_sampled = self.is_cut_short = False
         self.has_failed = False  # something would not show its state
         self.is_incomplete = False  # that, or something has more to it than it shows
         self._read(value, 1.0)
@@ -70,7 +70,7 @@ class Reading:
         if id(value) in self._inside:
             return self._write("cycle")
         if len(self._inside) > _DEEPEST or (self._sample and self.objects_read > _OBJECTS):
-            self.is_sampled = self.is_incomplete = True
+            self.is_sampled = self.is_incomplete = self.is_cut_short = True
             return None
         self.is_plain &= cls in (list, tuple, dict)
         self._inside.add(id(value))
@@ -209,14 +209,9 @@ def _position_of(running: Any) -> Any:
     if isinstance(running, io.IOBase):
         return kinds.read_position(running)
     if not isinstance(running, types.GeneratorType):
-        return running._num_yielded, getattr(running, "_base_seed", None)
-    if running.gi_frame is None:
-        return "finished"
-    # Unlike the frame's locals, these include the iterators of its loops.
-    held = gc.get_referents(running)
-    held = [each for one in held for each in (gc.get_referents(one) if isinstance(one, types.FrameType) else [one])]
-    is_namespace = (isinstance(each, dict) and "__name__" in each for each in held)
-    return running.gi_frame.f_lasti, *(each for each, skip in zip(held, is_namespace, strict=True) if not skip)
+        stream = getattr(getattr(running, "_dataset_fetcher", None), "dataset_iter", None)
+        return running._num_yielded, running._num_workers and running._base_seed, running._sampler_iter, stream
+    return "finished" if running.gi_frame is None else (running.gi_frame.f_lasti, *held_by(running))
 
 
 def _has_own_pickling(cls: type) -> bool:

@@ -59,6 +59,7 @@ class Node:
     is_built: bool
     is_watched: bool = True
     is_left_out: bool = False  # for want of time
+    is_client: bool = False  # a library's object around a connection
     watch: Watch | None = None
     built: Any = None  # the marks of its attributes or items
     started: Any = None  # the same, after the start-up hooks
@@ -300,13 +301,13 @@ class Graph:
 
     def _watch(self, visits: list[Visit]) -> None:
         # As of now: what gets a name later must not look like a change.
-        names = {key: node.name for key, node in self._nodes.items()}
+        names: dict[Node | None, str] = {node: node.name for node in self._nodes.values()}
         to_sample = {area: Allowance(milliseconds) for area, milliseconds in _TO_FIND.items()}
         to_read = Allowance(_TO_READ)
         to_read.spend(sum(node.watch.cost_in_full for node in self._nodes.values() if node.watch))
         for node, value, area, held, _ in visits:
             if held is None and to_sample[area].take(0):
-                node.watch = Watch(value, node.kind, lambda each: names.get(id(each)), to_read)
+                node.watch = Watch(value, node.kind, lambda each: names.get(self.node_of(each)), to_read)
                 to_sample[area].spend(node.watch.cost)
             elif held is None:
                 node.is_watched, node.is_left_out = False, True

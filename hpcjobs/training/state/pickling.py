@@ -71,7 +71,7 @@ class Writer(pickle.Pickler):
             is_first, self.named[node] = node not in self.named, None
             if isinstance(value, type | types.FunctionType) and _is_importable(value):
                 return None
-            if node.kind is Kind.PROCESS:
+            if node.kind is Kind.PROCESS or node.is_client:
                 return "process", node.name
             # What the start-up hooks made may be missing where they are skipped, or depend on the step.
             may_be_made = is_first and not node.is_built and (node.is_watched or id(value) in self._graph.elsewhere)

@@ -5,6 +5,7 @@ Every attempt builds the same objects, so only what has changed since then is sa
 """
 
 import contextlib
+import copy
 import os
 import re
 import types
@@ -16,6 +17,7 @@ import torch
 
 from hpcjobs.debug import debug
 from hpcjobs.training.state import comparing, kinds
+from hpcjobs.training.state.advancing import advance
 from hpcjobs.training.state.comparing import Difference, is_clock_reading
 from hpcjobs.training.state.digests import PLAIN, Reading, digest
 from hpcjobs.training.state.graph import Area, Graph, Root, Visit, label, parts_of, scripts_modules
@@ -87,8 +89,9 @@ class ScriptState:
         node, watch = visit.node, visit.node.watch
         if watch and earlier and watch.first == earlier.first:
             node.is_built = True  # it has only been moved to the device
+        elif node.kind is Kind.OBJECT and _is_a_client(visit):
+            node.is_built = node.is_client = True  # its ports and ids are this attempt's own
         elif node.kind is Kind.OBJECT and visit.held is not None:
-            node.is_watched = not _is_a_client(visit)
             node.changed.update(visit.held)
         elif node.kind is not Kind.RUNNING and not (watch and watch.is_blind):
             node.changed.add(None)
@@ -153,6 +156,14 @@ class ScriptState:
 
     # Restoring.
 
+    def advance_generators(self, snapshot: Snapshot, may_go_on: Callable[[], bool]) -> None:
+        """This comes before `load`, which undoes whatever else they change on the way."""
+        for (name, key), unsaved in snapshot["unsaved"].items():
+            if unsaved["matters"] and (owner := (self._objects or {}).get(name)) is not None:
+                running: Any = owner if key is None else kinds.attributes(owner).get(key)
+                if _is_running(running):
+                    advance(running, unsaved["counts"], may_go_on)
+
     def load(self, snapshot: Snapshot, with_order: bool = True) -> None:
         """Put everything as it was. `with_order` includes what samplers and streams hold."""
         assert self._objects is not None
@@ -172,12 +183,19 @@ class ScriptState:
                     snapshot["fingerprints"].pop((name, key), None)
                 else:
                     with self._noting_failure((name, key)):
+                        self._keep_as_built(name, key, Area[area])
                         self._put(objects[name], key, value, Area[area], by_start_hooks)
         if not self.code_is_new:
             for name, held in self._as_named.items():
                 if name not in is_skipped and (name, None) not in kept:
                     with self._noting_failure((name, None)):
                         self._put_back(name, held, kept)
+
+    def _keep_as_built(self, name: str, key: str | None, area: Area) -> None:
+        """A loader may yet have to go back to a time before its data had changed."""
+        if key is None and area is not Area.MODEL and name not in self._as_named and self._objects:
+            content = kinds.content_of(self._objects[name])
+            self._as_named[name] = content.clone() if isinstance(content, torch.Tensor) else copy.copy(content)
 
     @contextlib.contextmanager
     def _noting_failure(self, place: Place) -> Iterator[None]:
@@ -247,14 +265,16 @@ class ScriptState:
         readings = [Reading(each, names=self._graph.name_of) for each in (one, other)]
         return readings[0].digest == readings[1].digest
 
-    def _put_back(self, name: str, held: dict[Any, Any], kept: set[Place]) -> None:
+    def _put_back(self, name: str, held: Any, kept: set[Place]) -> None:
         """Undo what only this attempt has changed, in its hooks for loading and starting, or by replay."""
         owner = (self._objects or {})[name]
+        if kind_of(owner) in (Kind.ARRAY, Kind.RANDOM):
+            return kinds.fill(owner, held)
         if kind_of(owner) is Kind.CONTAINER:
-            content = held if isinstance(owner, dict) else list(held.values())
+            content = list(held.values()) if isinstance(held, dict) and not isinstance(owner, dict) else held
             if not _holds_the_same(owner, content) and not (len(owner) and is_only_of_the_process(owner)):
                 kinds.fill(owner, content)
-            return
+            return None
         only = next((root.only for root in self._own_roots() if root.value is owner), None)
         now = kinds.attributes(owner) if only is None else {key: vars(owner).get(key) for key in held}
         for key in held.keys() | now.keys():

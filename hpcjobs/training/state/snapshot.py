@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from hpcjobs.debug import debug
 from hpcjobs.training.state import kinds
+from hpcjobs.training.state.advancing import counts_of
 from hpcjobs.training.state.digests import PLAIN, Reading
 from hpcjobs.training.state.graph import Area, Graph, Node, Root, Visit, label
 from hpcjobs.training.state.kinds import ABSENT, Kind, kind_of
@@ -29,6 +30,7 @@ class Unsaved(TypedDict):
     matters: bool
     fingerprint: str
     is_readable: bool  # or else an equal fingerprint says nothing
+    counts: tuple[Any, ...] | None  # of a generator
     from_epoch_hook: bool
 
 
@@ -144,7 +146,8 @@ class Capture:
                 reason=reason,
                 matters=self._matters(change, reason),
                 fingerprint=reading.digest,
-                is_readable=not reading.has_failed,
+                is_readable=not (reading.has_failed or (reason == "running" and reading.is_cut_short)),
+                counts=counts_of(value),
                 from_epoch_hook=id(value) in self._from_epoch_hook,
             )
         else:

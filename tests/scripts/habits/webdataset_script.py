@@ -12,7 +12,11 @@ from lightning.pytorch.strategies import DDPStrategy
 
 pattern = sys.argv[1]
 shuffle_seed = {"seed": 3} if "seeded" in sys.argv else {}
-shards = {"resampled": True} if "resampled" in sys.argv else {"nodesplitter": lambda urls: my_node_splitter(urls)}
+shards = (
+    {"resampled": True, "nodesplitter": None}
+    if "resampled" in sys.argv
+    else {"nodesplitter": lambda urls: my_node_splitter(urls)}
+)
 
 
 def my_node_splitter(shards):

@@ -201,7 +201,7 @@ PLACES = {
             "torch_random": drawn(torch.Generator, lambda rng: torch.rand(1, generator=rng)),
             "iterator": drawn(lambda: iter(range(1000)), next),
             "shared_memory": (lambda: multiprocessing.Value("i", 1), bump, value_of),
-            "generator": drawn(lambda: (number for number in range(1000)), next),  # it cannot be kept
+            "generator": drawn(lambda: (number for number in range(1000)), next),
         }.items()
     },
 }

@@ -318,6 +318,17 @@ def data_module_skips_by_itself():
     fit(Net(), data=Data())
 
 
+def schedule_from_a_generator():
+    def weights():
+        while True:
+            for step in range(7):
+                yield 1 + step * random.random()
+
+    model = weighted(lambda model: next(model.weights) + next(model.unlabelled).float().mean())
+    model.weights, model.unlabelled = weights(), iter(DataLoader(range(400), 4))
+    fit(model)
+
+
 class Batch:
     def __init__(self, ids):
         self.ids = ids
@@ -388,7 +399,7 @@ def second_loader_in_the_step():
         return 1 + features(next(model.unlabelled))[1].mean()
 
     model = weighted(weight)
-    model.unlabelled = iter(DataLoader(range(400), 4))
+    model.unlabelled = iter(DataLoader(range(400), 4, shuffle=True))
     fit(model)
 
 

@@ -111,6 +111,7 @@ class TrainingBatches(_CombinedBatches):
         self._fetched = 0
         self._earlier_positions: deque[tuple[int, list[Position]]] = deque(maxlen=3)
         self._next: list[Any] = []  # a batch that was loaded early to take its fingerprint, or what that raised
+        self._latest: Any = None
         self.batch_size: int | None = None
 
     @property
@@ -160,6 +161,7 @@ class TrainingBatches(_CombinedBatches):
         if self._group and self._may_run_dry:
             self._group.vote(1)
         self._fetched += 1
+        self._latest = fetched[0] if self._stateful else None
         if self.batch_size is None:
             self.batch_size = self._size_of(fetched[0])
         return fetched
@@ -227,6 +229,7 @@ class TrainingBatches(_CombinedBatches):
             "fetched": fetched,
             "epoch_is_over": epoch_is_over,
             "refetch": refetch,
+            "last": digest(self._latest) if refetch else None,  # training may have changed it in place
             "marks": earlier or self._positions(),
             "next": [] if epoch_is_over else list(map(digest, self._upcoming())),
         }
@@ -275,7 +278,7 @@ class TrainingBatches(_CombinedBatches):
             resumable.load_own_state()
         problems = {self._name_of(each): each.problem for each in self._resumables if each.problem}
         try:
-            problem = None if is_over else self._check_next_batch(state)
+            problem = None if is_over else self._check_next_batch(state, state.get("last") if uses_own_state else None)
         except Exception as error:
             if not uses_own_state:
                 raise
@@ -289,19 +292,19 @@ class TrainingBatches(_CombinedBatches):
             session.load_script_state(with_order=not uses_own_state)
         return problems
 
-    def _check_next_batch(self, state: dict[str, Any]) -> str | None:
+    def _check_next_batch(self, state: dict[str, Any], last: str | None) -> str | None:
         self._start_fetcher(state["fetched"])
         if self._fetcher.length is not None and (state.get("next") or state["refetch"]):
             self._load_next_early()
         if self._next and isinstance(error := self._next[0], Exception) and not isinstance(error, StopIteration):
             raise error
         upcoming = self._upcoming()
+        now = digest(upcoming[0]) if upcoming else ""
         if state["refetch"] and upcoming:
             self._fetcher.fetched -= 1
             next(self._fetcher)
-        elif state["refetch"]:
+        if state["refetch"] and (not upcoming or last not in (None, now)):
             return "data_differs"
-        now = digest(upcoming[0]) if upcoming else ""
         return next((problem_with(then, now) for then in state.get("next", ())), None)
 
     def _moved(self, state: dict[str, Any], saved_world_size: int) -> dict[str, Any]:
@@ -329,4 +332,4 @@ class TrainingBatches(_CombinedBatches):
             }
             for mark in state["marks"]
         ]
-        return {**state, "marks": positions, "fetched": fetched, "next": []}
+        return {**state, "marks": positions, "fetched": fetched, "next": [], "last": None}
