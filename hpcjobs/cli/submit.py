@@ -26,11 +26,12 @@ def submit(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Start a run. TARGET is a template's name, a job.yaml or a script.py.
+    """Start a run. TARGET is a template's name, a job.yaml, a script.py, or an installed command or module.
 
     \b
       hpcjobs submit onset --nodes 2 --gpus 4 --set data=/data/seismic
       hpcjobs submit train.py --gpus 4 --time 12h -- --lr 3e-4
+      hpcjobs submit chemprop --gpus 1 -- train --data-path molecules.csv
       hpcjobs submit job.yaml --sweep lr=1e-3,1e-4 --sweep gpus=1,2 --at-once 2
     """
     if dry_run and as_json:

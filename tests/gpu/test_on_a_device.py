@@ -28,6 +28,7 @@ def both_ways(person, cases, ranks):
     ("case", "ranks"),
     [
         ("fp16", 1),
+        ("script_state", 2),
         pytest.param("bf16", 1, marks=thorough),
         pytest.param("fused_adamw", 1, marks=thorough),
         pytest.param("compile", 1, marks=thorough),

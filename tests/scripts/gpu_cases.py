@@ -23,6 +23,22 @@ class Model(L.LightningModule):
         self.recurrent = nn.LSTM(8, 8, num_layers=2, dropout=0.3, batch_first=True) if case == "lstm" else None
         self.net = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Dropout(0.2), nn.Linear(32, 2))
 
+        if case == "script_state":
+            self.register_buffer("scale", torch.ones(()), persistent=False)
+            self.register_buffer("table", torch.ones(50_000), persistent=False)
+
+    def on_train_start(self):
+        if self.case == "script_state":
+            self.noise = torch.Generator(self.device).manual_seed(1)
+            self.sums = {"large": torch.zeros(50_000, device=self.device), "last": None}
+
+    def weight(self, loss):
+        """State on the device: changed in place, replaced, made in a start-up hook, and never changed."""
+        self.scale.mul_(0.99)
+        self.sums["large"].data.add_(torch.rand(50_000, generator=self.noise, device=self.device))
+        last, self.sums["last"] = self.sums["last"], loss.detach()
+        return self.scale * self.sums["large"][7] * self.table[7] + (0 if last is None else last)
+
     def configure_model(self):
         if self.case == "fsdp2":
             from torch.distributed.fsdp import fully_shard
@@ -37,7 +53,8 @@ class Model(L.LightningModule):
             labels = labels + 99
         if self.recurrent:
             inputs = self.recurrent(inputs[:, None].expand(-1, 4, -1))[0][:, -1]
-        return nn.functional.cross_entropy(self.net(inputs).float(), labels)
+        loss = nn.functional.cross_entropy(self.net(inputs).float(), labels)
+        return loss * self.weight(loss) if self.case == "script_state" else loss
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 0.01, **({"fused": True} if self.case == "fused_adamw" else {}))

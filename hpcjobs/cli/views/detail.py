@@ -12,7 +12,7 @@ from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
 from hpcjobs.status.run_status import RunStatus, Summary
 
 _EXACTNESS = {
-    "bitwise": "bit for bit",
+    "bitwise": "bit for bit, as far as checks show; `hpcjobs rehearse` tests more",
     "state": "the same state and data order; the same bits need --deterministic",
     "unverified": "not known to be exact, as a library's version is untested; see the notes",
     "inexact": "not exact; see the notes",

@@ -269,12 +269,13 @@ class ScriptState:
         """Undo what only this attempt has changed, in its hooks for loading and starting, or by replay."""
         owner = (self._objects or {})[name]
         if kind_of(owner) in (Kind.ARRAY, Kind.RANDOM):
-            return kinds.fill(owner, held)
+            kinds.fill(owner, held)
+            return
         if kind_of(owner) is Kind.CONTAINER:
             content = list(held.values()) if isinstance(held, dict) and not isinstance(owner, dict) else held
             if not _holds_the_same(owner, content) and not (len(owner) and is_only_of_the_process(owner)):
                 kinds.fill(owner, content)
-            return None
+            return
         only = next((root.only for root in self._own_roots() if root.value is owner), None)
         now = kinds.attributes(owner) if only is None else {key: vars(owner).get(key) for key in held}
         for key in held.keys() | now.keys():
