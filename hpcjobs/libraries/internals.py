@@ -106,7 +106,8 @@ TABLE = {
     "torch": [
         Owner("", patched="save load seed"),
         Owner("random", patched="seed"),
-        Owner("Tensor", members="_version"),
+        Owner("Tensor", members="_backward_hooks _version"),
+        Owner("optim.Optimizer", fields="_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
         Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),
         Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
         Owner("distributed", patched="is_initialized"),

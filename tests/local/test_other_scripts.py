@@ -70,7 +70,9 @@ def test_it_resumes_exactly(tmp_path, line, faults):
         ("seed_from_the_clock", "The script chose another seed"),
         ("second_loader_in_the_step", "model.unlabelled is a generator, an iterator or a file"),
         ("object_that_cannot_be_read", "model.sum cannot be read"),
-        ("hook_added_later", "model.head gained or lost forward hooks"),
+        ("hook_added_later", "model.head gained or lost hooks"),
+        ("gradient_masked_later", "model.head.weight is not as it was"),
+        ("callback_added_later", "trainer.callbacks is not as it was"),
         ("too_large", "train_dataloader.dataset.table had changed, and is too large"),
     ],
 )

@@ -32,6 +32,7 @@ def _from_format_2(states: dict[str, Any]) -> dict[str, Any]:
         "validation_data": {"workers": [], "older": states["validation_data"]},
         "parameter_groups": {"groups": states["parameter_groups"], "replaced": False},
         "optimizers": None,
+        "structure": None,
         "script_state": None,
         "older_attributes": states["script_state"],
         "script_checkpoints": {"older": states["loop_state"]["checkpoint_callbacks"]},

@@ -26,6 +26,7 @@ from hpcjobs.training.lightning.state import checkpoint_io, loggers, model, mode
 from hpcjobs.training.lightning.state.loaders import Loaders, TrainingData, ValidationData
 from hpcjobs.training.lightning.state.loop_state import LoopState, live_objects
 from hpcjobs.training.lightning.state.script_checkpoints import ScriptCheckpoints
+from hpcjobs.training.lightning.state.structure import Structure
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.seeds import derive
@@ -34,6 +35,7 @@ from hpcjobs.training.session.restore_order import RestoreStage
 from hpcjobs.training.session.session import Session
 from hpcjobs.training.state import rng
 from hpcjobs.training.state.graph import Root
+from hpcjobs.training.state.tensors import keeping_groups
 from hpcjobs.training.wandb.tracking import tracking
 
 Call = Callable[..., Any]
@@ -78,6 +80,7 @@ class Fit:
             script_checkpoints=self.script_checkpoints,
             loggers=self._loggers,
             as_built=self._as_built,
+            structure=Structure(session, trainer),
         )
 
     # What the session asks.
@@ -110,9 +113,10 @@ class Fit:
         loggers.flush(self.trainer)
 
     def checkpoint(self) -> dict[str, Any]:
-        return checkpoint_io.dump(
-            self.trainer, uncounted_steps=self._uncounted_steps, new_weights=self._weights.new_weights()
-        )
+        ours = {"uncounted_steps": self._uncounted_steps, "new_weights": self._weights.new_weights()}
+        content = checkpoint_io.dump(self.trainer, **ours)
+        content[KEY]["true_weights"] = self._weights.left_out_of(content)
+        return content
 
     def step_of(self, checkpoint: dict[str, Any]) -> int:
         return int(checkpoint["global_step"] + checkpoint[KEY].get("uncounted_steps", 0))
@@ -145,6 +149,7 @@ class Fit:
         if not self._is_open:  # or else this is the Tuner, going back to where it began
             self._is_open = True
             self._as_built.note()
+            self._weights.note_built()
             self._session.open(load_ours)
             if self._session.resumed:
                 return
@@ -157,7 +162,8 @@ class Fit:
             self._schedules.note_as_built(length_was_asked=self._loaders.training is not None)
         self._session.restore(RestoreStage.BEFORE_OPTIMIZERS)
         if not (self._session.is_restoring and self._optimizers.were_replaced):
-            restore()
+            with keeping_groups(self.trainer.optimizers if self._session.is_restoring else ()):
+                restore()
 
     def train(self, run_stage: Call) -> None:
         session, trainer = self._session, self.trainer

@@ -29,13 +29,15 @@ PROBLEMS = {
     "of_the_process": "{name} was made during training and holds a file, a thread or a connection, so it cannot be "
     "saved. Make it in __init__ or on_train_start.",
     "restored": f"{{name}} did not come back as it was saved. Keep its state in plain values, or {_OWN_STATE}.",
+    "structure": "{name} is not as it was before the resume. A hook has changed it in a way that no checkpoint holds, "
+    "such as its type, its hooks or the memory that it shares. Make that change before the fit.",
     "absent": "{name} had changed during training, and the script has not built it this time. Have it build the same "
     "objects at each start.",
     "built": "{name} is not what the script built in the earlier attempt. Unless the code or the data has changed, it "
     f"comes from the clock, the system or the order of a folder. What is random must {_SEED_IT} argument.",
     "unseeded": "{name} is a random generator without a seed. It went on from where it was, but no two runs agree. "
     "Give it a seed.",
-    "hooks": "{name} gained or lost forward hooks during training, which a resume undoes. Add them in __init__ or "
+    "hooks": "{name} gained or lost hooks during training, which a resume undoes. Add them in __init__ or "
     "on_train_start, and switch them with a plain attribute.",
     "seed": "The script chose another seed than in the earlier attempt, so no two runs agree, whatever --seed is. "
     "Give it a fixed seed, or none.",
@@ -79,6 +81,9 @@ class ResumeChecks:
 
     def compared_state(self, objects: int, differences: list[Difference], seen_in_part: list[str]) -> None:
         self._checked.update({"objects": objects, "in_part": seen_in_part[:_MOST_NAMES]})
+        self.report_all(differences)
+
+    def report_all(self, differences: list[Difference]) -> None:
         by_reason = defaultdict(list)
         for name, reason in differences:
             by_reason[reason].append(name)

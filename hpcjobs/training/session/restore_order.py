@@ -25,5 +25,6 @@ RESTORE_ORDER = [
     (RestoreStage.AFTER_START_HOOKS, "script_checkpoints"),
     (RestoreStage.AFTER_START_HOOKS, "loggers"),  # they upload the script's checkpoints
     (RestoreStage.AFTER_START_HOOKS, "as_built"),  # it only compares, and reports what is not exact
+    (RestoreStage.AFTER_START_HOOKS, "structure"),  # so does this
     (RestoreStage.AFTER_START_HOOKS, "rng"),  # last, as any step above may draw random numbers
 ]

@@ -10,7 +10,7 @@ import torch
 
 from hpcjobs.debug import ignoring
 from hpcjobs.training.state.digests import PLAIN, Names, Reading, bytes_of
-from hpcjobs.training.state.kinds import Kind
+from hpcjobs.training.state.kinds import Kind, gradient_of
 
 # Costs are estimated, not measured, so that every attempt makes the same choices. All are in nanoseconds.
 A_LIST_ITEM, A_PLAIN_OBJECT, AN_OBJECT, A_BYTE_SUMMED, A_BYTE_HASHED = 2.5, 60, 3000, 0.15, 1.0
@@ -76,7 +76,8 @@ class Watch:
     def _marks_of(self, value: Any) -> tuple[Any, ...]:
         whole = self._read_all(value) if self._read_all else None
         is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
-        return whole, value._version if is_counted and whole is None else None
+        trains, gradient = gradient_of(value) if isinstance(value, torch.Tensor) else (False, None)
+        return whole, value._version if is_counted and whole is None else None, trains, gradient is None
 
     def has_changed(self, value: Any) -> bool:
         if self.is_blind:

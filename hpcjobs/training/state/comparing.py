@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.graph import Area, Graph, Visit, label
 from hpcjobs.training.state.kinds import ABSENT, Kind
-from hpcjobs.training.state.snapshot import OWN_STATE, Place, Snapshot, fingerprint, saves_itself
+from hpcjobs.training.state.snapshot import Place, Snapshot, fingerprint, saves_itself
 
 _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic)}
 _START_UP_SECONDS = 600  # the script may have read a clock before this module was imported
-_MEASURED = re.compile(r"time|sec|dur|elapsed|start|stamp|clock|took|mem|free|speed|(^|_)(t\d?|ms|[gm]i?b)(_|$)", re.I)
+_MEASURED = re.compile(
+    r"time|sec|dur|elapsed|start|stamp|clock|took|mem|free|speed|wall|through|(^|_)(t\d?|ms|[gm]i?b)(_|$)", re.I
+)
 
 
 class Difference(NamedTuple):
@@ -45,13 +47,13 @@ def _worth_comparing(visit: Visit, saved: set[Place]) -> Iterator[tuple[str | No
         return  # the batches tell
     if kinds.hooks_of(value):
         yield kinds.HOOKS, "hooks"
-    yield from ((key, "restored") for key in node.changed if (node.name, key) in saved and key != OWN_STATE)
+    yield from ((key, "restored") for key in node.changed if (node.name, key) in saved and (key is None or key in held))
     if not node.is_built or None in node.changed or visit.area is Area.GLOBAL:
         return
     # Of what the script built, names, ids and times may well differ. Data, and the numbers of a model, may not.
     is_sequence = isinstance(value, list | tuple)
     is_indices = is_sequence and len(held) > 2 and all(type(each) is int for each in held.values())
-    if node.kind is Kind.ARRAY or is_indices or (is_sequence and visit.held is None):
+    if node.kind is Kind.ARRAY or is_indices or (is_sequence and visit.held is None and visit.area is Area.DATA):
         yield None, "built"
     elif node.kind is Kind.OBJECT and visit.area is Area.MODEL and kinds.is_scripts(value):
         numbers = (key for key, each in held.items() if type(each) is float and not is_clock_reading(each))
@@ -61,7 +63,7 @@ def _worth_comparing(visit: Visit, saved: set[Place]) -> Iterator[tuple[str | No
 def _fingerprint(graph: Graph, visit: Visit, key: str | None, what: str, is_known: bool = True) -> str:
     node = visit.node
     if what == "hooks":
-        return str(kinds.hooks_of(visit.value))
+        return str([fingerprint(graph, [hook]) for hook in kinds.hooks_of(visit.value)])
     if node.watch and what in ("unseeded", "built"):
         is_as_built = what == "unseeded" or is_known
         return node.watch.as_built if is_as_built else node.watch.fingerprint(visit.value)

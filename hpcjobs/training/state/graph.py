@@ -20,8 +20,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from hpcjobs.debug import ignoring
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.changes import Allowance, Watch
-from hpcjobs.training.state.digests import PLAIN
+from hpcjobs.training.state.digests import PLAIN, Reading
 from hpcjobs.training.state.kinds import Kind, kind_of
+from hpcjobs.training.state.tensors import is_dense
 
 MOST_ITEMS = 64  # a larger container is compared as a whole, and its items get no names
 _A_NODE, _AN_ITEM = 8000, 600  # nanoseconds
@@ -156,6 +157,8 @@ def _children(visit: Visit) -> Iterator[tuple[Any, Any, str]]:
             yield from ((None, *found) for found in _changeable(key, f"{path}.keys()"))
     if kinds.is_scripts(value) and visit.held is not None:  # its class attributes, and what its methods close over
         yield from ((None, cls, cls.__name__) for cls in type(value).__mro__ if kind_of(cls) is Kind.OBJECT)
+    for hook in kinds.hooks_of(value):
+        yield from ((None, *found) for found in _changeable(hook, f"{path}.{kinds.HOOKS}"))
     if isinstance(value, dict | list) and (own := kinds.own_dict(value)):
         yield None, own, f"vars({path})"
 
@@ -190,6 +193,7 @@ class Graph:
         self._saved_elsewhere = saved_elsewhere
         self._nodes: dict[int, Node] = {}
         self.elsewhere: set[int] = set()
+        self._owners: dict[int, Node] | None = None
 
     def node_of(self, value: Any) -> Node | None:
         node = self._nodes.get(id(value))
@@ -232,6 +236,14 @@ class Graph:
 
     def look_again(self) -> None:
         self.elsewhere = set(map(id, self._saved_elsewhere()))
+        self._owners = None
+
+    def owner_of(self, storage: int) -> Node | None:
+        """Return a named tensor that has this memory."""
+        if self._owners is None:
+            tensors = ((node, node.reference()) for node in self._nodes.values() if node.kind is Kind.ARRAY)
+            self._owners = {each.untyped_storage().data_ptr(): node for node, each in tensors if is_dense(each)}
+        return self._owners.get(storage)
 
     def walk(self, roots: list[Root], seen: set[int], name: Namer | None = None) -> Iterator[Visit]:
         """Visit, nearest first, the watched objects that can be reached through others that have names."""
@@ -307,7 +319,13 @@ class Graph:
         to_read.spend(sum(node.watch.cost_in_full for node in self._nodes.values() if node.watch))
         for node, value, area, held, _ in visits:
             if held is None and to_sample[area].take(0):
-                node.watch = Watch(value, node.kind, lambda each: names.get(self.node_of(each)), to_read)
+                # A model's own objects, such as a replay buffer's, are worth more time than data is.
+                is_models = (
+                    area is Area.MODEL and not Reading(value, sample=True).is_plain and node.kind is Kind.CONTAINER
+                )
+                allowance = to_sample[area] if is_models else to_read
+                node.watch = Watch(value, node.kind, lambda each: names.get(self.node_of(each)), allowance)
+                node.watch.cost_in_full *= not is_models
                 to_sample[area].spend(node.watch.cost)
             elif held is None:
                 node.is_watched, node.is_left_out = False, True

@@ -8,13 +8,14 @@ import dis
 import enum
 import functools
 import io
+import itertools
 import os
 import pathlib
 import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,12 +74,12 @@ _VALUES = (
 _MORE_VALUES = (torch.dtype, torch.device, torch.layout, types.CodeType, types.BuiltinFunctionType, np.ufunc, property)
 _BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
 _CONTAINERS = (dict, list, set, collections.deque)
-HOOKS = "(forward hooks)"
+HOOKS, _TABLES = "(hooks)", "(its buffers and parameters)"
 ABSENT: Any = Ellipsis  # stands for an attribute that is not there
 
 
 def leave_to_framework(*packages: str) -> None:
-    """Do not look into these packages' objects. A subclass shows only the attributes that it adds."""
+    """Do not look into these packages' objects. A subclass does not show their private attributes."""
     _frameworks.extend(packages)
     _forget()
 
@@ -190,7 +191,8 @@ def _hidden_in(cls: type) -> frozenset[str]:
     names = {name for owner, names in _hidden.items() if issubclass(cls, owner) for name in names}
     for base in (base for base in cls.__mro__ if _comes_from(base, _frameworks)):
         codes = (each.__code__ for each in vars(base).values() if isinstance(each, types.FunctionType))
-        names |= {op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"}
+        stored = (op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
+        names |= {name for name in stored if name.startswith("_")}
     return frozenset(names)
 
 
@@ -220,7 +222,7 @@ def attributes(value: Any) -> dict[str, Any]:
             return {}
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         held = {f"({name})": cell for name, cell in cells if name != "__class__"}
-        return {**held, **vars(value), "__defaults__": value.__defaults__}
+        return {**held, **vars(value), "__defaults__": value.__defaults__, "(keywords)": value.__kwdefaults__}
     if isinstance(value, types.CellType):
         with ignoring(ValueError):
             return {"cell_contents": value.cell_contents}
@@ -235,23 +237,28 @@ def attributes(value: Any) -> dict[str, Any]:
         if _is_wrapper(cls):  # FSDP's, or a compiled module's
             return dict(own["_modules"].items())
         found |= {**own["_modules"], **dict(own["_parameters"].items()), **own["_buffers"]}
+        if own["_buffers"] or own["_parameters"]:
+            unsaved = tuple(sorted(own["_non_persistent_buffers_set"]))
+            found[_TABLES] = tuple(own["_parameters"]), tuple(own["_buffers"]), unsaved
     return found
 
 
 def _may_hold_state(name: str, value: Any) -> bool:
     if type(value) is types.FunctionType:
         has_cells = any(each != "__class__" for each in value.__code__.co_freevars)
-        return bool(has_cells or value.__defaults__ or vars(value) or value.__name__ != name)
+        return bool(has_cells or value.__defaults__ or value.__kwdefaults__ or vars(value) or value.__name__ != name)
     return not name.startswith(("__", "_abc_")) and not isinstance(value, types.ModuleType)
 
 
-def hooks_of(module: Any) -> int:
-    """Count the forward hooks that bear on the results: the script's own, and torch's pruning."""
-    if not isinstance(module, torch.nn.Module) or not isinstance(own_dict(module).get("_forward_hooks"), dict):
-        return 0
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+def hooks_of(module: Any) -> list[Any]:
+    """Return the hooks that bear on the results: the script's own, and torch's pruning."""
+    if not isinstance(module, torch.nn.Module):
+        return []
+    tables = (own_dict(module).get(f"_{way}_{when}hooks") for way in ("forward", "backward") for when in ("pre_", ""))
+    hooks = [hook for table in tables if table and isinstance(table, dict) for hook in table.values()]
     owners = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
-    return sum(is_scripts_module(owner) or owner.startswith("torch.nn.utils") for owner in owners)
+    is_ours = (is_scripts_module(owner) or owner.startswith("torch.nn.utils") for owner in owners)
+    return list(itertools.compress(hooks, is_ours))
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
@@ -260,9 +267,22 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
     elif slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
         slot.__delete__(owner) if value is ABSENT else slot.__set__(owner, value)
+    elif name == _TABLES and value is not ABSENT:
+        _sort_into_tables(vars(owner), *value)
     elif not name.startswith("("):  # a function keeps its cells
         place = _place_in(owner, name, value) if isinstance(owner, torch.nn.Module) else own_dict(owner)
         place.pop(name, None) if value is ABSENT else place.update({name: value})
+
+
+def _sort_into_tables(own: dict[str, Any], parameters: Any, buffers: Any, unsaved: Any) -> None:
+    """Its name comes first among a module's attributes, so the values that follow find their places."""
+    for table, names in (("_parameters", parameters), ("_buffers", buffers)):
+        if tuple(own[table]) != names:
+            held = dict(own[table])
+            own[table].clear()
+            own[table].update({name: held.pop(name) if name in held else own.pop(name, None) for name in names})
+            own.update(held)
+    own["_non_persistent_buffers_set"] = set(unsaved)
 
 
 def _place_in(module: torch.nn.Module, name: str, value: Any) -> dict[str, Any]:
@@ -282,6 +302,12 @@ def items(container: Any) -> Iterator[tuple[Any, Any]]:
     return enumerate(next(base for base in _CONTAINERS if isinstance(container, base)).__iter__(container))
 
 
+class Content(NamedTuple):
+    """An array's own elements, which must not be taken for a view of it."""
+
+    elements: Any
+
+
 def content_of(value: Any) -> Any:
     """Return what `fill` takes, for a CONTAINER, an ARRAY or a RANDOM. Arrays are not copied."""
     if isinstance(value, dict):
@@ -289,10 +315,14 @@ def content_of(value: Any) -> Any:
     if isinstance(value, _CONTAINERS):
         return list(value)
     if isinstance(value, torch.Tensor):
-        return value.detach()
+        return Content(value.detach()), *gradient_of(value)
     if isinstance(value, np.ndarray):
-        return value.view()
+        return Content(value.view())
     return bytes(value) if isinstance(value, _BUFFERS) else rng.state_of(value)
+
+
+def gradient_of(tensor: torch.Tensor) -> tuple[bool, torch.Tensor | None]:
+    return (tensor.requires_grad, tensor.grad) if tensor.is_leaf else (False, None)
 
 
 def fill(target: Any, content: Any) -> None:
@@ -305,12 +335,15 @@ def fill(target: Any, content: Any) -> None:
         target.clear()
         getattr(target, "update" if isinstance(target, set) else "extend")(content)
     elif isinstance(target, torch.Tensor):
+        (content,), requires_grad, gradient = content
         fits = (target.shape, target.dtype) == (content.shape, content.dtype) and 0 not in target.stride()
         with torch.inference_mode(target.is_inference()):
             target.data = target.data.copy_(content) if fits else content.clone()
+            if target.is_leaf and not target.is_inference():
+                target.requires_grad, target.grad = requires_grad, gradient
     elif isinstance(target, np.ndarray):
         if target.flags.writeable:
-            target[...] = content
+            target[...] = content.elements
     elif isinstance(target, bytearray | array.array):
         target[:] = array.array(target.typecode, content) if isinstance(target, array.array) else content
     elif isinstance(target, ctypes.Array | ctypes._SimpleCData):

@@ -45,6 +45,7 @@ class Writer(pickle.Pickler):
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
         self._graph, self._most_bytes = graph, most_bytes
         self._places: dict[int, tuple[int, Any]] = {}
+        self._contents: set[int] = set()
         self._bytes_apart = 0.0
         self.apart: list[Any] = []
         self.named: dict[Node, None] = {}
@@ -78,6 +79,10 @@ class Writer(pickle.Pickler):
             return "name", node.name, form_of(value), self._sound_recipe(node) if may_be_made else None
         if cls is torch.device and value.type != "cpu":
             return ("device",)
+        if cls is kinds.Content:
+            self._contents.add(id(value.elements))
+        if id(value) not in self._contents and (view := self._as_view(value)):
+            return view
         if is_dense(value):
             self.has_parameters |= isinstance(value, torch.nn.Parameter)
             trains = value.requires_grad and value.is_leaf
@@ -89,6 +94,22 @@ class Writer(pickle.Pickler):
             self._check_size(size := Reading(value, sample=True, names=self._graph.name_of).bytes)
             if cls is list and len(value) > 1000 and set(map(type, value)) <= PLAIN:
                 return "list", self._set_apart(value, size, lambda: marshal.dumps(list(value), 2))
+        return None
+
+    def _as_view(self, value: Any) -> tuple[Any, ...] | None:
+        """What `state_dict()` or a slice returns goes on changing with the original."""
+        if type(value) is torch.Tensor and is_dense(value) and value.numel():
+            node = self._graph.owner_of(value.untyped_storage().data_ptr())
+            if node and (whole := node.reference()) is not None and whole.dtype == value.dtype:
+                place = value.storage_offset() - whole.storage_offset()
+                last = place + sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+                is_kept = node.is_watched or id(whole) in self._graph.elsewhere
+                is_part = is_kept and whole.is_contiguous() and 0 <= place <= last < whole.numel()
+                return ("view", whole, tuple(value.shape), value.stride(), place) if is_part else None
+        if type(value) is np.ndarray and self._graph.node_of(whole := value.base) and type(whole) is np.ndarray:
+            is_part = whole.flags.c_contiguous and value.size and not whole.dtype.hasobject
+            place = value.ctypes.data - whole.ctypes.data
+            return ("view", whole, value.shape, value.strides, place, value.dtype) if is_part else None
         return None
 
     def _sound_recipe(self, node: Node) -> tuple[Any, ...] | None:
@@ -211,6 +232,12 @@ def _generator(device: torch.device, state: torch.Tensor) -> torch.Generator:
     return torch.Generator(device).set_state(state)
 
 
+def _view_of(whole: Any, shape: Any, strides: Any, place: int, dtype: Any = None) -> Any:
+    if isinstance(whole, torch.Tensor):
+        return whole.detach().as_strided(shape, strides, whole.storage_offset() + place)
+    return whole if whole is MISSING else np.ndarray(shape, dtype, whole, place, strides)
+
+
 class _Gone:
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -240,6 +267,8 @@ class Reader(pickle.Unpickler):
             return self._device
         if what == "id":
             return id(self._objects.get(details[0]))
+        if what == "view":
+            return _view_of(*details)
         if what == "process":
             self.missing += details[0] not in self._objects
             return self._objects.get(details[0], CLOSED)

@@ -34,9 +34,10 @@ from hpcjobs.training.state.snapshot import (
     own_state,
     saves_itself,
 )
+from hpcjobs.training.state.tensors import keeping_groups
 
 # A flag with such a name says that something was opened. It must not be set in a process that has not opened it.
-_SAYS_IT_IS_OPEN = re.compile("init|open|connect|ready|start|set_?up|load", re.IGNORECASE)
+_SAYS_IT_IS_OPEN = re.compile("init|open|connect|ready|start|set_?up|load|first", re.IGNORECASE)
 
 
 class ScriptState:
@@ -179,7 +180,7 @@ class ScriptState:
         for (name, key), area, by_start_hooks in snapshot["places"]:
             if name in objects and (name, key) in values and (with_order or area != Area.ORDER.name):
                 value = values[name, key]
-                if value is True and name in closed and _SAYS_IT_IS_OPEN.search(key or ""):
+                if isinstance(value, bool) and name in closed and _SAYS_IT_IS_OPEN.search(key or ""):
                     snapshot["fingerprints"].pop((name, key), None)
                 else:
                     with self._noting_failure((name, key)):
@@ -195,7 +196,8 @@ class ScriptState:
         """A loader may yet have to go back to a time before its data had changed."""
         if key is None and area is not Area.MODEL and name not in self._as_named and self._objects:
             content = kinds.content_of(self._objects[name])
-            self._as_named[name] = content.clone() if isinstance(content, torch.Tensor) else copy.copy(content)
+            is_array = kind_of(self._objects[name]) is Kind.ARRAY
+            self._as_named[name] = copy.deepcopy(content) if is_array else content
 
     @contextlib.contextmanager
     def _noting_failure(self, place: Place) -> Iterator[None]:
@@ -233,13 +235,16 @@ class ScriptState:
 
     def _put(self, owner: Any, key: str | None, value: Any, area: Area, by_start_hooks: bool) -> None:
         if key == OWN_STATE:
-            owner.load_state_dict(value)
+            with keeping_groups([owner]):
+                owner.load_state_dict(value)
         elif key is None:
             # Filling a dict or a deque would break a stream that is going through it.
             if not (isinstance(owner, dict | set | deque) and _holds_the_same(owner, value)):
                 kinds.fill(owner, value)
         else:
             now = kinds.attributes(owner).get(key, ABSENT)
+            if value is ABSENT and kind_of(now) is Kind.PROCESS:
+                return  # such as the hook with which a lazy module will finish building itself
             if by_start_hooks and now is not ABSENT and self._is_this_attempts(now):
                 return
             if area is Area.ORDER and not self._graph.node_of(value) and self._are_alike(now, value):
@@ -247,10 +252,8 @@ class ScriptState:
             self._set(owner, key, now, value)
 
     def _set(self, owner: Any, key: str, now: Any, value: Any) -> None:
-        is_weight = isinstance(owner, torch.nn.Module) and key not in vars(owner) and id(now) in self._graph.elsewhere
-        is_weight = is_weight and not isinstance(value, torch.nn.Parameter)
         is_leftover = any(each[0] is owner and each[1] == key for each in self._leftovers)
-        if now is not value and not is_weight and not is_leftover:
+        if now is not value and not is_leftover:
             kinds.set_attribute(owner, key, value)
 
     def _is_this_attempts(self, value: Any) -> bool:
@@ -286,6 +289,8 @@ class ScriptState:
                 or ((self._graph.name_of(before), None) in kept and _is_running(before))
             ):
                 continue
+            if id(value) in self._graph.elsewhere:
+                continue  # a weight that the framework has loaded
             if kind_of(value) is Kind.VALUE or (before is not ABSENT and kind_of(value) not in _NOT_PUT_BACK):
                 self._set(owner, key, value, before)
 

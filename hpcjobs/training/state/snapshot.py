@@ -156,9 +156,8 @@ class Capture:
 
     def _why_not(self, change: _Change) -> Reason | None:
         visit, value, graph = change.visit, change.value, self._graph
-        is_buffer = isinstance(visit.value, torch.nn.Module) and change.key in vars(visit.value).get("_buffers", ())
-        if is_buffer and id(value) in graph.elsewhere and not graph.node_of(value):
-            return "left_out"
+        if saves_itself(visit) and change.key != OWN_STATE and kind_of(value) is Kind.RUNNING:
+            return "left_out"  # its load_state_dict makes a new one
         if change.key is None and visit.node.kind is Kind.RUNNING:
             return "running"
         if value is ABSENT or (type(value) in PLAIN and not isinstance(value, bytes)) or graph.node_of(value):

@@ -1,5 +1,7 @@
 """Which tensors can be copied and compared element by element."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,3 +21,26 @@ def is_dense(value: Any) -> bool:
     if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
         return False
     return value.untyped_storage().nbytes() > 0 or value.numel() == 0
+
+
+def samples_of(tensors: Iterable[torch.Tensor]) -> list[str]:
+    """Return a few elements of each. All are asked for before any is read, so a device is waited for only once."""
+    samples = [each.detach().reshape(-1)[:: each.numel() // 7 + 1].to("cpu", non_blocking=True) for each in tensors]
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return [repr(sample.tolist()) for sample in samples]
+
+
+@contextlib.contextmanager
+def keeping_groups(optimizers: Iterable[Any]) -> Iterator[None]:
+    """An optimizer that loads a state makes new parameter groups, but the script may hold the old ones."""
+    before = [
+        (each, each.param_groups, list(each.param_groups)) for each in optimizers if hasattr(each, "param_groups")
+    ]
+    yield
+    for optimizer, groups, olds in before:
+        if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(olds):
+            for old, new in zip(olds, optimizer.param_groups, strict=True):
+                old.update(new)
+            groups[:] = olds
+            vars(optimizer).update({"param_groups": groups} if "param_groups" in vars(optimizer) else {})

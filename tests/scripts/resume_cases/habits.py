@@ -329,6 +329,86 @@ def schedule_from_a_generator():
     fit(model)
 
 
+def in_epoch_1(action):
+    return on("on_train_epoch_start", lambda trainer, model: trainer.current_epoch == 1 and action(trainer, model))
+
+
+def checkpoint_hooks_drop_things():
+    def on_save_checkpoint(self, checkpoint):
+        kept = {name: each.half() for name, each in checkpoint["state_dict"].items() if "head" in name}
+        checkpoint.update(state_dict=kept, optimizer_states=[])
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"] = []
+
+    model = weighted(lambda _: 1, on_save_checkpoint=on_save_checkpoint, on_load_checkpoint=on_load_checkpoint)
+    model.strict_loading = False
+    model.backbone.append(nn.BatchNorm1d(16)).requires_grad_(False)
+    fit(model)
+
+
+def optimizer_around_another():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {"lr": 0.01})
+            self.inner = torch.optim.Adam(self.param_groups)
+            self.param_groups = self.inner.param_groups
+
+        def step(self, closure):
+            return self.inner.step(closure)
+
+    def configure_optimizers(self):
+        return [optimizer := Wrapper(self.parameters())], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    fit(weighted(lambda _: 1, configure_optimizers=configure_optimizers))
+
+
+def views():
+    def weight(model):
+        model.bank += 0.1
+        return float(model.window.sum())
+
+    def take_views(trainer, model):
+        model.window, model.best = model.bank[:4], model.state_dict()
+
+    model = weighted(weight)
+    model.bank, model.window = np.ones(8), np.ones(1)
+    fit(model, in_epoch_1(take_views), on("on_train_end", lambda _, model: model.load_state_dict(model.best)))
+
+
+def buffers_come_and_grow():
+    def weight(model):
+        model.bank, model.mean = torch.cat([model.bank, torch.rand(1)]), 0.9 * model.mean + torch.rand(())
+        return model.bank.sum() + model.mean + getattr(model, "later", torch.ones(1)).sum()
+
+    model = weighted(weight)
+    model.register_buffer("bank", torch.ones(1))
+    model.register_buffer("mean", torch.tensor(0))
+    fit(model, in_epoch_1(lambda _, model: model.register_buffer("later", torch.rand(3))))
+
+
+def lazy_module():
+    model = Net()
+    model.head = nn.LazyLinear(1)
+    fit(model)
+
+
+def gradient_of_a_plain_tensor():
+    def ascend(trainer, model):
+        model.factor.data += 0.1 * model.factor.grad
+        model.factor.grad = None
+
+    model = weighted(lambda model: model.factor)
+    model.factor = torch.ones((), requires_grad=True)
+    fit(model, on("on_train_epoch_end", ascend))
+
+
+def patience_shortened():
+    stopping = L.callbacks.EarlyStopping("val_loss", patience=100, min_delta=10)
+    shorten = in_epoch_1(lambda *_: setattr(stopping, "patience", 3))
+    fit(Net(), stopping, shorten, val=DataLoader(range(8), 4), max_epochs=6)
+
+
 class Batch:
     def __init__(self, ids):
         self.ids = ids
@@ -420,6 +500,15 @@ def hook_added_later():
             model.head.register_forward_hook(lambda module, inputs, output: output * 0.5)
 
     fit(Net(), on("on_train_epoch_start", add))
+
+
+def gradient_masked_later():
+    fit(Net(), in_epoch_1(lambda _, model: model.head.weight.register_hook(lambda gradient: -gradient)))
+
+
+def callback_added_later():
+    shrink = on("on_train_batch_end", lambda _, model: model.head.weight.data.mul_(0.9))
+    fit(Net(), in_epoch_1(lambda trainer, _: trainer.callbacks.append(shrink)))
 
 
 def too_large():

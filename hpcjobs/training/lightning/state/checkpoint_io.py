@@ -43,19 +43,30 @@ def backend_for(rank: Rank, trainer: Trainer, store: CheckpointStore, group: Cpu
 def dump(trainer: Trainer, **ours: Any) -> dict[str, Any]:
     module = trainer.lightning_module
     # With manual optimization a script may carry gradients from one step into the next.
-    carried = () if module.automatic_optimization else module.named_parameters()
+    # So it does, whether it means to or not, for weights that no optimizer has.
+    stepped = {id(each) for opt in trainer.optimizers for group in opt.param_groups for each in group["params"]}
+    is_manual, is_whole = not module.automatic_optimization, not saves_itself(trainer)
+    carried = [pair for pair in module.named_parameters() if is_manual or (is_whole and id(pair[1]) not in stepped)]
     gradients = {name: parameter.grad for name, parameter in carried if parameter.grad is not None}
-    return {**trainer._checkpoint_connector.dump_checkpoint(False), KEY: {**ours, "gradients": gradients}}
+    content = trainer._checkpoint_connector.dump_checkpoint(False)
+    # The script's on_save_checkpoint may drop these, to keep its own files small.
+    if is_whole and len(content.get("optimizer_states") or ()) != len(trainer.optimizers):
+        content["optimizer_states"] = list(map(trainer.strategy.optimizer_state, trainer.optimizers))
+    if is_whole and len(content.get("lr_schedulers") or ()) != len(trainer.lr_scheduler_configs):
+        content["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+    return {**content, KEY: {**ours, "gradients": gradients}}
 
 
 def give_to_lightning(trainer: Trainer, restore: Callable[[str], None], path: Path, content: dict[str, Any]) -> None:
     """Have `restore` take the content that the backend has read."""
-    if new := set(content[KEY].get("new_weights", ())):  # the model as built has no place for them, or another shape
-        content = {**content, "state_dict": copy.copy(content["state_dict"])}
-        for name in new & content["state_dict"].keys():
-            del content["state_dict"][name]
-    with _loading_ours(trainer), temporarily(trainer.strategy, "load_checkpoint", lambda *_, **__: content):
+    given = dict(content)  # the script's on_load_checkpoint may change it, as for fine-tuning
+    if "state_dict" in content:
+        given["state_dict"] = copy.copy(content["state_dict"])
+        for name in content[KEY].get("new_weights", ()):  # the model as built has no place for them, or another shape
+            given["state_dict"].pop(name, None)
+    with _loading_ours(trainer), temporarily(trainer.strategy, "load_checkpoint", lambda *_, **__: given):
         restore(str(path))
+    given.update({key: content[key] for key in ("optimizer_states", "lr_schedulers") if key in content})
 
 
 def _loading_ours(trainer: Trainer) -> contextlib.AbstractContextManager[None]:

@@ -7,7 +7,7 @@ import torchmetrics
 
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import assign
-from hpcjobs.training.lightning.state.model import frozen_parameters
+from hpcjobs.training.lightning.state.model import frozen_parameters, statistics_of
 from hpcjobs.training.lightning.state.older_formats import holders_of
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.session.session import Session
@@ -51,7 +51,7 @@ class LoopState:
         return {
             "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
             "frozen": frozen_parameters(trainer),
-            "buffers": self._statistics() if has_own_buffers else {},
+            "buffers": statistics_of(module) if has_own_buffers else {},
             "syncs_next": getattr(wrapper, "require_forward_param_sync", None),
             "results": dict(fit_loop.epoch_loop._results),
             "logged": {name: getattr(connector, name) for name in _LOGGED},
@@ -63,15 +63,6 @@ class LoopState:
                 fit_loop.epoch_loop.val_loop._has_run,
                 dict(fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader),
             ),
-        }
-
-    def _statistics(self) -> dict[str, torch.Tensor]:
-        """Return the buffers, such as batch norm's, in which this rank may differ from rank 0."""
-        return {
-            f"{prefix}.{name}".lstrip("."): buffer
-            for prefix, part in self._trainer.lightning_module.named_modules()
-            for name, buffer in part.named_buffers(recurse=False)
-            if name not in part._non_persistent_buffers_set
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -98,7 +89,7 @@ class LoopState:
 
     def _restore_own(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
-        buffers = self._statistics()
+        buffers = statistics_of(trainer.lightning_module)
         for name, value in state["buffers"].items():
             buffers[name].copy_(value)
         if state["syncs_next"] is not None:

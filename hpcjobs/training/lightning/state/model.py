@@ -14,7 +14,7 @@ from hpcjobs.training.lightning.state.roots import run_scripts_hooks
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
-from hpcjobs.training.state.tensors import is_dense
+from hpcjobs.training.state.tensors import is_dense, samples_of
 
 
 class Weights:
@@ -30,6 +30,8 @@ class Weights:
         self._gradients: dict[str, torch.Tensor] = {}
         self._callbacks: dict[str, Any] = {}
         self._has_grown = False
+        self._as_built: dict[str, str] = {}
+        self._true_weights: dict[str, torch.Tensor] = {}
 
     def new_weights(self) -> list[str]:
         """Return those of modules that training has added or replaced. They come back with the script's state."""
@@ -38,8 +40,34 @@ class Weights:
         is_new, names = self._session.script_state.is_new, []
         for prefix, part in self._trainer.lightning_module.named_modules():
             held = (*part.named_parameters(prefix, recurse=False), *part.named_buffers(prefix, recurse=False))
-            names += [name for name, each in held if is_new(each if isinstance(each, torch.nn.Parameter) else part)]
+            names += [name for name, each in held if is_new(each)]
         return names
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        module = self._trainer.lightning_module
+        held = (*module.named_parameters(remove_duplicate=False), *statistics_of(module).items())
+        return (
+            {} if checkpoint_io.saves_itself(self._trainer) else {name: each for name, each in held if is_dense(each)}
+        )
+
+    def note_built(self) -> None:
+        tensors = self._tensors()
+        self._as_built = dict(zip(tensors, samples_of(tensors.values()), strict=True))
+
+    def left_out_of(self, checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """Return the weights that have changed, and that the script's own hooks have dropped or replaced."""
+        stored, tensors = checkpoint.get("state_dict", {}), self._tensors()
+        replaced = {
+            name: each.detach()
+            for name, each in tensors.items()
+            if not (is_dense(stored.get(name)) and stored[name].data_ptr() == each.data_ptr())
+        }
+        samples = dict(zip(replaced, samples_of(replaced.values()), strict=True))
+        return {
+            name: each
+            for name, each in replaced.items()
+            if name in stored or tensors[name].requires_grad or samples[name] != self._as_built.get(name)
+        }
 
     def note_loaded(self, checkpoint: dict[str, Any]) -> None:
         module = self._trainer.lightning_module
@@ -49,11 +77,11 @@ class Weights:
             self._weights = deepspeed.whole_weights(module)
         elif not checkpoint_io.saves_itself(self._trainer):
             self._weights = dict(checkpoint["state_dict"])
-            for name, held in module.state_dict().items():
+            self._true_weights = checkpoint[KEY].get("true_weights", {})
+            for name, held in () if "true_weights" in checkpoint[KEY] else module.state_dict().items():
                 stored: Any = self._weights.get(name)
-                # Hooks may have loaded something else. If not, the stored tensor is better: it has its own precision.
-                is_loaded = is_dense(held) and is_dense(stored) and name not in checkpoint[KEY].get("new_weights", ())
-                if is_loaded and not torch.equal(held.cpu(), stored.to(held.dtype)):
+                # In older formats, hooks may load something else. If not, the stored tensor has the right precision.
+                if is_dense(held) and is_dense(stored) and not torch.equal(held.cpu(), stored.to(held.dtype)):
                     self._weights[name] = held.to("cpu", copy=True)
 
     def state_dict(self) -> None:
@@ -65,7 +93,8 @@ class Weights:
         for name, parameter in self._trainer.lightning_module.named_parameters():
             if name in self._gradients:
                 parameter.grad = self._gradients[name].to(parameter.device)
-        self._weights, self._gradients, self._callbacks = None, {}, {}  # each may be as large as the model
+        # Each may be as large as the model.
+        self._weights, self._true_weights, self._gradients, self._callbacks = None, {}, {}, {}
 
     def _put_back(self, weights: dict[str, Any]) -> None:
         trainer, module, resumed = self._trainer, self._trainer.lightning_module, self._session.resumed
@@ -75,6 +104,7 @@ class Weights:
             run_scripts_hooks(trainer, "on_train_start")  # older formats do not have what it adds
         current = module.state_dict()
         unmatched = sorted(weights.keys() ^ current.keys())
+        current, weights = {**current, **self._tensors()}, {**weights, **self._true_weights}
         is_strict = module.strict_loading and type(module).load_state_dict is torch.nn.Module.load_state_dict
         if unmatched and is_strict and not _is_pruned(trainer):
             raise HpcjobsError(
@@ -142,3 +172,13 @@ def _is_pruned(trainer: Trainer) -> bool:
 
 def frozen_parameters(trainer: Trainer) -> list[str]:
     return [name for name, parameter in trainer.lightning_module.named_parameters() if not parameter.requires_grad]
+
+
+def statistics_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the buffers that a state dict holds, such as batch norm's."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, part in module.named_modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set
+    }

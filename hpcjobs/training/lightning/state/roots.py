@@ -20,6 +20,9 @@ _OF_THE_TRAINER = frozenset(
 )
 
 
+_DERIVED = frozenset({"accumulate_grad_batches", "num_sanity_val_steps", "val_check_batch"})
+
+
 def install(package: str) -> None:
     fabric = "lightning.fabric" if package == "lightning.pytorch" else "lightning_fabric"
     parts = [*_LIGHTNINGS_OWN.split(), "utilities.combined_loader"]
@@ -39,17 +42,28 @@ def roots_of(trainer: Trainer) -> list[Root]:
     roots.append(Root("model", module, Area.MODEL))
     # Lightning's own are not looked into. They need names, as the script's objects refer to them.
     callbacks = [each for each in trainer.callbacks if not type(each).__module__.startswith("hpcjobs.")]
-    roots += [Root(type(each).__name__, each, Area.MODEL) for each in (*callbacks, *trainer.loggers, trainer.strategy)]
+    roots += [Root(type(each).__name__, each, Area.MODEL, _settings_of(each)) for each in callbacks]
+    roots += [Root(type(each).__name__, each, Area.MODEL) for each in (*trainer.loggers, trainer.strategy)]
     for number, optimizer in enumerate(trainer.optimizers):
         roots.append(Root(name := f"trainer.optimizers[{number}]", optimizer, Area.MODEL))
         roots += [Root(f"{name}.param_groups", group, Area.MODEL) for group in optimizer.param_groups]
-    roots += [Root("scheduler", config.scheduler, Area.MODEL) for config in trainer.lr_scheduler_configs]
+    for scheduler in (config.scheduler for config in trainer.lr_scheduler_configs):
+        # A state_dict leaves out the script's functions, and what they close over.
+        roots.append(Root("scheduler", scheduler, Area.MODEL))
+        roots += [Root("scheduler.lr_lambdas", each, Area.MODEL) for each in getattr(scheduler, "lr_lambdas", ())]
     return [
         *roots,
-        Root("trainer", trainer, Area.MODEL, _OF_THE_TRAINER),
+        Root("trainer", trainer, Area.MODEL, _OF_THE_TRAINER | (_settings_of(trainer) or frozenset()) - _DERIVED),
         Root("trainer.fit_loop", loop, Area.MODEL, frozenset({"max_epochs", "min_epochs"})),
         Root("trainer.fit_loop.epoch_loop", loop.epoch_loop, Area.MODEL, frozenset({"max_steps", "min_steps"})),
     ]
+
+
+def _settings_of(thing: Any) -> frozenset[str] | None:
+    """Return the attributes of one of Lightning's own objects that a hook may have set, such as a patience."""
+    if kinds.kind_of(thing) is not kinds.Kind.PROCESS and not is_a(thing, "Trainer"):
+        return None
+    return frozenset(name for name, each in vars(thing).items() if name[0] != "_" and type(each) in (int, float))
 
 
 def loader_roots(stage: str, loaders: list[Any]) -> list[Root]:
