@@ -257,7 +257,7 @@ class Graph:
                 only = root.only if parent is None else None
                 if node is None:
                     seen.discard(id(value))
-                elif node.is_watched or only:
+                elif node.is_watched or only is not None:
                     held = None if node.watch else _held_by(value, node.kind, only)
                     if held and node.kind is Kind.CONTAINER and node.built is None and len(held) > MOST_ITEMS:
                         held = None

@@ -214,9 +214,9 @@ def own_state(visit: Visit) -> Any:
 def note_changes(node: Node, marks: Any) -> None:
     if node.kind is Kind.CONTAINER:
         node.changed.update([None] if None in node.changed or not _are_equal(marks, node.built) else [])
-    elif not _are_equal(marks, node.built):
-        keys = marks.keys() | node.built.keys()
-        node.changed.update(key for key in keys if not _are_equal(marks.get(key), node.built.get(key)))
+    elif not _are_equal(marks, built := node.built or {}):  # an object may become a root after it has got its name
+        keys = marks.keys() | built.keys()
+        node.changed.update(key for key in keys if not _are_equal(marks.get(key), built.get(key)))
 
 
 def _are_equal(one: Any, other: Any) -> bool:

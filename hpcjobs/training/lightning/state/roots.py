@@ -61,7 +61,8 @@ def roots_of(trainer: Trainer) -> list[Root]:
 
 def _settings_of(thing: Any) -> frozenset[str] | None:
     """Return the attributes of one of Lightning's own objects that a hook may have set, such as a patience."""
-    if kinds.kind_of(thing) is not kinds.Kind.PROCESS and not is_a(thing, "Trainer"):
+    # A progress bar's numbers are the ids of this process's bars.
+    if is_a(thing, "ProgressBar") or (kinds.kind_of(thing) is not kinds.Kind.PROCESS and not is_a(thing, "Trainer")):
         return None
     return frozenset(name for name, each in vars(thing).items() if name[0] != "_" and type(each) in (int, float))
 
