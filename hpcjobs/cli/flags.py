@@ -10,6 +10,7 @@ from hpcjobs.spec import values
 from hpcjobs.spec.options import OPTIONS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_AS_IN_SBATCH = {"partition": ["-p"], "nodes": ["-N"], "time": ["-t"]}
 
 
 def _all_of(*decorators: Decorator) -> Decorator:
@@ -26,6 +27,7 @@ def setting_flags(leave_out: Collection[str] = ()) -> Decorator:
     flags = [
         click.option(
             f"--{option.name.replace('_', '-')}",
+            *_AS_IN_SBATCH.get(option.name, []),
             help=option.description,
             **({"metavar": option.flag} if option.flag else {"is_flag": True}),
         )
@@ -79,7 +81,14 @@ target_and_script_args = _all_of(
     ),
 )
 sweeps = click.option(
-    "--sweep", "sweeps", multiple=True, metavar="KEY=A,B,C", help="A run for each value; repeat it for a grid."
+    "--sweep",
+    "sweeps",
+    multiple=True,
+    metavar="KEY=A,B,C",
+    help="A run for each value of a script's argument, a parameter or a setting; repeat it for a grid.",
+)
+sort = click.option(
+    "--sort", metavar="METRIC[:min|:max]", help="Rank the runs by this. Default: what the script monitors."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print a list of runs as JSON, and nothing else.")
 after_queueing = _all_of(

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import shutil
 import sys
 import textwrap
@@ -16,6 +17,8 @@ from hpcjobs.runs.logs.run_log import RunLog
 from hpcjobs.status.observe import observe, watch
 from hpcjobs.status.run_status import RunStatus
 from hpcjobs.words import plain
+
+MOST_LISTED = 20
 
 
 def width() -> int:
@@ -99,9 +102,18 @@ def report_queued(
     group = entries[0].group if entries[1:] else None
     if group:
         click.echo(f"{verb} the {group.kind} {group.id}: {words.count(len(queued), 'run')}", err=as_json)
-    for status in [status for status in statuses if status.entry.id in {entry.id for entry in queued}][:20]:
+    queued_ids = {entry.id for entry in queued}
+    listed = [status for status in statuses if status.entry.id in queued_ids]
+    for status in listed[:MOST_LISTED]:
         lead = f"  {status.entry.id} ({plain(status.entry.label)})" if group else f"{verb} {status.entry.id}"
         click.echo(f"{lead} {_place_and_size(status)}", err=as_json)
+    if listed[MOST_LISTED:]:
+        click.echo(f"  and {len(listed) - MOST_LISTED} more", err=as_json)
+    spec = (listed or statuses)[0].run.read_spec()
+    if spec.swept and spec.args:
+        click.echo(f"  args:   {plain(shlex.join(spec.args))}  (of the first run)", err=as_json)
+    if spec.borrowed_packages:
+        click.echo(f"  python: {plain(spec.python)}", err=as_json)
     name = group.id if group else entries[0].id
     if not group:
         click.echo(f"  folder: {plain(entries[0].dir)}", err=as_json)

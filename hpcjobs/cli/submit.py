@@ -32,11 +32,13 @@ def submit(
       hpcjobs submit onset --nodes 2 --gpus 4 --set data=/data/seismic
       hpcjobs submit train.py --gpus 4 --time 12h -- --lr 3e-4
       hpcjobs submit chemprop --gpus 1 -- train --data-path molecules.csv
-      hpcjobs submit job.yaml --sweep lr=1e-3,1e-4 --sweep gpus=1,2 --at-once 2
+      hpcjobs submit train.py --sweep lr=1e-3,1e-4 --sweep gpus=1,2 --at-once 2
     """
     if dry_run and as_json:
         raise click.UsageError("--dry-run prints a script, not runs; leave out --json.")
     plans = plan(target, flags.given(settings), assignments, script_args, local=local, sweeps=sweeps, after=after)
+    for note in dict.fromkeys(note for planned in plans for note in planned.notes):
+        click.echo(f"Note: {note}", err=True)
     if dry_run:
         click.echo("\n".join(planned.script for planned in plans).encode(errors="surrogateescape"), nl=False)
         return

@@ -1,6 +1,7 @@
 """Work out a submit's runs, whole and checked, without creating anything. A dry run ends here."""
 
 import dataclasses
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from hpcjobs.runs.index import Group
 from hpcjobs.schedulers import enclosing_job, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec import places
+from hpcjobs.spec import arguments, places
 from hpcjobs.spec.groups import Member, expand
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.spec.resolve import random_seed, resolve, scratch_of
+from hpcjobs.spec.resolve import random_seed, resolve, scratch_of, with_script_values
 from hpcjobs.spec.resources import check_request, in_partition, with_defaults
+from hpcjobs.spec.sources import sources_of
 
 REHEARSAL_TIME = 15 * 60
 
@@ -29,6 +31,7 @@ class Plan:
     script: str
     group: Group | None = None
     label: str = ""
+    notes: list[str] = dataclasses.field(default_factory=list)  # what the user may not expect
 
 
 def plan(
@@ -57,6 +60,7 @@ def plan(
     # One seed for all, so that the runs differ only in what was asked for.
     seed = random_seed()
     outside: dict[str, list[RunFolder]] = {}
+    sources: dict[str, list[str]] = {}
     plans = []
     for position, member in enumerate(expansion.members):
         run = whole.member(member.key)
@@ -65,7 +69,7 @@ def plan(
         before = [*map(whole.member, member.after), *(each for text in references for each in outside[text])]
         spec = resolve(
             member.settings,
-            script_args,
+            [*script_args, *member.args],
             _paths(whole, member),
             name=f"{name}/{member.label}" if group else name,
             seed=member.settings.values.get("seed", seed),
@@ -73,17 +77,40 @@ def plan(
             after=list(dict.fromkeys(str(each.path) for each in before)),
             group=group and group.id,
             position=position,
+            swept=member.swept,
             allocation=allocation,
             tasks_per_node=tasks_per_node,
         )
+        if (member.swept or _is_multirun(spec)) and spec.script not in sources:
+            sources[spec.script] = sources_of(spec)
+        spec = with_script_values(spec, member.script_values, sources.get(spec.script, []))
         if allocation and "nodes" not in member.settings.values:
             spec = dataclasses.replace(spec, nodes=scheduler.node_kinds()[0].count)
         spec = fitted_to_cluster(spec, scheduler)
         if rehearsal:
             time_limit = spec.time if "time" in flags else min(spec.time, REHEARSAL_TIME)
             spec = dataclasses.replace(spec, rehearsal=True, time=time_limit, max_restarts=1)
-        plans.append(Plan(run, spec, render(spec, run), group, member.label))
+        notes = _notes(spec, member, sources.get(spec.script, []))
+        plans.append(Plan(run, spec, render(spec, run), group, member.label, notes))
     return plans
+
+
+def _is_multirun(spec: JobSpec) -> bool:
+    has_launcher = any(word.startswith("hydra/launcher=") for word in spec.args)
+    return not has_launcher and not {"-m", "--multirun"}.isdisjoint(spec.args)
+
+
+def _notes(spec: JobSpec, member: Member, sources: Sequence[str]) -> list[str]:
+    notes = []
+    if _is_multirun(spec) and any(map(arguments.is_hydra_script, sources)):
+        notes.append(arguments.MULTIRUN_IN_ONE_RUN)
+    passes_seed = any(re.search(r"\{\{\s*seed\s*\}\}", word) for word in member.settings.values.get("args", []))
+    if "seed" in member.swept and arguments.reads_a_seed(sources) and not passes_seed:
+        notes.append(
+            "--sweep seed sets the seed that hpcjobs gives each run, but the script seems to set its own. "
+            "To sweep that one, write --sweep args.seed=A,B."
+        )
+    return notes
 
 
 def _runs_to_wait_for(reference: str, scheduler: str) -> list[RunFolder]:

@@ -2,7 +2,6 @@
 
 import ast
 import importlib.util
-import os
 import re
 import shlex
 import subprocess
@@ -11,19 +10,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hpcjobs import files
+from hpcjobs.control.environment import FIND_MISSING, ready_interpreter
 from hpcjobs.control.plan import Plan
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.libraries import versions
 from hpcjobs.schedulers.render import in_job_environment
-from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
+from hpcjobs.spec.job import JobSpec, is_installed_program
+from hpcjobs.spec.sources import sources_of
 
 # DeepSpeed compiles its operations with ninja when it first needs them.
 _INSTALL = {"deepspeed": "DS_BUILD_OPS=0 pip install --no-build-isolation deepspeed ninja"}
-_FIND_MISSING = "import importlib.util as u, sys; print(); print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
 
 
 def prepare(plans: Sequence[Plan]) -> None:
     """Runs that need the same modules, or name the same command, get them checked or run once."""
+    for spec in {p.spec.python: p.spec for p in plans}.values():
+        ready_interpreter(spec)
     needs = {(p.spec.python, *p.spec.setup, "", *needed_modules(p.spec)): p.spec for p in plans}
     for spec in needs.values():
         check_modules(spec)
@@ -63,7 +65,7 @@ def check_modules(spec: JobSpec) -> None:
     if spec.python == sys.executable and not spec.setup and "PYTHONPATH" not in spec.env:
         missing = [name for name in modules if importlib.util.find_spec(name) is None]
     else:
-        command = in_job_environment(spec, [spec.python, "-c", _FIND_MISSING, *modules])
+        command = in_job_environment(spec, [spec.python, "-c", FIND_MISSING, *modules])
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         # Set-up lines may work on compute nodes only. Then the job will tell.
         missing = result.stdout.splitlines()[-1].split() if result.returncode == 0 else []
@@ -87,7 +89,7 @@ def check_versions(spec: JobSpec) -> None:
     """Set-up lines and containers may bring other versions. There a rank refuses, with the same message."""
     if spec.setup or spec.container:
         return
-    source = _source_of(spec)
+    source = "\n".join(sources_of(spec))
     used = [name for name, each in versions.LIBRARIES.items() if each.used_by and re.search(each.used_by, source, re.M)]
     for name, version in _installed(spec, used).items():
         if refusal := versions.refusal(name, version):
@@ -102,20 +104,6 @@ def _installed(spec: JobSpec, names: list[str]) -> dict[str, str]:
     command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.libraries.versions", *names])
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     return dict(re.findall(r"^(\w+)==(\S+)$", result.stdout, re.MULTILINE))
-
-
-def _source_of(spec: JobSpec) -> str:
-    """Return the script, and the project's modules that it plainly imports."""
-    roots = {import_root(Path(spec.script), spec.module), Path(spec.code)}
-    sources: dict[Path, str] = {}
-    pending = [Path(spec.script)]
-    while pending:
-        if (path := pending.pop()) not in sources and os.path.isfile(path) and os.access(path, os.R_OK):
-            sources[path] = re.sub(r"#.*", "", path.read_text(errors="replace"))
-            for module in re.findall(r"^\s*(?:from|import)\s+(\w[\w.]*)", sources[path], re.MULTILINE):
-                stems = (root.joinpath(*module.split(".")) for root in roots)
-                pending += [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py")]
-    return "\n".join(sources.values())
 
 
 def _run_command(planned: Plan) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcjobs import files
+from hpcjobs.control.environment import ready_interpreter
 from hpcjobs.control.plan import fitted_to_cluster
 from hpcjobs.control.prepare import check_modules
 from hpcjobs.control.resharding import check_resumable
@@ -92,6 +93,8 @@ def _next_spec(status: RunStatus, flags: Mapping[str, str], assignments: Sequenc
         raise InputError(f"The script {old.script} no longer exists; resume without --current-code.")
     spec = _changed(status.run, old, flags, assignments)
     check_resumable(status.run, old, spec)
+    if spec.python != old.python:
+        ready_interpreter(spec)
     if spec.strategy != old.strategy:
         check_modules(spec)
     render(spec, status.run)

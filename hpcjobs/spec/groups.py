@@ -1,5 +1,6 @@
 """From one submit to its runs: one for each variant, each point of a sweep and each stage."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.spec.arguments import split_values
 from hpcjobs.spec.job import MAX_RUNS
 from hpcjobs.spec.options import OPTIONS, canonical
 from hpcjobs.spec.settings import Gathered, Settings, gather
@@ -20,6 +22,22 @@ class Member:
     label: str = ""
     after: list[str] = field(default_factory=list)  # the keys of the members that it waits for
     earlier: dict[str, str] = field(default_factory=dict)  # the keys of all stages that are done by then, by name
+    swept: dict[str, str] = field(default_factory=dict)  # its values in a sweep, as they were typed
+    script_values: dict[str, str] = field(default_factory=dict)  # those of them that are the script's own
+    args: list[str] = field(default_factory=list)  # its own arguments, after the shared ones
+
+
+@dataclass(frozen=True)
+class _Value:
+    """One value of a --sweep."""
+
+    key: str
+    text: str
+    is_the_scripts: bool
+
+    @property
+    def assignment(self) -> str:
+        return f"{self.key}={self.text}"
 
 
 @dataclass(frozen=True)
@@ -34,7 +52,7 @@ def expand(
 ) -> Expansion:
     gathered = gather(target, flags, assignments, cluster)
     stages, variants = gathered.job_file.stages, gathered.job_file.variants
-    axes = _axes(sweeps)
+    axes = _axes(sweeps, gathered)
     count = math.prod(map(len, axes)) * max(len(variants), 1) * max(len(stages), 1)
     if count > MAX_RUNS:
         raise InputError(f"That would be {count} runs, and one submit takes {MAX_RUNS}; sweep fewer values.")
@@ -47,8 +65,15 @@ def expand(
     for number, (variant, point) in enumerate(points, 1):
         named = [variant.name or f"variant{variants.index(variant) + 1}"] if variant else []
         key = (named[0] if named and not point else str(number)) if is_sweep else ""
-        members += _members_at(gathered, variant, point, key, ",".join([*named, *point]))
-    _check_every_value_counts(target, gathered, members, [*assignments, *(axis[0] for axis in axes)], flags)
+        label = ",".join([*named, *(value.assignment for value in point)])
+        ours = [value.assignment for value in point if not value.is_the_scripts]
+        swept = {"variant": named[0]} if named and point else {}
+        swept |= {value.key: value.text.replace("\\,", ",") for value in point}
+        own = {value.key.removeprefix("args."): value.text for value in point if value.is_the_scripts}
+        for member in _members_at(gathered, variant, ours, key, label):
+            members.append(dataclasses.replace(member, swept=swept, script_values=own))
+    swept_by_us = [axis[0].assignment for axis in axes if not axis[0].is_the_scripts]
+    _check_every_value_counts(target, gathered, members, [*assignments, *swept_by_us], flags)
     return Expansion(gathered.settings, "sweep" if is_sweep else "pipeline" if stages else None, members)
 
 
@@ -56,19 +81,50 @@ def _or_none(parts: Sequence[Part]) -> Sequence[Part | None]:
     return parts or [None]
 
 
-def _axes(sweeps: Sequence[str]) -> list[list[str]]:
-    axes: dict[str, list[str]] = {}
+def _axes(sweeps: Sequence[str], gathered: Gathered) -> list[list[_Value]]:
+    axes: dict[tuple[bool, str], list[_Value]] = {}
     for sweep in sweeps:
         key, equals, text = sweep.partition("=")
-        if not equals or not text:
+        if not equals or not text or not key.removeprefix("args."):
             raise InputError(f"--sweep takes KEY=A,B,C, not {sweep!r}.")
         if canonical(key) in ("name", "site", "scratch", "after", "at_once"):
-            raise InputError(f"--sweep: the runs of one sweep share their {key}; submit them apart.")
-        if canonical(key) in axes:
+            raise InputError(
+                f"--sweep: the runs of one sweep share their {key}; submit them apart, "
+                f"or write args.{key} for the script's own."
+            )
+        is_the_scripts = _is_the_scripts(key, gathered)
+        name = (is_the_scripts, canonical(key.removeprefix("args.")))
+        if name in axes:
             raise InputError(f"--sweep names {key} twice; give all its values at once.")
-        choices = [choice.replace("\\,", ",") for choice in re.split(r"(?<!\\),", text)]
-        axes[canonical(key)] = [f"{key}={choice}" for choice in choices]
+        # Hydra reads `\\,` itself, so a script's values keep it for now.
+        ours = [choice.replace("\\,", ",") for choice in re.split(r"(?<!\\),", text)]
+        axes[name] = [_Value(key, each, is_the_scripts) for each in (split_values(text) if is_the_scripts else ours)]
     return list(axes.values())
+
+
+def _is_the_scripts(key: str, gathered: Gathered) -> bool:
+    """A key is the script's own unless it names a setting or a parameter of the job file."""
+    parts = [*gathered.job_file.stages, *gathered.job_file.variants]
+    params = [*gathered.settings.values.get("params", {})]
+    params += [name for part in parts for entry in part.entries if entry.key == "params" for name in entry.value]
+    prefixes = ("env.", "sbatch.", *(f"{stage.name}." for stage in gathered.job_file.stages))
+    if canonical(key) in OPTIONS or key in params or key.startswith(prefixes):
+        return False
+    if gathered.job_file.stages:
+        raise InputError(
+            f"--sweep: {key!r} is no parameter or setting, and stages take different arguments.{_near(key, params)} "
+            "Add it under `params`, and use it in the `args` of the stages that take it."
+        )
+    if not key.startswith("args.") and (hint := _near(key, params)):
+        raise InputError(f"--sweep: the job has no parameter {key!r}.{hint} Write args.{key} for the script's own.")
+    return True
+
+
+def _near(key: str, names: Sequence[str]) -> str:
+    """Only a slip of the finger counts: `model` is not a misspelt `module`."""
+    import difflib
+
+    return did_you_mean(key, difflib.get_close_matches(key, names, cutoff=0.8))
 
 
 def _check_names(parts: Sequence[Part]) -> None:
@@ -126,11 +182,10 @@ def _check_every_value_counts(
         for stage in stages:
             name = key.removeprefix(f"{stage.name}.") if key.startswith(f"{stage.name}.") else name
         if canonical(name) not in OPTIONS and name not in known and not name.startswith(("env.", "sbatch.")):
-            hint = did_you_mean(name, [*known, *OPTIONS]) or (
+            hint = _near(name, [*known, *OPTIONS]) or (
                 f" Its parameters are {', '.join(known)}."
                 if known
-                else f" The script's own arguments go after `--`. To set or sweep one by name, write a job file "
-                f"(`hpcjobs init SCRIPT`) with {name!r} under `params`, and use `{{{{ {name} }}}}` in its `args`."
+                else " The script's own arguments go after `--`, as the script takes them."
             )
             raise InputError(f"{target} has no parameter or setting {name!r}.{hint}")
         if variants and all(_sets(variant, key, or_parameter=True) for variant in variants):

@@ -57,6 +57,7 @@ class JobSpec:
     after: list[str] = field(default_factory=list)  # run folders
     group: str | None = None  # the id of its sweep or pipeline
     position: int = 0  # in that group
+    swept: dict[str, str] = field(default_factory=dict)  # its values in a sweep, as they were typed
     at_once: int | None = None
     hang_timeout: str = "auto"
     stop_on_nan: bool = True
@@ -70,6 +71,7 @@ class JobSpec:
     container_python: str = "python3"
     container_mounts: list[str] = field(default_factory=list)
     module: str | None = None  # the name under which `script` runs, as with `python -m`
+    borrowed_packages: str | None = None  # a folder of links to what `python` lacks of hpcjobs
     site: str | None = None
     allocation: str | None = None  # the Slurm job inside which a local run was submitted
     tasks_per_node: int | None = None  # for submitit, whose tasks may each have several GPUs

@@ -195,7 +195,8 @@ _ALL = [
     Option(
         "python",
         values.line,
-        "The interpreter. Default: the one that submits, or `python` if `setup` activates an environment.",
+        "The interpreter. Default: `python` if `setup` activates an environment, "
+        "a uv project's, or the one that submits.",
     ),
     Option("template", values.path, "Your own sbatch template, which may extend ours.", is_path=True),
     Option(

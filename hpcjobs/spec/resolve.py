@@ -11,7 +11,7 @@ from typing import Any
 
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.redaction import Redactor, is_secret_name
-from hpcjobs.spec import places, staging, values
+from hpcjobs.spec import arguments, interpreter, places, staging, values
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 from hpcjobs.spec.resources import RESOURCES
 from hpcjobs.spec.settings import Settings
@@ -35,7 +35,6 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
     `paths` are the placeholders that follow from where the run's folder is, and `decided` the fields that do.
     """
     given = {
-        "python": _default_python(settings.values.get("setup", [])),
         **spec_fields(settings.values),
         "scratch": str(scratch_of(settings)),
         **decided,
@@ -51,6 +50,9 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
         given.setdefault("code", str(script.parent if here in (Path.home(), *Path.home().parents) else here))
     elif "code" in given and not script.is_relative_to(given["code"]):
         raise InputError(f"{settings.where['code']}: code must be a folder that holds the script {script}.")
+
+    given["python"] = _python(given)
+    given["borrowed_packages"] = interpreter.borrowed_packages(given["python"], paths["cache"])
 
     known = {key: str(given[key]) for key in ("name", "seed", "scratch")}
     known |= {**paths, "local_dir": staging.local_dir_marker(paths["run_id"])}
@@ -79,6 +81,12 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
     return spec
 
 
+def with_script_values(spec: JobSpec, swept: Mapping[str, str], sources: Sequence[str]) -> JobSpec:
+    spec = dataclasses.replace(spec, args=arguments.with_values(spec.args, swept, sources))
+    _check_text(spec)
+    return spec
+
+
 def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str]) -> JobSpec:
     """Return a run's spec with what a resume changes, filled in and checked as on submit."""
     given = spec_fields(settings.values)
@@ -91,8 +99,11 @@ def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str]) -> JobSp
     if "setup" in given:
         # Lines add up, as on submit. An empty one drops those before it.
         given["setup"] = list(itertools.takewhile(bool, reversed([*old.setup, *given["setup"]])))[::-1]
-        if old.python == _default_python(old.setup):
-            given.setdefault("python", _default_python(given["setup"]))
+        if old.python == _python(vars(old) | {"python": None}):
+            given.setdefault("python", None)
+    if "python" in given:
+        given["python"] = _python(vars(old) | given)
+        given["borrowed_packages"] = interpreter.borrowed_packages(given["python"], paths["cache"])
     if given.get("gpus") and not given["gpu_model"] and "partition" not in given:
         given["gpu_model"] = old.gpu_model  # bit-identical results need the same model
     # A default that was worked out for the old request is worked out again, but GPUs stay as they were.
@@ -149,9 +160,16 @@ def spec_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _default_python(setup: Sequence[str]) -> str:
-    activates = any(re.search(r"\bactivate\b", line) for line in setup)
-    return "python" if activates else sys.executable
+def _python(given: Mapping[str, Any]) -> str:
+    named = given.get("python")
+    if named and named != interpreter.UV_RUN:
+        return str(named)
+    if not named and interpreter.activates(given.get("setup", [])):
+        return "python"
+    project = interpreter.uv_project(given["script"], given.get("workdir") or os.getcwd())
+    if named and not project:
+        raise InputError(f"python is `{named}`, but the script's project has no uv.lock; run `uv sync` there.")
+    return interpreter.uv_python(project) if project and (named or not given.get("container")) else sys.executable
 
 
 def project_root(script: Path) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.spec import places, programs, sites
+from hpcjobs.spec.interpreter import parse_python
 from hpcjobs.spec.options import OPTIONS, Written, canonical, fix_for_unknown
 from hpcjobs.spec.yaml_file import Entry, JobFile, read_entries, read_job_file
 
@@ -66,6 +67,8 @@ def _parse(name: str, written: Written, where: str, base: Path) -> Any:
         raise InputError(f"{where}: {name} must be {_SHAPES.get(option.shape, 'a command')}.")
     try:
         value = option.parse(written)
+        if name == "python":
+            return parse_python(value, base)
     except ValueError as error:
         raise InputError(f"{where}: {name} {error}.") from None
     if name in ("prepare", "on_end"):
