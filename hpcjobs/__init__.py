@@ -1,7 +1,7 @@
 """Run training scripts on Slurm so that they end as if nothing had interrupted them.
 
 Scripts need nothing from here. Those that want it get `context()` and `data.shards(...)`.
-`submit(...)` starts runs from Python.
+`submit(...)` starts runs from Python, and `get(...)` finds them again.
 """
 
 import importlib
@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpcjobs import data
-    from hpcjobs.api import submit
+    from hpcjobs.api import get, submit
     from hpcjobs.errors import HpcjobsError
     from hpcjobs.training.context import context
 
-__all__ = ["HpcjobsError", "context", "data", "submit"]
-_HOMES = {"context": "training.context", "submit": "api", "HpcjobsError": "errors"}
+__all__ = ["HpcjobsError", "context", "data", "get", "submit"]
+_HOMES = {"context": "training.context", "get": "api", "submit": "api", "HpcjobsError": "errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ def collect(run: str, out: Path | None, checkpoints: bool) -> None:
     \b
       hpcjobs collect last --out for-the-help-desk.tar.gz
     """
-    entries = index.find_all(run)
+    entries = index.find_all(run, to_read=True)
     out = out or Path(f"{entries[0].group.id if entries[0].group and entries[1:] else entries[0].id}.tar.gz")
     if not out.parent.is_dir():
         raise InputError(f"There is no folder {out.parent} to write the archive to; create it.")

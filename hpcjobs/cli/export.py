@@ -15,7 +15,7 @@ def export(run: str, out: Path, best: bool) -> None:
 
     The run may be still going, or have failed. DeepSpeed's shards are merged.
     """
-    exported = export_weights(index.find(run).folder, out, best)
+    exported = export_weights(index.find(run, to_read=True).folder, out, best)
     for path in exported.passed_over:
         click.echo(f"{path.name} is damaged or gone, so an earlier checkpoint was taken.", err=True)
     if exported.not_the_last:

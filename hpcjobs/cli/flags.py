@@ -73,6 +73,7 @@ def given(flags: dict[str, Any]) -> dict[str, str]:
 
 
 run = click.argument("run", shell_complete=run_names)
+run_or_last = click.argument("run", default="last", shell_complete=run_names)
 target_and_script_args = _all_of(
     click.argument("target", shell_complete=targets),
     click.argument("script_args", nargs=-1, metavar="[-- SCRIPT ARGS]"),

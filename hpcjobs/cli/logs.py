@@ -14,7 +14,7 @@ from hpcjobs.status.run_status import RunStatus
 
 
 @click.command()
-@flags.run
+@flags.run_or_last
 @click.option("--follow", "-f", is_flag=True, help="Keep printing, through requeues, until the run has ended.")
 @click.option("--rank", metavar="N|all", help="Only this rank, or all merged by time, with repeated lines shown once.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt, from 1.")
@@ -23,8 +23,10 @@ from hpcjobs.status.run_status import RunStatus
 def logs(run: str, follow: bool, rank: str | None, attempt: int | None, tail: int | None, grep: str | None) -> None:
     """Print a run's output: rank 0 across attempts, and the error of any other rank that failed first.
 
+    Without RUN, it is the last run.
+
     \b
-      hpcjobs logs last --tail 20 --follow
+      hpcjobs logs --tail 20 --follow
       hpcjobs logs last --rank all --grep 'Warning|Error'
     """
     if rank not in (None, "all") and not re.fullmatch(r"[0-9]{1,9}", str(rank)):
@@ -34,7 +36,7 @@ def logs(run: str, follow: bool, rank: str | None, attempt: int | None, tail: in
         pattern = None if grep is None else re.compile(grep)
     except re.error as error:
         raise InputError(f"--grep takes a regular expression, but {grep!r} has an error: {error}.") from None
-    entries = index.find_all(run)
+    entries = index.find_all(run, to_read=True)
     statuses = observe(entries)
     if len(statuses) == 1:
         _check(statuses[0], number, None if follow else attempt)

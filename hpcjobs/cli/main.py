@@ -22,6 +22,7 @@ COMMANDS = {
     "logs": "Print a run's output.",
     "why": "Explain why a run failed, restarted or waits.",
     "report": "Show where the allocation went, and compare runs.",
+    "shell": "Open a shell on a running run's node.",
     "wait": "Wait until runs have ended.",
     "cancel": "Save and end runs.",
     "resume": "Continue a failed, cancelled or stopped run.",
@@ -62,10 +63,11 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.NoSuchOption as error:
-            if ctx.invoked_subcommand not in ("submit", "rehearse"):
+            if ctx.invoked_subcommand not in ("submit", "rehearse", "resume", "shell"):
                 raise
+            whose = "command" if ctx.invoked_subcommand == "shell" else "script"
             raise click.UsageError(
-                f"{error.format_message()} The script's own options go after `--`.", error.ctx
+                f"{error.format_message()} The {whose}'s own options go after `--`.", error.ctx
             ) from None
         except HpcjobsError as error:
             click.echo(f"Error: {plain(str(error))}", err=True)
@@ -90,7 +92,8 @@ def main() -> None:
       hpcjobs status
 
     RUN is a run's id, a unique prefix of it, its name, a Slurm job id, or `last`.
-    A sweep or pipeline has an id and a name of its own.
+    A sweep or pipeline has an id and a name of its own. Commands that only read
+    also take the path of a run folder, such as a colleague's.
 
     \b
     To complete commands and run names (also zsh_source, fish_source):

@@ -12,7 +12,7 @@ from hpcjobs.status.observe import observe
 
 
 @click.command()
-@flags.runs(required=True)
+@flags.runs(required=False)
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a page with curves.")
 @flags.as_json
 def report(runs: tuple[str, ...], html: Path | None, as_json: bool) -> None:
@@ -22,7 +22,7 @@ def report(runs: tuple[str, ...], html: Path | None, as_json: bool) -> None:
       hpcjobs report last --html report.html
       hpcjobs report resnet
     """
-    lines = compare(observe(index.find_each(runs)))
+    lines = compare(observe(index.find_each(runs or ["last"], to_read=True)))
     if as_json:
         print_json([line.to_json() for line in lines])
     else:

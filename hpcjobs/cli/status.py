@@ -42,11 +42,12 @@ def status(
     """
     if watch and as_json:
         raise click.UsageError("--watch is for people and --json for programs; choose one.")
-    named = [entry.id for entry in index.find_each(runs)]
+    named = index.find_each(runs, to_read=True)
     is_filtered = bool(states or name or since)
 
     def look() -> list[RunStatus]:
-        entries = list(filter(None, map(index.by_id, named))) if runs else index.entries()
+        current = (entry if entry.read_only else index.by_id(entry.id) for entry in named)
+        entries = list(filter(None, current)) if runs else index.entries()
         entries = [e for e in entries if _is_called(e, name) and (not since or time.time() - e.created <= since)]
         statuses = [each for each in observe(entries) if not states or each.state.value in states]
         return statuses if runs or show_all or is_filtered else _recent(statuses)

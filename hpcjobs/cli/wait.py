@@ -14,6 +14,6 @@ def wait(runs: tuple[str, ...], timeout: float | None) -> None:
     \b
       hpcjobs wait last && hpcjobs export last --out model.pt
     """
-    statuses = wait_for(index.find_each(runs), timeout=timeout)
+    statuses = wait_for(index.find_each(runs, to_read=True), timeout=timeout)
     report_ending(statuses)
     exit_unless_completed(statuses)

@@ -12,17 +12,18 @@ _MOST_IN_NEED = [State.FAILED, State.STOPPED, State.CANCELLED, State.RESTARTING,
 
 
 @click.command()
-@flags.run
+@flags.run_or_last
 @click.option("--json", "as_json", is_flag=True, help="Print the diagnosis as JSON, and nothing else.")
 def why(run: str, as_json: bool) -> None:
     """Explain why a run failed, restarted or waits: the first cause, its evidence, and a next step.
 
-    Of a sweep or pipeline, it explains the first run that went wrong.
+    Without RUN, it is the last run. Of a sweep or pipeline, it explains the first run that went wrong.
 
     \b
-      hpcjobs why last
+      hpcjobs why
     """
-    status = min(observe(index.find_all(run)), key=lambda each: [*_MOST_IN_NEED, State.COMPLETED].index(each.state))
+    statuses = observe(index.find_all(run, to_read=True))
+    status = min(statuses, key=lambda each: [*_MOST_IN_NEED, State.COMPLETED].index(each.state))
     found = diagnose(status)
     if as_json:
         about = {"exactness": status.summary.exactness, "checked": status.summary.checked}

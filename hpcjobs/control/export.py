@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.runs import index
 from hpcjobs.runs.checkpoints import checkpoint_at, list_checkpoints
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
@@ -24,12 +26,14 @@ class Exported:
 
 def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
     spec, candidates = run.read_spec(), _candidates(run, best)
+    if not (is_ours := index.is_ours(run)):  # someone else's commands are not for us to run
+        spec = replace(spec, python=sys.executable, setup=[], env={})
     out = Path(os.path.abspath(out))
     _check_target(run, out)
     arguments = [spec.python, "-m", "hpcjobs.training.checkpoint.export", *map(str, [out, *candidates])]
     result = subprocess.run(
         in_job_environment(spec, arguments),
-        cwd=run.path,
+        cwd=run.path if is_ours else sys.prefix,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",

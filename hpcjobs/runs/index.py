@@ -1,5 +1,7 @@
 """The list of a user's runs, and finding them by what the user types."""
 
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.runs.events import read_events
 from hpcjobs.runs.folder import FORMAT, RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.spec import places
@@ -33,6 +36,8 @@ class IndexEntry:
     position: int = 0
     # How the run ended, once someone has seen that. It spares listing a read of the run's events.
     summary: dict[str, Any] | None = field(default=None, compare=False)
+    # It was named by its path, and is not one of this user's runs. Nothing may be written, queued or run for it.
+    read_only: bool = False
 
     @property
     def id(self) -> str:
@@ -43,7 +48,7 @@ class IndexEntry:
         return RunFolder(Path(self.dir))
 
 
-_FIELDS = frozenset(IndexEntry.__annotations__)
+_FIELDS = frozenset(IndexEntry.__annotations__) - {"read_only"}
 
 
 def _entry_file(run_id: str) -> Path:
@@ -56,7 +61,7 @@ def add(entry: IndexEntry) -> None:
 
 def update(entry: IndexEntry) -> None:
     with ignoring(OSError):
-        if _entry_file(entry.id).exists():
+        if not entry.read_only and _entry_file(entry.id).exists():
             add(entry)
 
 
@@ -84,24 +89,79 @@ def entries() -> list[IndexEntry]:
     return sorted(found, key=lambda entry: (entry.created, entry.position))
 
 
-def find(reference: str) -> IndexEntry:
+def find(reference: str, to_read: bool = False) -> IndexEntry:
     """Return the one run that a reference names."""
-    found = find_all(reference)
-    if len(found) > 1 and (group := found[0].group):
-        some = ", ".join(entry.id for entry in found[:4]) + (", …" if len(found) > 4 else "")
-        raise InputError(f"{reference!r} is a {group.kind} of {len(found)} runs; name one of them: {some}.")
+    found = find_all(reference, to_read)
+    if len(found) > 1:
+        kind = found[0].group.kind if found[0].group else "folder"
+        some = ", ".join(entry.dir if entry.read_only else entry.id for entry in found[:4])
+        some += ", …" if len(found) > 4 else ""
+        raise InputError(f"{reference!r} is a {kind} of {len(found)} runs; name one of them: {some}.")
     return found[0]
 
 
-def find_each(references: Iterable[str]) -> list[IndexEntry]:
-    return list(dict.fromkeys(entry for reference in references for entry in find_all(reference)))
+def find_each(references: Iterable[str], to_read: bool = False) -> list[IndexEntry]:
+    return list(dict.fromkeys(entry for reference in references for entry in find_all(reference, to_read)))
 
 
-def find_all(reference: str) -> list[IndexEntry]:
-    """Return the run, or the runs of a group, for an id, `last`, a name (its newest), a job id or a prefix."""
-    found = _matching(reference)
+def find_all(reference: str, to_read: bool = False) -> list[IndexEntry]:
+    """Return the run, or the runs of a group, for an id, `last`, a name (its newest), a job id, a prefix or a path.
+
+    A caller that only reads says `to_read`, and may then get runs that are not this user's.
+    """
+    try:
+        found = _matching(reference)
+    except InputError:
+        if not (found := _at_path(reference)):
+            raise
+    if not to_read and any(entry.read_only for entry in found):
+        raise InputError(
+            f"{reference} is not one of your runs, so it can only be read: by status, logs, why, report, wait, "
+            "export and collect."
+        )
     found[0].folder.check_format()
     return found
+
+
+def is_ours(run: RunFolder) -> bool:
+    entry = by_id(run.id)
+    return entry is not None and os.path.realpath(entry.dir) == os.path.realpath(run.path)
+
+
+def _at_path(reference: str) -> list[IndexEntry]:
+    """Return the run in a folder, or the runs in the folders that it holds, as after unpacking a sweep's archive."""
+    path = Path(os.path.realpath(os.path.expanduser(reference))) if reference and "\0" not in reference else None
+    if path and os.path.isfile(path) and path.name.endswith((".tar.gz", ".tgz", ".tar")):
+        raise InputError(f"{reference} is an archive; unpack it with `tar -xf`, and name the folder that comes out.")
+    if path is None or not os.path.isdir(path):
+        return []
+    inside = [RunFolder(Path(each)) for each in files.paths_in(path)]
+    runs = [RunFolder(path)] if _is_a_run(RunFolder(path)) else list(filter(_is_a_run, inside))
+    if not runs and os.sep in reference:
+        raise InputError(f"{reference} holds no run; name a run folder, which has a spec.json and an events folder.")
+    found = [(is_ours(run) and by_id(run.id)) or _from_folder(run) for run in runs]
+    return sorted(found, key=lambda entry: (entry.created, entry.position))
+
+
+def _is_a_run(run: RunFolder) -> bool:
+    return os.path.isfile(run.spec_file) and os.path.isdir(run.events)
+
+
+def _from_folder(run: RunFolder) -> IndexEntry:
+    spec, events = run.read_spec(), read_events(run)
+    created = events[0]["time"] if events else run.spec_file.stat().st_mtime
+    entry = IndexEntry(str(run.path), spec.name, spec.scheduler, created, position=spec.position, read_only=True)
+    if not spec.group:
+        return entry
+    name, _, label = spec.name.partition("/")
+    kind = "pipeline" if _has_stages(run.path.parent, spec.group) else "sweep"
+    return dataclasses.replace(entry, group=Group(spec.group, name, kind), label=label)
+
+
+@functools.cache
+def _has_stages(folder: Path, group: str) -> bool:
+    specs = (files.read_json(member.spec_file) or {} for member in RunFolder(folder / group).members_of(group))
+    return any(os.path.basename(earlier).startswith(f"{group}-") for spec in specs for earlier in spec.get("after", []))
 
 
 def _matching(reference: str) -> list[IndexEntry]:

@@ -26,6 +26,7 @@ def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[R
     histories = {entry: History.of(entry.folder) for entry in entries if entry.id not in statuses}
     held = _add_what_they_wait_for(histories, statuses)
     live = [entry for entry, history in histories.items() if not history.ending and not history.is_too_new]
+    live = [entry for entry in live if not entry.read_only]
     jobs, stale = _ask(live, histories) if ask_scheduler else ({}, {})
     for entry, history in histories.items():
         statuses[entry.id] = status = status_of(entry, history, jobs.get(entry), stale.get(entry))
@@ -70,7 +71,7 @@ def _add_what_they_wait_for(histories: dict[IndexEntry, History], done: dict[str
     pending = list(histories)
     while pending:
         entry = pending.pop()
-        if not histories[entry].held or histories[entry].ending:
+        if not histories[entry].held or histories[entry].ending or entry.read_only:
             continue
         with ignoring(HpcjobsError):
             spec = held[entry.id] = entry.folder.read_spec()

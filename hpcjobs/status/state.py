@@ -29,6 +29,8 @@ def status_of(entry: IndexEntry, history: History, jobs: dict[str, Job] | None, 
     status.history = history
     if history.is_too_new:
         status.stale = "it was made by a newer hpcjobs; upgrade to open it"
+    elif not history.ending and entry.read_only:
+        status.stale = "only its folder was read"
     elif not history.ending and (ending := _ending_seen(status, bool(alive))):
         status.state, status.reason = ending
         status.needs_job = status.state is State.RESTARTING
