@@ -15,6 +15,7 @@ class ErrorCode(str, Enum):
     NETWORK = "network"
     INTERPRETER = "interpreter"
     LIBRARY = "library"  # a version that hpcjobs cannot work with
+    NO_CHECKPOINT = "no_checkpoint"  # restart_args made the script look for one before it had written any
 
 
 class HpcjobsError(Exception):

@@ -49,7 +49,8 @@ def print_json(value: object) -> None:
 
 def summary(status: RunStatus) -> str:
     reason = f": {status.reason}" if status.reason and status.state not in (State.COMPLETED, State.CANCELLED) else ""
-    return plain(f"{status.entry.id} {status.phrase} at step {status.summary.step}{reason}")
+    step = f" at step {status.summary.step}" if status.summary.steps_known else ""
+    return plain(f"{status.entry.id} {status.phrase}{step}{reason}")
 
 
 def next_step(status: RunStatus, group: str | None = None) -> str | None:

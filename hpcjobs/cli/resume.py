@@ -11,11 +11,13 @@ from hpcjobs.words import plain
 
 @click.command()
 @flags.run
+@click.argument("script_args", nargs=-1, metavar="[-- SCRIPT ARGS]")
 @flags.setting_flags(leave_out=control.FIXED)
 @click.option("--current-code", is_flag=True, help="Take a new snapshot of the code, instead of keeping the run's.")
 @flags.after_queueing
 def resume(
     run: str,
+    script_args: tuple[str, ...],
     assignments: tuple[str, ...],
     current_code: bool,
     wait: bool,
@@ -26,13 +28,15 @@ def resume(
     """Continue a failed, cancelled or stopped run from its last checkpoint.
 
     Of a sweep or pipeline, it continues every such run. Settings that you do not give stay as they were.
+    Arguments after `--` are added to restart_args: the script gets them now and at every later restart.
 
     \b
       hpcjobs resume last --current-code
+      hpcjobs resume last -- --init_from=resume
       hpcjobs resume onset --nodes 4 --time 1-00:00:00
     """
     entries = index.find_all(run)
-    changes = control.resume(entries, flags.given(settings), assignments, current_code)
+    changes = control.resume(entries, flags.given(settings), assignments, current_code, script_args)
     for change in dict.fromkeys(change for each in changes.values() for change in each):
         click.echo(f"Changed {plain(change)}", err=as_json)
     entries = [index.by_id(entry.id) or entry for entry in entries]

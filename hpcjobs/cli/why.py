@@ -26,10 +26,12 @@ def why(run: str, as_json: bool) -> None:
     status = min(statuses, key=lambda each: [*_MOST_IN_NEED, State.COMPLETED].index(each.state))
     found = diagnose(status)
     if as_json:
-        about = {"exactness": status.summary.exactness, "checked": status.summary.checked}
+        about: dict[str, object] = {"exactness": status.summary.exactness, "checked": status.summary.checked}
+        about |= {"resumable": status.summary.resumable, "steps_known": status.summary.steps_known}
         print_json({"id": status.entry.id, "state": status.state.value, "stale": status.stale, **vars(found), **about})
         return
-    where = f", in attempt {found.attempt}, after step {found.step}" if found.attempt else ""
+    where = f", in attempt {found.attempt}" if found.attempt else ""
+    where += "" if found.step is None else f", after step {found.step}"
     state = status.phrase + (f" (last known, as {status.stale})" if status.stale else "")
     click.echo(
         labelled(

@@ -48,7 +48,11 @@ FIXED += ("after", "prepare", "requires", "stage_in", "stage_out", "clusters", "
 
 
 def resume(
-    entries: Sequence[IndexEntry], flags: Mapping[str, str], assignments: Sequence[str], current_code: bool
+    entries: Sequence[IndexEntry],
+    flags: Mapping[str, str],
+    assignments: Sequence[str],
+    current_code: bool,
+    script_args: Sequence[str] = (),
 ) -> dict[IndexEntry, list[str]]:
     """Queue a run again, or those of a group that ended unfinished; return what changed in each, in words."""
     statuses = observe(entries)
@@ -56,8 +60,10 @@ def resume(
     half_queued = {status.entry.group.id for status in statuses if status.half_queued and status.entry.group}
     if not chosen and not half_queued:
         raise InputError(_why_not(statuses))
-    specs = [_next_spec(status, flags, assignments, current_code) for status in chosen]
-    changes = {s.entry: _queue_again(s, spec, current_code) for s, spec in zip(chosen, specs, strict=True)}
+    specs = [_next_spec(status, flags, assignments, current_code, script_args) for status in chosen]
+    changes = {
+        s.entry: _queue_again(s, spec, current_code, bool(script_args)) for s, spec in zip(chosen, specs, strict=True)
+    }
     for waiting in (status for status in statuses if current_code and status.blocked):
         # A stage that has yet to start must not meet the bug that was just fixed.
         kept = files.make_folder(waiting.run.generation(waiting.history.generation) / f"code-{time.time():.0f}")
@@ -81,7 +87,13 @@ def _why_not(statuses: list[RunStatus]) -> str:
     return f"{what} is still {state.value}, and goes on by itself; cancel it first."
 
 
-def _next_spec(status: RunStatus, flags: Mapping[str, str], assignments: Sequence[str], current_code: bool) -> JobSpec:
+def _next_spec(
+    status: RunStatus,
+    flags: Mapping[str, str],
+    assignments: Sequence[str],
+    current_code: bool,
+    script_args: Sequence[str],
+) -> JobSpec:
     entry = status.entry
     if not status.run.spec_file.exists():
         raise InputError(f"Run {entry.id} cannot be resumed, as {status.reason}. `hpcjobs clean --runs` removes it.")
@@ -91,7 +103,7 @@ def _next_spec(status: RunStatus, flags: Mapping[str, str], assignments: Sequenc
         raise InputError(f"Run {entry.id} belongs to cluster {entry.cluster}; resume it there.")
     if current_code and not Path(old.script).is_file():
         raise InputError(f"The script {old.script} no longer exists; resume without --current-code.")
-    spec = _changed(status.run, old, flags, assignments)
+    spec = _changed(status.run, old, flags, assignments, script_args)
     check_resumable(status.run, old, spec)
     if spec.python != old.python:
         ready_interpreter(spec)
@@ -101,7 +113,7 @@ def _next_spec(status: RunStatus, flags: Mapping[str, str], assignments: Sequenc
     return spec
 
 
-def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool) -> list[str]:
+def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args: bool) -> list[str]:
     run, generation = status.run, status.generation + 1
     old, kept = run.read_spec(), run.generation(generation)
     if not files.claim(kept, {"time": time.time()}):
@@ -113,7 +125,7 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool) -> list[s
     ]
     events = EventWriter(run, "user", generation=generation)
     try:
-        events.write(Resumed, changes=changes, current_code=current_code)
+        events.write(Resumed, changes=changes, current_code=current_code, with_args=with_args)
         note_submitter(run, generation)
         scheduler = scheduler_named(spec.scheduler)
         if status.job_id is None:  # a submit that was killed may have queued a job all the same
@@ -134,20 +146,24 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool) -> list[s
             run.write_spec(old)
         raise
     if current_code:
-        events.write(Notice, text=f"From step {status.summary.step} on, the run uses newer code, by --current-code.")
+        summary = status.summary
+        since = f"step {summary.step}" if summary.steps_known else f"attempt {summary.attempts + 1}"
+        events.write(Notice, text=f"From {since} on, the run uses newer code, by --current-code.")
     return [*changes, *(["code: a new snapshot of the project"] if current_code else [])]
 
 
-def _changed(run: RunFolder, old: JobSpec, flags: Mapping[str, str], assignments: Sequence[str]) -> JobSpec:
-    entries, params = command_line_entries(flags, assignments)
+def _changed(
+    run: RunFolder, old: JobSpec, flags: Mapping[str, str], assignments: Sequence[str], script_args: Sequence[str]
+) -> JobSpec:
+    entries, params = command_line_entries(flags, assignments, old.params)
     for name in (*params, *(entry.key for entry in entries)):
-        if name in FIXED or name in old.params:
+        if name in FIXED or (name in params and name in old.params):
             raise InputError(f"A run's {name} cannot change; submit a new run instead.")
         if name not in OPTIONS:
             raise InputError(f"--set: {name!r} is not a setting.{did_you_mean(name, OPTIONS)}")
     settings = Settings(values={"env": old.env, "sbatch": old.sbatch})
     settings.add(entries, Path.cwd())
-    spec = amended(old, settings, {"run_dir": str(run.path), "run_id": run.id, "cache": str(run.cache)})
+    spec = amended(old, settings, {"run_dir": str(run.path), "run_id": run.id, "cache": str(run.cache)}, script_args)
     if not {"gpus", "partition", "nodes", "cpus", "mem", "time"} & settings.values.keys():
         return spec
     return fitted_to_cluster(spec, scheduler_named(spec.scheduler))

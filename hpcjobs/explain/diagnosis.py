@@ -135,7 +135,7 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
     ending = next(event for event in status.history.all(AttemptEnded) if event["attempt"] == attempt.number)
     if followers := ending.get("followers"):
         found.summary += f" The NCCL or gloo errors of {words.count(followers, 'other rank')} only followed from that."
-    found.detail, found.attempt, found.step = attempt.detail, attempt.number, attempt.last_step
+    found.detail, found.attempt, found.step = attempt.detail, attempt.number, attempt.known_step
     found.rank, found.host, found.evidence = attempt.rank, host, evidence
     return found
 

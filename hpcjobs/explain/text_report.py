@@ -13,17 +13,20 @@ def text_report(lines: Sequence[ReportRow]) -> str:
 
 def headline(line: ReportRow) -> str:
     costs, summary = line.costs, line.status.summary
-    useful = "the useful share is known only for a Lightning Trainer"
+    useful = "the useful share is known only for training that hpcjobs can resume"
     if costs.useful_share is not None:
         useful = f"{percent(costs.useful_share)} of it useful"
     allocations = words.count(len(costs.spans), "allocation")
     if len(costs.spans) > summary.attempts:
         allocations += " (some ended before the script started)"
+    attempts = words.count(summary.attempts, "attempt")
+    steps = f"{attempts}; the steps, and how many were redone, are not known"
+    if summary.steps_known:
+        steps = f"{words.count(summary.step, 'step')} in {attempts}, {summary.steps_redone} redone"
     return (
         f"{words.duration(costs.allocated_seconds)} in {allocations}, "
         f"{costs.gpu_hours:.3g} GPU-hours; {useful}.\n"
-        f"{words.count(summary.step, 'step')} in {words.count(summary.attempts, 'attempt')}, "
-        f"{summary.steps_redone} redone"
+        + steps
         + (f"; {costs.steps_per_second:.3g} steps a second." if costs.steps_per_second else ".")
     )
 

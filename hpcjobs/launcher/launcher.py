@@ -87,6 +87,7 @@ class Launcher:
                     notices=self._devices.notices,
                     warning_seconds=start["warning_seconds"],
                     rehearsal_pass=start["rehearsal_pass"],
+                    with_restart_args=start.get("with_restart_args", False),
                     shared_state=ranks.shared_state.descriptor,
                 )
                 if own := ranks.start(config, ranks_env, self._fork, cores_near(self._devices.pci_addresses)):

@@ -106,6 +106,7 @@ TABLE = {
     "torch": [
         Owner("", patched="save load seed"),
         Owner("random", patched="seed"),
+        Owner("serialization", patched="save"),
         Owner("Tensor", members="_backward_hooks _version"),
         Owner("optim.Optimizer", fields="_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
         Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),
@@ -124,6 +125,7 @@ TABLE = {
         ),
         Owner("utils.data.DataLoader", fields="sampler batch_sampler generator worker_init_fn _iterator"),
     ],
+    "safetensors": [Owner("torch", patched="save_file load_file")],
     "torchdata": [Owner("stateful_dataloader.StatefulDataLoader", fields="_initial_iter_for_state_dict")],
     "deepspeed": [
         Owner("", patched="initialize"),
@@ -196,7 +198,8 @@ def mismatch(package: str) -> str | None:
     if not (missing := [name for row in rows for name in _missing_from(package, row)]):
         return None
     name = package.partition(".")[0].replace("lightning_fabric", "pytorch_lightning")
-    library = LIBRARIES[name]
+    if (library := LIBRARIES.get(name)) is None:
+        return f"{name} {version} has no {missing[0]}, which hpcjobs relies on. Upgrade hpcjobs."
     return (
         f"{library.title} {version} has no {missing[0]}, which hpcjobs relies on. Run "
         f"`pip install '{name}=={dotted(library.newest)}.*'` in the job's environment, or upgrade hpcjobs."

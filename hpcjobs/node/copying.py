@@ -51,6 +51,14 @@ class Copier:
                 self._on_piece()
         self._on_piece()
 
+    def copy(self, source: Path, target: Path) -> None:
+        """Copy one file as it is, with its time of change, and wait until it is on the disk."""
+        stat = source.stat()
+        with source.open("rb") as content:
+            self._write(content, target, stat.st_mode)
+        files.flush_to_disk(target)
+        os.utime(target, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
     def bring_in(self, source: Path, target: Path) -> None:
         if not (source.is_file() and source.name.endswith(ARCHIVES)):
             for path in files_below(source, follow_links=True):

@@ -22,6 +22,8 @@ _KERNEL_BUG = re.compile(
     r"(CUDA|HIP) error: (device-side assert triggered|an illegal (memory access|instruction) was encountered"
     r"|misaligned address|out of memory)"
 )
+_NOT_FOUND = re.compile(r"(?i)FileNotFound|no (valid|such)|not (be )?found|not exist|(can.?t|cannot|could not) find")
+_OF_A_CHECKPOINT = re.compile(r"(?i)checkpoint|ckpt|state|\.(pt|pth|safetensors|bin|pkl|npz)\b")
 _CRASHES = (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)
 
 
@@ -36,6 +38,10 @@ def is_dead_worker(error: str) -> bool:
 
 def is_transient(error: str) -> bool:
     return bool(_TRANSIENT.search(error))
+
+
+def is_missing_checkpoint(error: str) -> bool:
+    return bool(_NOT_FOUND.search(error) and _OF_A_CHECKPOINT.search(error))
 
 
 def judge_signal(number: int, last_output: str) -> tuple[FaultKind, ErrorCode | None, str]:

@@ -23,7 +23,11 @@ class Check(TypedDict):
     port: int
 
 
-class Start(TypedDict):
+class _StartDetails(TypedDict, total=False):
+    with_restart_args: bool
+
+
+class Start(_StartDetails):
     kind: Literal["start"]
     attempt: int
     warning_seconds: float | None

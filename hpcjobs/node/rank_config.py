@@ -19,6 +19,7 @@ class RankConfig:
     rehearsal_pass: str | None
     shared_state: int  # a file descriptor
     stack_file: int = 2  # the descriptor to which it dumps its stack
+    with_restart_args: bool = False
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

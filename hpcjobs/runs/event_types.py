@@ -39,6 +39,7 @@ class CancelRequested(Event, total=False):
 class Resumed(Event, total=False):
     changes: list[str]
     current_code: bool
+    with_args: bool
 
 
 class PickedUp(Event, total=False):
@@ -65,6 +66,7 @@ class AttemptStarted(Event, total=False):
     hosts: list[str]
     world_size: int
     checkpoint_mark: int
+    with_restart_args: bool
 
 
 class Warned(Event, total=False):
@@ -81,6 +83,7 @@ class AttemptEnded(Event, total=False):
     suspects: list[str]
     followers: int
     step: int
+    ran: bool
     trained: bool
     made_progress: bool
     suspended: float
@@ -110,6 +113,11 @@ class HandOverFailed(Event, total=False):
     reason: str
 
 
+class OwnCheckpointsKept(Event, total=False):
+    after_attempt: int
+    paths: list[str]  # in the copy
+
+
 class Rehearsed(Event, total=False):
     verdict: str
     text: str
@@ -127,6 +135,11 @@ class Notice(Event, total=False):
     inexact: bool
     unverified: bool
     slow_rank: int
+    outside_fit: bool  # about training that cannot be resumed; void if the run turns out to have a fit
+
+
+class OwnCheckpointLoaded(Event):
+    """The script read a checkpoint that it had written itself, in an earlier attempt."""
 
 
 class FitCalled(Event, total=False):
@@ -224,6 +237,7 @@ REQUIRED = dict(
         _required(Warned, "cause"),
         _required(AttemptEnded, "cause", "detail", "step", "made_progress"),
         _required(NodeExcluded, "host", "reason"),
+        _required(OwnCheckpointsKept, "after_attempt", "paths"),
         _required(Notice, "text"),
         _required(Ended, "state", "reason"),
         _required(EndObserved, "state", "reason"),

@@ -92,6 +92,14 @@ class RunFolder:
         return self.script_checkpoints / "best"
 
     @property
+    def kept_checkpoints(self) -> Path:
+        """Copies of the checkpoints of a script that hpcjobs cannot resume, from before its restarts."""
+        return self.path / "kept-checkpoints"
+
+    def kept_after(self, attempt: int) -> Path:
+        return self.kept_checkpoints / f"attempt-{attempt:03}"
+
+    @property
     def outputs(self) -> Path:
         return self.path / "outputs"
 
@@ -145,6 +153,9 @@ class RunFolder:
     def node_metrics(self, attempt: int) -> Path:
         """What the supervisor last heard from the nodes."""
         return self.attempt(attempt) / "vitals.json"
+
+    def own_saves(self, attempt: int, rank: int) -> Path:
+        return self.attempt(attempt) / "own-saves" / f"rank-{rank}.jsonl"
 
     def data_prepared(self, attempt: int, call: int) -> Path:
         return self.attempt(attempt) / f"prepared-{call}"
@@ -204,6 +215,11 @@ class RunFolder:
             return JobSpec(**{name: value for name, value in stored.items() if name in JobSpec.__annotations__})
         except (AttributeError, TypeError):
             raise InputError(f"{self.spec_file} is gone or unreadable; was scratch purged?") from None
+
+
+def linked_folders_record(home: Path, project: Path) -> Path:
+    """Return the file that lists which of a project's folders its last snapshot linked."""
+    return home / "linked" / f"{_digest(os.path.realpath(project))}.json"
 
 
 def _highest_number_in(folder: Path) -> int:

@@ -23,9 +23,11 @@ from hpcjobs.runs.event_types import (
     Ended,
     EndObserved,
     Event,
+    FitCalled,
     FitStarted,
     NodeExcluded,
     Notice,
+    OwnCheckpointLoaded,
     Released,
     ResumeChecked,
     Resumed,
@@ -108,9 +110,17 @@ class Attempt:
     batch_size: int | None = None  # samples in a step, over all ranks
     spent: dict[str, float] = field(default_factory=dict)  # rank 0's seconds in each phase
     reported_at: float = 0
+    ran: bool = False  # whether the script was started; known once it has ended
+    with_restart_args: bool = False
+    loaded_own_checkpoint: bool = False
     trained: bool = False  # whether it made a step before it ended
     rank: int | None = None  # the one that failed first
     suspects: list[str] = field(default_factory=list)  # the hosts that may be to blame
+
+    @property
+    def known_step(self) -> int | None:
+        """Return the step that it reached, if a fit was counting."""
+        return self.last_step if self.first_step is not None or self.last_step else None
 
 
 @dataclass
@@ -196,6 +206,19 @@ class History:
         endings: Sequence[EndObserved] = self.in_this_generation(Ended) or self.in_this_generation(EndObserved)
         return (_ENDINGS.get(endings[0]["state"], State.FAILED), endings[0]["reason"]) if endings else None
 
+    @cached_property
+    def has_fits(self) -> bool:
+        """Return whether any training has run through a session, of whichever framework."""
+        return bool(self.all(FitCalled) or self.all(FitStarted))
+
+    @property
+    def resumable(self) -> bool | None:
+        """Return whether hpcjobs can resume the script; None while that has yet to show."""
+        if self.has_fits:
+            return True
+        ran_to_its_end = any(attempt.cause is Cause.FINISHED for attempt in self.attempts)
+        return False if ran_to_its_end or any(event.get("outside_fit") for event in self.all(Notice)) else None
+
     @property
     def step(self) -> int:
         trained = [attempt for attempt in self.attempts if attempt.first_step is not None or attempt.last_step]
@@ -226,7 +249,8 @@ class History:
 
     @property
     def notices(self) -> list[str]:
-        return list(dict.fromkeys(event["text"] for event in self.all(Notice)))
+        current = (event for event in self.all(Notice) if not (event.get("outside_fit") and self.has_fits))
+        return list(dict.fromkeys(event["text"] for event in current))
 
     @property
     def checked(self) -> dict[str, Any] | None:
@@ -251,7 +275,9 @@ class History:
         fits = self.all(FitStarted)
         if not fits:
             return None
-        if any(event.get("unverified") for event in self.all(Notice)):
+        # An uninterrupted run would not have had these arguments.
+        has_other_args = any(attempt.with_restart_args for attempt in self.attempts)
+        if has_other_args or any(event.get("unverified") for event in self.all(Notice)):
             return "unverified"
         return "bitwise" if all(event["deterministic"] for event in fits) else "state"
 
@@ -263,7 +289,9 @@ def _attempts(events: list[Event]) -> list[Attempt]:
         attempt = attempts[start["attempt"]]
         attempt.generation, attempt.job_id, attempt.hosts = start["life"], start["job_id"], start["hosts"]
         attempt.world_size, attempt.checkpoint_mark = start["world_size"], start["checkpoint_mark"]
-        attempt.started_at = start["time"]
+        attempt.started_at, attempt.with_restart_args = start["time"], start.get("with_restart_args", False)
+    for load in of_kind(events, OwnCheckpointLoaded):
+        attempts[load["attempt"]].loaded_own_checkpoint = True
     for fit in reversed(of_kind(events, FitStarted)):
         attempt = attempts[fit["attempt"]]
         attempt.first_step, attempt.last_step = fit["step"], max(attempt.last_step, fit["step"])
@@ -276,6 +304,7 @@ def _attempts(events: list[Event]) -> list[Attempt]:
         attempt = attempts[end["attempt"]]
         attempt.cause, attempt.detail = _CAUSES.get(end["cause"], Cause.SIGNALLED), end["detail"]
         attempt.code = end["code"] if "code" in end else _code_before_codes(end["detail"])
+        attempt.ran = end.get("ran", True)
         attempt.rank, attempt.suspects = end.get("rank"), end.get("suspects", [])
         attempt.trained, attempt.suspended = end.get("trained", False), end.get("suspended", 0)
         attempt.made_progress, attempt.last_step = end["made_progress"], max(attempt.last_step, end["step"])

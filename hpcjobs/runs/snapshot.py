@@ -2,19 +2,23 @@
 
 Source and small config files are copied. Everything else is linked, so that paths built from
 `__file__` still find data and weights.
+
+What a script writes into a linked folder lands in the project, and what it writes into a copied one in the run folder.
+So the files that runs leave in a folder of results must never make it count as code.
 """
 
 import itertools
 import os
+import re
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.errors import InputError
 from hpcjobs.redaction import is_credentials_file
-from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.folder import RunFolder, linked_folders_record
 from hpcjobs.spec import programs
 from hpcjobs.spec.job import JobSpec, is_installed_program
 
@@ -29,7 +33,13 @@ MAX_ENTRIES = 10_000
 SURVEY_ENTRIES = 2_000
 _NEVER_CODE = {"node_modules", "site-packages"}
 # Tools keep copies of source deep in these. A project's own package of such a name has modules at its top.
-_USUALLY_RESULTS = {"lightning_logs", "wandb", "mlruns", "outputs", "multirun"}
+_USUALLY_RESULTS = re.compile(r"wandb|mlruns|multirun|tensorboard|out|(\w+_)?(output|log|result|checkpoint|ckpt)s?")
+# Loggers and trainers write these, and config files beside them.
+_LEFT_BY_A_RUN = re.compile(r"version_\d+|checkpoint-\d+|\.hydra|events\.out\.tfevents\..*")
+_USUALLY_CONFIGS = re.compile(r"(?i)(\w+[-_])?(conf(ig(uration)?)?|cfg|setting|h?param)s?")
+_OPTION_FOR_OUTPUT = re.compile(
+    r"(?i)(.*[-_.+])?(o|out|output|outfile|save|results?|report|metrics)([-_](file|path|to|json))?"
+)
 
 
 def take_snapshot(spec: JobSpec, target: Path, home: Path) -> list[str]:
@@ -38,6 +48,7 @@ def take_snapshot(spec: JobSpec, target: Path, home: Path) -> list[str]:
     copied: list[str] = []
     size = 0
     pending = [root]
+    folders, linked = _Folders(root, script, home), set()
     while pending:
         folder = pending.pop()
         copy = files.make_folder(target / folder.relative_to(root))
@@ -46,34 +57,26 @@ def take_snapshot(spec: JobSpec, target: Path, home: Path) -> list[str]:
             if entry.name == "__pycache__" or path == home:
                 continue
             leads_to_script = path in script.parents and not is_installed_program(script)
-            if leads_to_script or (_may_enter(entry) and _holds_code(path, home)):
+            name = str(path.relative_to(root))
+            if leads_to_script or folders.is_code(entry):
                 pending.append(path)
             elif path == script or _is_copied(entry):
                 size += entry.stat().st_size
                 if size <= MAX_BYTES:
                     shutil.copyfile(path, copy / entry.name)
                     (copy / entry.name).chmod(entry.stat().st_mode & 0o755)
-                copied.append(str(path.relative_to(root)))
+                copied.append(name)
             else:
                 (copy / entry.name).symlink_to(path)
+                if entry.is_dir(follow_symlinks=False):
+                    linked.add(name)
             if len(copied) > MAX_FILES or size > MAX_BYTES:
                 raise InputError(
                     f"{root} holds over {MAX_FILES} source files or {MAX_BYTES >> 20} MiB of them, "
                     "too much for a snapshot; name a smaller folder with --set code=FOLDER."
                 )
+    folders.remember(linked)
     return sorted(copied)
-
-
-def _may_enter(entry: os.DirEntry[str]) -> bool:
-    if not entry.is_dir(follow_symlinks=False) or entry.name.startswith(".") or entry.name in _NEVER_CODE:
-        return False
-    is_environment = any(os.path.exists(f"{entry.path}/{sign}") for sign in ("pyvenv.cfg", "conda-meta"))
-    if is_environment or not os.access(entry.path, os.R_OK | os.X_OK):
-        return False
-    if entry.name not in _USUALLY_RESULTS or os.path.exists(f"{entry.path}/__init__.py"):
-        return True
-    with os.scandir(entry.path) as inside:
-        return any(each.name.endswith(".py") for each in itertools.islice(inside, SURVEY_ENTRIES))
 
 
 def _is_copied(entry: os.DirEntry[str]) -> bool:
@@ -84,28 +87,69 @@ def _is_copied(entry: os.DirEntry[str]) -> bool:
     return entry.name.endswith(SOURCE) or entry.stat().st_size <= MAX_CONFIG_BYTES
 
 
-def _breadth_first(folder: Path, home: Path) -> Iterator[os.DirEntry[str]]:
-    pending = deque([str(folder)])
-    while pending:
-        with os.scandir(pending.popleft()) as entries:
-            for entry in entries:
-                yield entry
-                if entry.path != str(home) and _may_enter(entry):
-                    pending.append(entry.path)
+class _Folders:
+    """Tells a project's folders of code from those of data and results."""
 
+    def __init__(self, root: Path, script: Path, home: Path) -> None:
+        self._root, self._script, self._home = root, script, home
+        self._record = linked_folders_record(home, root)
+        # A folder that held no code at the last submit may hold a run's files now, whatever it is called.
+        self._linked_before = set(files.read_json(self._record) or [])
 
-def _holds_code(folder: Path, home: Path) -> bool:
-    with os.scandir(folder) as entries:
-        if any(itertools.islice(entries, MAX_ENTRIES, None)):
+    def remember(self, linked: set[str]) -> None:
+        if linked != self._linked_before:
+            files.write_json(self._record, sorted(linked))
+
+    def is_code(self, entry: os.DirEntry[str]) -> bool:
+        if not self._may_enter(entry):
             return False
-    if (folder / "__init__.py").exists():
-        return True
-    names = []
-    for entry in itertools.islice(_breadth_first(folder, home), SURVEY_ENTRIES):
-        if entry.name.endswith(SOURCE):
+        with os.scandir(entry) as entries:
+            if any(itertools.islice(entries, MAX_ENTRIES, None)):
+                return False
+        if _is_package(entry):
             return True
-        names.append(entry.name)
-    return len(names) < SURVEY_ENTRIES and any(name.endswith(CONFIG) for name in names)
+        names = []
+        for inside in itertools.islice(self._breadth_first(entry), SURVEY_ENTRIES):
+            if inside.name.endswith(SOURCE):
+                return True
+            names.append(inside.name)
+        if any(map(_LEFT_BY_A_RUN.fullmatch, names)) and not self._is_for_configs(entry):
+            return False
+        return len(names) < SURVEY_ENTRIES and any(name.endswith(CONFIG) for name in names)
+
+    def _may_enter(self, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_dir(follow_symlinks=False) or entry.name.startswith(".") or entry.name in _NEVER_CODE:
+            return False
+        is_environment = any(os.path.exists(f"{entry.path}/{sign}") for sign in ("pyvenv.cfg", "conda-meta"))
+        if is_environment or entry.path == str(self._home) or not os.access(entry.path, os.R_OK | os.X_OK):
+            return False
+        was_linked = os.path.relpath(entry.path, self._root) in self._linked_before
+        is_results = was_linked or _USUALLY_RESULTS.fullmatch(entry.name)
+        if not is_results or self._is_for_configs(entry):
+            return True
+        with os.scandir(entry.path) as entries:
+            # A script may store a copy of itself beside its results.
+            return any(
+                (each.name.endswith(".py") and each.name != self._script.name) or _is_package(each)
+                for each in itertools.islice(entries, SURVEY_ENTRIES)
+            )
+
+    def _is_for_configs(self, entry: os.DirEntry[str]) -> bool:
+        """A Hydra project has config groups such as configs/logs."""
+        return any(map(_USUALLY_CONFIGS.fullmatch, Path(entry.path).relative_to(self._root).parts))
+
+    def _breadth_first(self, folder: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
+        pending = deque([folder])
+        while pending:
+            with os.scandir(pending.popleft()) as entries:
+                for entry in entries:
+                    yield entry
+                    if self._may_enter(entry):
+                        pending.append(entry)
+
+
+def _is_package(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir() and os.path.exists(f"{entry.path}/__init__.py")
 
 
 class CodeSnapshot:
@@ -148,6 +192,14 @@ class CodeSnapshot:
         relative = self._relative(entry)
         is_frozen = relative == "." or any(name.startswith(f"{relative}/") for name in self._copied)
         return os.path.normpath(self._root / relative) if is_frozen else entry
+
+    def arguments(self, arguments: Sequence[str]) -> list[str]:
+        """Return the script's arguments. `--out results.json` stays as it is, though a run has left that file."""
+        shown = []
+        for before, argument in zip(["", *arguments], arguments, strict=False):
+            option = argument.partition("=")[0] if "=" in argument else before if before.startswith("-") else ""
+            shown.append(argument if _OPTION_FOR_OUTPUT.fullmatch(option) else self.argument(argument))
+        return shown
 
     def argument(self, argument: str) -> str:
         """Point an argument that names a copied config, alone or after `=`, at the snapshot's copy."""

@@ -46,6 +46,9 @@ class JobSpec:
     deterministic: bool = False
     checkpoint_every: str = "auto"
     keep_checkpoints: int = 3
+    restart: bool = True
+    restart_args: list[str] = field(default_factory=list)
+    copy_checkpoints: bool = True
     max_restarts: int = 3
     max_attempts: int = 500
     start_method: str = "auto"

@@ -23,6 +23,8 @@ class Option:
     flag: str | None = None  # the flag's metavar; empty for a switch, None where there is no flag
     is_path: bool = False  # relative to the file that names it
     one_for_list: bool = False  # a single value stands for a list of one
+    # Job files that are older than the setting may have a parameter of this name, which stays theirs.
+    added_later: bool = False
 
     @property
     def description(self) -> str:
@@ -123,7 +125,8 @@ def _params(written: dict[str, str]) -> dict[str, str]:
     for name in written:
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
             raise ValueError(f"has {name!r}; name parameters with letters, digits, '_', '.' and '-'")
-        if canonical(name) in OPTIONS or name in BUILT_IN_PLACEHOLDERS or name.startswith("stages."):
+        is_taken = canonical(name) in OPTIONS and not OPTIONS[canonical(name)].added_later
+        if is_taken or name in BUILT_IN_PLACEHOLDERS or name.startswith("stages."):
             raise ValueError(f"has {name!r}, a name that hpcjobs already uses; rename the parameter")
     return written
 
@@ -258,6 +261,27 @@ _ALL = [
     Option("max_total_time", values.duration, "Time in all allocations before the run stops. Default: 60d."),
     Option("max_gpu_hours", values.positive_number, "GPU-hours before the run stops. Default: no limit."),
     Option("on_end", _command, "A command to run when the run ends, for notifications.", (str, list)),
+    Option(
+        "restart",
+        values.boolean,
+        "`false` stops the run after an interruption, instead of starting the script again. Default: {default}.",
+        added_later=True,
+    ),
+    Option(
+        "restart_args",
+        _command,
+        "Arguments that the script gets only when it is started again, like --init_from=resume.",
+        (str, list),
+        flag="ARGS",
+        added_later=True,
+    ),
+    Option(
+        "copy_checkpoints",
+        values.boolean,
+        "`false` restarts a script that hpcjobs cannot resume without copying its checkpoints first. "
+        "Default: {default}.",
+        added_later=True,
+    ),
     Option("max_restarts", values.whole_number(0), "Restarts in a row without progress. Default: {default}."),
     Option("max_attempts", values.whole_number(1), "Attempts before the run stops. Default: {default}."),
     Option(

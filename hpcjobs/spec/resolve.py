@@ -61,8 +61,10 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
     given |= {
         "params": params,
         "args": [*(_fill(arg, known, settings.where["args"]) for arg in given.get("args", [])), *script_args],
-        "prepare": [_fill(word, known, settings.where["prepare"]) for word in given.get("prepare", [])],
-        "on_end": [_fill(word, known, settings.where["on_end"]) for word in given.get("on_end", [])],
+        **{
+            name: [_fill(word, known, settings.where[name]) for word in given.get(name, [])]
+            for name in ("prepare", "on_end", "restart_args")
+        },
         **{name: _paths(settings, name, known) for name in ("stage_in", "stage_out", "container_mounts")},
         "env": {
             **(_cache_variables(paths["cache"]) if given.get("prepare") else {}),
@@ -87,13 +89,17 @@ def with_script_values(spec: JobSpec, swept: Mapping[str, str], sources: Sequenc
     return spec
 
 
-def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str]) -> JobSpec:
+def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str], script_args: Sequence[str] = ()) -> JobSpec:
     """Return a run's spec with what a resume changes, filled in and checked as on submit."""
     given = spec_fields(settings.values)
     known = {"name": old.name, "seed": str(old.seed), "scratch": old.scratch, **paths, **old.params}
     known["local_dir"] = staging.local_dir_marker(paths["run_id"])
-    if "on_end" in given:
-        given["on_end"] = [_fill(word, known, settings.where["on_end"]) for word in given["on_end"]]
+    for name in given.keys() & {"on_end", "restart_args"}:
+        given[name] = [_fill(word, known, settings.where[name]) for word in given[name]]
+    earlier = given.get("restart_args", old.restart_args)
+    # The same `resume` typed twice does not give the script its arguments twice.
+    if script_args and earlier[-len(script_args) :] != list(script_args):
+        given["restart_args"] = [*earlier, *script_args]
     if "container_mounts" in given:
         given["container_mounts"] = _paths(settings, "container_mounts", known)
     if "setup" in given:
@@ -135,7 +141,8 @@ def _check_required(settings: Settings, spec: JobSpec) -> None:
 def _check_text(spec: JobSpec) -> None:
     """Arguments and variables are stored in the run folder, and arguments show in other users' `ps`."""
     redactor = Redactor()
-    for text in (*spec.args, *spec.params.values(), *spec.env.values(), *spec.prepare, *spec.on_end, *spec.setup):
+    commands = (*spec.args, *spec.restart_args, *spec.prepare, *spec.on_end, *spec.setup)
+    for text in (*commands, *spec.params.values(), *spec.env.values()):
         if "\0" in text:
             raise InputError(f"{text!r} holds a NUL character, which no argument or variable can; remove it.")
         if (hidden := redactor.known(text)) != text:

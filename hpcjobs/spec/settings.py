@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Settings:
     # From the command line. Unlike a file's values, these are plain text with no placeholders.
     literal_params: dict[str, str] = field(default_factory=dict)
     literal_env: set[str] = field(default_factory=set)
+    parts_params: frozenset[str] = frozenset()  # the parameters of the job file's stages and variants
 
     def add(self, entries: Iterable[Entry], base: Path) -> None:
         spelled: dict[str, str] = {}
@@ -50,13 +51,14 @@ class Settings:
             self.values[name], self.where[name] = value, where
 
     def add_typed(self, flags: Mapping[str, str], assignments: Sequence[str]) -> None:
-        entries, params = command_line_entries(flags, assignments)
+        entries, params = command_line_entries(flags, assignments, {*self.values.get("params", {}), *self.parts_params})
         self.add(entries, Path.cwd())
         self.literal_params |= params
         self.literal_env |= {name for entry in entries if entry.key == "env" for name in entry.value}
 
     def copy(self) -> "Settings":
-        return Settings(dict(self.values), dict(self.where), dict(self.literal_params), set(self.literal_env))
+        copies = dict(self.values), dict(self.where), dict(self.literal_params), set(self.literal_env)
+        return Settings(*copies, self.parts_params)
 
 
 def _parse(name: str, written: Written, where: str, base: Path) -> Any:
@@ -133,6 +135,8 @@ def gather(target: str, flags: Mapping[str, str], assignments: Sequence[str], cl
     site, profiles = sites.profiles(str(named[-1]) if named else os.environ.get("HPCJOBS_SITE") or None, cluster)
 
     settings = Settings(values={"name": (path or Path(target)).stem})
+    of_parts = (entry for part in (*job_file.stages, *job_file.variants) for entry in part.entries)
+    settings.parts_params = frozenset(name for entry in of_parts if entry.key == "params" for name in entry.value)
     if script:
         settings.values["script"] = script
     elif not path:
@@ -154,7 +158,9 @@ def gather(target: str, flags: Mapping[str, str], assignments: Sequence[str], cl
     return Gathered(settings, job_file, base)
 
 
-def command_line_entries(flags: Mapping[str, str], assignments: Sequence[str]) -> tuple[list[Entry], dict[str, str]]:
+def command_line_entries(
+    flags: Mapping[str, str], assignments: Sequence[str], own_params: Collection[str] = ()
+) -> tuple[list[Entry], dict[str, str]]:
     """Return the settings given as flags or by `--set`, and the parameters given by `--set`."""
     entries, params = [], {}
     for assignment in assignments:
@@ -164,7 +170,7 @@ def command_line_entries(flags: Mapping[str, str], assignments: Sequence[str]) -
             raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
         if dot and group in ("env", "sbatch"):
             entries.append(Entry(group, {member: text}, "--set"))
-        elif canonical(key) in OPTIONS:
+        elif canonical(key) in OPTIONS and not (key in own_params and OPTIONS[canonical(key)].added_later):
             entries.append(Entry(canonical(key), text, "--set"))
         else:
             params[key] = text
@@ -178,7 +184,7 @@ def as_assignments(values: Mapping[str, object]) -> list[str]:
     for key, value in values.items():
         if isinstance(value, Mapping):
             assignments += [f"{key}.{name}={each}" for name, each in value.items()]
-        elif isinstance(value, list | tuple) and key in ("prepare", "on_end"):
+        elif isinstance(value, list | tuple) and key in ("prepare", "on_end", "restart_args"):
             assignments.append(f"{key}={shlex.join(map(str, value))}")
         elif isinstance(value, list | tuple) and canonical(key) in OPTIONS:
             assignments += [f"{key}={each}" for each in value]

@@ -25,13 +25,19 @@ class Summary(NamedTuple):
     exactness: str | None = None
     notices: list[str] = []  # noqa: RUF012
     checked: dict[str, Any] | None = None
+    resumable: bool | None = None
+
+    @property
+    def steps_known(self) -> bool:
+        """Only a fit counts steps. Summaries that earlier releases stored lack `resumable`."""
+        return bool(self.resumable or self.step)
 
     @classmethod
     def of(cls, history: History) -> "Summary":
         if not history.attempts:
             return cls(notices=history.notices)
         counts = (history.step, history.total_steps, len(history.attempts), history.steps_redone)
-        return cls(*counts, history.metrics, history.exactness, history.notices, history.checked)
+        return cls(*counts, history.metrics, history.exactness, history.notices, history.checked, history.resumable)
 
 
 class Forecast(NamedTuple):
@@ -129,6 +135,7 @@ class RunStatus:
             "job_id": self.job_id,
             "dir": entry.dir,
             **self.summary._asdict(),
+            "steps_known": self.summary.steps_known,
             **self.forecast._asdict(),
             "group": entry.group and entry.group.id,
             "label": entry.label,

@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import HpcjobsError
+from hpcjobs.errors import ErrorCode, HpcjobsError
+from hpcjobs.node.error_kinds import is_missing_checkpoint
 from hpcjobs.node.protocol import FaultKind
+from hpcjobs.runs import own_checkpoints
 from hpcjobs.runs.checkpoints import progress_mark
 from hpcjobs.runs.event_types import AttemptEnded, AttemptStarted, Notice, Warned
 from hpcjobs.runs.events import EventWriter
@@ -17,7 +19,7 @@ from hpcjobs.schedulers.base import Allocation, JobState
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.values import duration
 from hpcjobs.supervisor.causes import RootCause, find_cause, from_start_check, with_usual_detail
-from hpcjobs.supervisor.decisions import budget_seconds, hang_timeout_multiplier
+from hpcjobs.supervisor.decisions import RULES, adds_restart_args, budget_seconds, hang_timeout_multiplier
 from hpcjobs.supervisor.launchers import LauncherGroup
 from hpcjobs.supervisor.monitor import MetricsWriter, Monitor
 from hpcjobs.supervisor.rehearsal import Rehearsal
@@ -56,17 +58,22 @@ class Attempts:
             if attempt.cause is None:
                 root = RootCause(Cause.NODE_LOST, "its job died without warning")
                 if attempt.warned_of:
-                    detail = f"{with_usual_detail(attempt.warned_of).detail}, and killed before its next save"
-                    root = RootCause(attempt.warned_of, detail)
+                    root = with_usual_detail(attempt.warned_of)
+                    if attempt.first_step is not None:  # only a fit would have saved on the warning
+                        root = root._replace(detail=f"{root.detail}, and killed before its next save")
                 node_metrics = files.read_json(self._run.node_metrics(attempt.number)) or {}
                 last_seen = max(attempt.started_at, attempt.reported_at, node_metrics.get("time", 0))
                 self._record_end(
-                    attempt, root, Outcome(suspended=node_metrics.get("suspended", 0)), last_seen=last_seen
+                    attempt,
+                    root,
+                    Outcome(started=True, suspended=node_metrics.get("suspended", 0)),
+                    last_seen=last_seen,
                 )
 
     def run(self, number: int) -> tuple[RootCause, JobState]:
         allocation, history = self._allocation, History.of(self._run)
         attempt = Attempt(number, checkpoint_mark=self._progress_mark())
+        attempt.with_restart_args = adds_restart_args(history, self._spec)
         say(f"attempt {number} starts")
         self._events.write(
             AttemptStarted,
@@ -74,6 +81,7 @@ class Attempts:
             hosts=allocation.hosts,
             world_size=len(allocation.hosts) * allocation.ranks_per_node,
             checkpoint_mark=attempt.checkpoint_mark,
+            with_restart_args=attempt.with_restart_args,
         )
         try:
             self._launchers = launchers = self._launchers or LauncherGroup(self._run, allocation, self._spec)
@@ -81,7 +89,7 @@ class Attempts:
             self._record_end(attempt, root := RootCause(Cause.CANNOT_LAUNCH, str(error)), Outcome())
             return root, JobState()
         outcome = self._watch(launchers, number, history).run(
-            number, self.rehearsal.folder.id if self.rehearsal else None
+            number, self.rehearsal.folder.id if self.rehearsal else None, attempt.with_restart_args
         )
         if outcome.silent_nodes or not launchers.intact:
             self.stop_launchers(timeout=0)
@@ -96,8 +104,30 @@ class Attempts:
                 SLOW_NODE_SECONDS
             )
             root = from_start_check(heard, allocation.hosts) or root
+        # Arguments that the user has just typed are never left out.
+        if attempt.with_restart_args and history.recent_attempts and self._had_nothing_to_load(root, outcome):
+            root = root._replace(code=ErrorCode.NO_CHECKPOINT)
         self._record_end(attempt, root, outcome)
         return root, job_state
+
+    def _had_nothing_to_load(self, root: RootCause, outcome: Outcome) -> bool:
+        """Return whether the script failed to find its checkpoint because it was interrupted before the first."""
+        if root.cause is not Cause.SCRIPT_ERROR or outcome.trained or not is_missing_checkpoint(root.detail):
+            return False
+        saves = own_checkpoints.noted(self._run, History.of(self._run))
+        return not saves and not self._progress_mark()
+
+    def _got_further_by_itself(self, attempt: Attempt, cause: Cause) -> bool:
+        """Return whether the script saved a checkpoint of its own, and had not begun again from the start."""
+        history = History.of(self._run)
+        savers = {save.attempt for save in own_checkpoints.noted(self._run, history) if save.is_surely_one}
+        if attempt.number not in savers:
+            return False
+        has_loaded = any(each.loaded_own_checkpoint for each in history.attempts if each.number == attempt.number)
+        if savers != {attempt.number} and not (has_loaded or attempt.with_restart_args):
+            self._events.write(Notice, text=own_checkpoints.NOT_LOADED, outside_fit=True)
+            return False
+        return not RULES[cause].until_confirmed  # a script may well save, and then meet the same bug, every time
 
     def _watch(self, launchers: LauncherGroup, number: int, history: History) -> AttemptWatcher:
         allocation, spec, earlier = self._allocation, self._spec, history.recent_attempts
@@ -154,14 +184,16 @@ class Attempts:
 
     def _record_end(self, attempt: Attempt, root: RootCause, outcome: Outcome, last_seen: float | None = None) -> None:
         say(f"attempt {attempt.number} ended: {root.detail}")
+        got_further = self._got_further_by_itself(attempt, root.cause)
         self._events.write(
             AttemptEnded,
             attempt=attempt.number,
             **root._asdict(),
             step=outcome.step,
+            ran=outcome.started,
             trained=outcome.trained,
             suspended=outcome.suspended,
-            made_progress=self._progress_mark() != attempt.checkpoint_mark,
+            made_progress=got_further or self._progress_mark() != attempt.checkpoint_mark,
             last_seen=last_seen,
         )
 

@@ -6,7 +6,9 @@ from enum import Enum
 from itertools import takewhile
 
 from hpcjobs import words
-from hpcjobs.runs.history import Attempt, Cause, State
+from hpcjobs.errors import ErrorCode
+from hpcjobs.runs.event_types import Resumed
+from hpcjobs.runs.history import Attempt, Cause, History, State
 from hpcjobs.spec.job import JobSpec
 
 
@@ -53,6 +55,7 @@ RULES = {
     Cause.PREEMPTED: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation"),
     Cause.REQUEUED: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation"),
 }
+_WITHOUT_RESTART_ARGS = Rule(Action.RESTART, _AGAIN, "it has no checkpoint yet, and so starts without restart_args")
 FAULTS_OF_A_BAD_NODE = 3
 STREAK_SECONDS = 3600  # faults that lie further apart are cheaper than another turn in the queue
 LONGEST_BACK_OFF = 300
@@ -79,7 +82,7 @@ def decide(
     can_exclude: Callable[[Sequence[str]], bool] = lambda hosts: True,
 ) -> Decision:
     """`attempts` are those since the run was submitted or last resumed, the one that just ended included."""
-    rule = RULES[cause]
+    rule = _WITHOUT_RESTART_ARGS if attempts[-1].code == ErrorCode.NO_CHECKPOINT else RULES[cause]
     if rule.action is Action.FINISH:
         return Decision(rule.action, rule.state, detail, rule.because)
     if rule.until_confirmed and (proof := _proof_of_a_bug(attempts, spec)):
@@ -110,7 +113,7 @@ def _proof_of_a_bug(attempts: Sequence[Attempt], spec: JobSpec) -> str | None:
             return "it failed twice with no progress in between"
     if not (last.trained or last.made_progress):
         return "it failed before its first step"
-    return "it may not be restarted" if spec.max_restarts == 0 or spec.rehearsal else None
+    return "it may not be restarted" if spec.max_restarts == 0 or not spec.restart or spec.rehearsal else None
 
 
 def _bad_nodes(attempts: Sequence[Attempt]) -> list[str]:
@@ -128,6 +131,16 @@ def _without_progress(attempts: Sequence[Attempt]) -> list[Attempt]:
     """Return the attempts that count against max_restarts, since the last progress, newest first."""
     since = takewhile(lambda each: not each.made_progress and each.cause is not Cause.FINISHED, reversed(attempts))
     return [attempt for attempt in since if attempt.cause and RULES[attempt.cause].counts_as_restart]
+
+
+def adds_restart_args(history: History, spec: JobSpec) -> bool:
+    """Return whether the next attempt gets them."""
+    if not spec.restart_args or spec.rehearsal:
+        return False
+    if history.recent_attempts and history.recent_attempts[-1].code == ErrorCode.NO_CHECKPOINT:
+        return False
+    is_asked_for = any(event.get("with_args") for event in history.all(Resumed))
+    return is_asked_for or any(attempt.ran for attempt in history.attempts)
 
 
 def hang_timeout_multiplier(attempts: Sequence[Attempt]) -> float:
@@ -154,15 +167,17 @@ def spent_budget(attempts: Sequence[Attempt], spec: JobSpec, at_least_one: bool 
     seconds, all_used = min(_budgets(attempts, spec))
     if seconds <= 0 or at_least_one:
         return all_used
+    if not spec.restart and not spec.rehearsal and any(attempt.ran for attempt in attempts):
+        return f"{attempts[-1].detail}, and was not started again, as restart is false"
     without_progress = _without_progress(attempts)
     if len(without_progress) > spec.max_restarts:
         advice = (
-            "Raise --time or, without a Lightning Trainer, save to hpcjobs.context().checkpoint_dir"
+            "Raise --time, or have the script go on from a checkpoint: with hpcjobs.context().loop, or --restart-args"
             if without_progress[0].cause is Cause.TIME_LIMIT
             else "Fix that, or raise max_restarts"
         )
         return (
-            f"no progress: {len(without_progress)} attempts in a row saved no checkpoint, "
+            f"no progress: {len(without_progress)} attempts in a row got no further than the last checkpoint, "
             f"the last as {without_progress[0].detail}. {advice}"
         )
     if len(attempts) >= spec.max_attempts:

@@ -22,6 +22,7 @@ from hpcjobs.schedulers.base import JobPhase, JobState
 from hpcjobs.supervisor.attempts import Attempts, say
 from hpcjobs.supervisor.causes import RootCause, with_usual_detail
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
+from hpcjobs.supervisor.keeping import Interrupted, keep_newest
 from hpcjobs.supervisor.signals import Signals
 
 # Never 0 for an unfinished run: that would release `afterok` dependants on half-trained weights.
@@ -29,6 +30,8 @@ EXIT_UNFINISHED = 1
 RETRY_SECONDS = 3
 # This job counts against a submit limit too, so waiting for room would keep its nodes idle, perhaps for nothing.
 REFUSED_SECONDS = 15
+# A copy is given up this long before the time limit, so that the job can still be requeued.
+COPY_UNTIL_SECONDS = 15
 
 
 class Supervisor:
@@ -103,6 +106,8 @@ class Supervisor:
             if first and (spent := self._take_over()):
                 return self._end(State.STOPPED, spent)
             first = False
+            if problem := self._keep_checkpoints():
+                return self._end(State.STOPPED, problem, Cause.NOT_SAVED)
             root, job_state = self._attempts.run(number)
             if root.cause is Cause.FINISHED and rehearsal and rehearsal.advance():
                 continue
@@ -130,6 +135,28 @@ class Supervisor:
             self._chain.keep_successor()
         if not self._run.packages.exists() and not self._spec.container:
             threading.Thread(target=self._record_packages).start()  # hundreds of small reads, while the nodes start
+        return None
+
+    def _keep_checkpoints(self) -> str | None:
+        """Return why the script must not be started again, if its checkpoints would not be safe from it."""
+
+        def is_ending() -> bool:
+            return self._signals.any or self._allocation.seconds_left() < COPY_UNTIL_SECONDS
+
+        if not self._spec.copy_checkpoints or self._spec.rehearsal:
+            return None
+        try:
+            keep_newest(self._run, self._spec, self._events, is_ending)
+        except Interrupted:
+            # New launchers hear of the stop before they are ready, so the script does not start.
+            self._signals.warned |= not self._signals.any
+            self._attempts.stop_launchers()
+        except OSError as error:
+            return (
+                "a restart might overwrite the script's own checkpoints, and they could not be copied "
+                f"({error.strerror}: {error.filename or self._run.kept_checkpoints}). They are untouched. "
+                "To go on without a copy, resume with --set copy_checkpoints=false"
+            )
         return None
 
     def _record_packages(self) -> None:

@@ -82,7 +82,7 @@ class AttemptWatcher:
         self._aborted = self._given_up = False
         self._next_look = self._stop_seconds = 0.0
 
-    def run(self, attempt: int, rehearsal_pass: str | None) -> Outcome:
+    def run(self, attempt: int, rehearsal_pass: str | None, with_restart_args: bool = False) -> Outcome:
         """Start the ranks once every launcher is ready, and return when all of them are gone."""
         launchers, outcome, host = self._launchers, self._outcome, self._allocation.rendezvous_host
         self._await_all(launchers.ready)
@@ -101,6 +101,7 @@ class AttemptWatcher:
                 attempt=attempt,
                 warning_seconds=self._allocation.warning_seconds,
                 rehearsal_pass=rehearsal_pass,
+                with_restart_args=with_restart_args,
                 host=host,
                 port=launchers.ready[0]["port"],
             )

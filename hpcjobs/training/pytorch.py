@@ -15,11 +15,12 @@ from hpcjobs.libraries.internals import mismatch
 from hpcjobs.libraries.patching import around
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.node.stack_sampler import Sampler
+from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import script_seed
 
 
-def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler) -> None:
+def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: OwnTraining) -> None:
     """`given` is the environment in which the script started."""
     for name in VISIBLE_DEVICES:
         if os.environ.get(name) != given.get(name):
@@ -37,6 +38,8 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler) -> None
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
     register_optimizer_step_post_hook(rank.timer.own_step)
+    register_optimizer_step_post_hook(own.on_optimizer_step)
+    own.watch_torch(torch)
     if problem := mismatch("torch"):  # a Trainer is refused; other scripts can do without
         rank.notice(problem, unverified=True)
     elif rank.world_size > 2:

@@ -7,6 +7,7 @@ import io
 import os
 import platform
 import random
+import shlex
 import signal
 import sys
 import types
@@ -24,6 +25,7 @@ from hpcjobs.spec.job import import_root, is_installed_program
 from hpcjobs.training.process import failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
+from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
 from hpcjobs.training.process.seeds import script_seed
 from hpcjobs.training.wandb.tracking import tracking
@@ -64,8 +66,13 @@ def run_rank(config: RankConfig) -> int:
 def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> None:
     os.chdir(rank.spec.workdir)
     local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
-    arguments = (staging.on_this_node(text, rank.spec, rank.run.id, local_dir) for text in rank.spec.args)
-    sys.argv = [str(code.script), *map(code.argument, arguments)]
+    restart_args = rank.spec.restart_args if rank.config.with_restart_args else []
+    arguments = [
+        staging.on_this_node(text, rank.spec, rank.run.id, local_dir) for text in (*rank.spec.args, *restart_args)
+    ]
+    sys.argv = [str(code.script), *code.arguments(arguments)]
+    if restart_args:
+        rank.say(f"this is a restart, so the script also gets {shlex.join(restart_args)}")
     first = rank.run.code if is_installed_program(code.script) else import_root(code.script, rank.spec.module)
     sys.path[:] = [str(first), *map(code.import_path, sys.path[1:])]
     redirect_editable_installs(code)
@@ -78,6 +85,8 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
             "from its working directory, and the snapshot's copy if it gets the path from an argument or __file__."
         )
 
+    own = OwnTraining(rank, code.script)
+
     # A spawned rank imports nothing before the script does, which may set variables first.
     seed = script_seed(rank.spec.seed)
     given = dict(os.environ)
@@ -86,7 +95,8 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     for name in versions.LIBRARIES.keys() - {"python"}:
         when_imported(name, lambda module: _note_version(rank, module.__name__, getattr(module, "__version__", "")))
     when_imported("numpy.random", lambda module: module.seed(seed))
-    when_imported("torch", lambda _: _set_up_torch(rank, given, sampler))
+    when_imported("torch", lambda _: _set_up_torch(rank, given, sampler, own))
+    when_imported("safetensors.torch", own.watch_safetensors)
     when_imported("torchdata.stateful_dataloader", lambda _: _check_internals(rank, "torchdata"))
     when_imported("wandb", tracking(rank).install)
     for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
@@ -103,10 +113,10 @@ def _check_internals(rank: Rank, package: str) -> None:
         rank.notice(problem, unverified=True)
 
 
-def _set_up_torch(rank: Rank, given: dict[str, str], sampler: stack_sampler.Sampler) -> None:
+def _set_up_torch(rank: Rank, given: dict[str, str], sampler: stack_sampler.Sampler, own: OwnTraining) -> None:
     from hpcjobs.training.pytorch import set_up_torch
 
-    set_up_torch(rank, given, sampler)
+    set_up_torch(rank, given, sampler, own)
 
 
 def _adapt(rank: Rank, package: types.ModuleType) -> None:

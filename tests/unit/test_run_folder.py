@@ -47,6 +47,40 @@ def test_a_package_that_is_named_like_a_folder_of_results_is_frozen():
     assert json.loads(run.code_record.read_text())["files"] == [*tree[:2], "train.py"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "left", "existed"),
+    [
+        ("logs", "train/runs/2026/csv/hparams.yaml", False),
+        ("src/results", "metrics.json", False),
+        ("out", "train.py", False),
+        ("tb", "version_0/hparams.yaml", False),
+        ("tuned", "checkpoint-50/config.json", False),
+        ("anything", "seed0/metrics.json", True),
+        ("anything", "seed0/backup/model.py", True),
+    ],
+)
+def test_what_runs_leave_in_a_folder_does_not_move_the_next_runs_outputs(tmp_path, folder, left, existed):
+    if existed:
+        frozen({f"{folder}/.gitkeep": ""})
+    for _ in range(2):
+        run, _ = frozen({"src/net.py": "", "configs/logs/a.yaml": "", f"{folder}/{left}": ""})
+        assert (run.code / folder).readlink() == tmp_path / folder
+        assert json.loads(run.code_record.read_text())["files"] == ["configs/logs/a.yaml", "src/net.py", "train.py"]
+
+
+def test_a_folder_that_was_empty_is_copied_once_it_holds_code_or_is_named_for_configs():
+    frozen({f"{name}/.gitkeep": "" for name in ("conf", "lib", "src")})
+    tree = ["conf/a.yaml", "lib/a.py", "src/net/__init__.py"]
+    run, _ = frozen(dict.fromkeys(tree, ""))
+    assert json.loads(run.code_record.read_text())["files"] == [*tree, "train.py"]
+
+
+def test_an_argument_that_names_an_output_is_not_pointed_at_the_snapshot():
+    run, code = frozen({"a.json": "left by an earlier run"})
+    outputs = ["--out", "a.json", "--results-file=a.json", "paths.output=a.json"]
+    assert code.arguments([*outputs, "--log-config", "a.json"]) == [*outputs, "--log-config", f"{run.code}/a.json"]
+
+
 def test_events_that_the_disk_refuses_are_written_later(tmp_path):
     events = EventWriter(run := RunFolder(tmp_path), "test")
     run.events.write_text("in the way")

@@ -1,23 +1,29 @@
 """All about one run."""
 
+import shlex
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hpcjobs import words
 from hpcjobs.cli.output import labelled, next_step
 from hpcjobs.cli.views.table import bar, remark
+from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.event_types import OwnCheckpointsKept
+from hpcjobs.runs.history import Attempt
 from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
+from hpcjobs.runs.outputs import output_folders
 from hpcjobs.status.run_status import RunStatus, Summary
 
 _EXACTNESS = {
     "bitwise": "bit for bit, as far as checks show; `hpcjobs rehearse` tests more",
     "state": "the same state and data order; the same bits need --deterministic",
-    "unverified": "not known to be exact, as a library's version is untested; see the notes",
+    "unverified": "not known to be exact, as a library's version is untested or restart_args were added",
     "inexact": "not exact; see the notes",
 }
-_MOST_NODES, _MOST_METRICS = 16, 20
+_MOST_NODES, _MOST_METRICS, _MOST_FOLDERS = 16, 20, 6
 _PLOT_WIDTH, _PLOT_HEIGHT = 66, 8
 
 
@@ -30,10 +36,13 @@ def detail(status: RunStatus) -> str:
         ("state", ": ".join(filter(None, [status.shown_state, remark(status) or status.reason]))),
         ("job", status.job_id),
         ("folder", entry.dir),
+        *_command(status),
+        *_listed("outputs", output_folders(status.run, history)),
         ("step", _progress(status)),
         ("checkpoint", _checkpoint(status)),
+        *_kept(status),
         *resuming(summary),
-        *((f"attempt {a.number}", f"to step {a.last_step}; {a.detail or 'not ended'}") for a in history.attempts[-5:]),
+        *map(_attempt, history.attempts[-5:]),
         *_nodes(status.node_metrics.get("nodes", [])),
         ("excluded", words.some(history.excluded_nodes)),
         *(("metric", text) for text in metrics[:_MOST_METRICS]),
@@ -48,6 +57,8 @@ def detail(status: RunStatus) -> str:
 def resuming(summary: Summary) -> list[tuple[str, str | None]]:
     """Return how exact the run is, and what that rests on."""
     exactness, checked = _EXACTNESS.get(summary.exactness or ""), summary.checked
+    if summary.resumable is False:
+        return [("resuming", "hpcjobs cannot resume this script; a restart runs it from the top")]
     if not checked:
         return [("resuming", exactness), ("checked", exactness and "nothing yet; each resume checks itself")]
     parts = [f"the script's state ({words.count(checked['objects'], 'value')})"]
@@ -61,8 +72,43 @@ def resuming(summary: Summary) -> list[tuple[str, str | None]]:
     ]
 
 
-def _progress(status: RunStatus) -> str:
+def _command(status: RunStatus) -> list[tuple[str, str]]:
+    try:
+        spec = status.run.read_spec()
+    except HpcjobsError:
+        return []  # `state` says that the folder is gone
+    script = Path(spec.script)
+    shown = script.relative_to(spec.workdir) if script.is_relative_to(spec.workdir) else script
+    size = f"--nodes {spec.nodes} --gpus {':'.join(filter(None, [spec.gpu_model, str(spec.gpus)]))}"
+    return [
+        ("command", shlex.join([spec.module or str(shown), *spec.args])),
+        ("", f"in {spec.workdir}, with {size} --seed {spec.seed}"),
+        ("on restart", shlex.join(spec.restart_args)),
+    ]
+
+
+def _listed(label: str, paths: list[str]) -> Iterator[tuple[str, str]]:
+    for number, path in enumerate(paths[:_MOST_FOLDERS]):
+        yield "" if number else label, path
+    if paths[_MOST_FOLDERS:]:
+        yield "", f"and {len(paths) - _MOST_FOLDERS} more"
+
+
+def _kept(status: RunStatus) -> Iterator[tuple[str, str]]:
+    for event in status.history.all(OwnCheckpointsKept):
+        if (folder := status.run.kept_after(event["after_attempt"])).is_dir():
+            yield "kept", f"{folder.relative_to(status.run.path)}: {words.some(event['paths'])}"
+
+
+def _attempt(attempt: Attempt) -> tuple[str, str]:
+    step = "" if attempt.known_step is None else f"to step {attempt.known_step}; "
+    return f"attempt {attempt.number}", step + (attempt.detail or "not ended")
+
+
+def _progress(status: RunStatus) -> str | None:
     summary, forecast = status.summary, status.forecast
+    if not summary.steps_known:
+        return "not known" if summary.attempts else None
     text = (
         f"{summary.step} of {summary.total_steps} {bar(summary.step / summary.total_steps)}"
         if summary.total_steps

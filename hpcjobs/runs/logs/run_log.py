@@ -109,4 +109,5 @@ class RunLog:
         if attempt.rank and self._rank is None and not self._all_ranks:
             error = last_lines(self._run.rank_log(number, attempt.rank), ERROR_LINES)
             yield _Text([f"[rank {attempt.rank}] {line}" for line in error])
-        yield _Text([f"--- attempt {number} ended at step {attempt.last_step}: {attempt.detail} ---"])
+        step = "" if attempt.known_step is None else f" at step {attempt.known_step}"
+        yield _Text([f"--- attempt {number} ended{step}: {attempt.detail} ---"])

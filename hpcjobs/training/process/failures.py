@@ -17,13 +17,16 @@ def lost_a_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and is_lost_peer(f"{type(error).__name__}: {error}")
 
 
-def report(rank: Rank, error: BaseException) -> None:
+def report(rank: Rank, raised: BaseException) -> None:
+    error = _unwrapped(raised)
     if isinstance(error, HpcjobsError):
         print(f"hpcjobs: {error}", file=sys.stderr)
         summary = str(error) if error.code is ErrorCode.LIBRARY else f"stopped: {error}"
     elif isinstance(error, SystemExit):
         summary = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
         print(f"hpcjobs: the script {summary}", file=sys.stderr)
+    elif isinstance(raised, SystemExit) and _has_shown(raised, error):
+        summary = f"raised {_headline(error)}"
     else:
         shown = traceback.TracebackException.from_exception(error)
         # Our wrappers would only distract, unless the error is in one of them.
@@ -38,6 +41,27 @@ def report(rank: Rank, error: BaseException) -> None:
         )
     else:
         rank.record_ending(Ending.FAILED, summary, ErrorCode.TRANSIENT if is_transient(_headline(error)) else None)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """Return the error itself, where a handler has turned it into an exit, or Hydra into an error of its own."""
+    if isinstance(error, SystemExit) and isinstance(handled := error.__context__, Exception):
+        # A script that gives its own reason, or argparse, says more than the error that it had caught.
+        is_environments = is_transient(_headline(handled)) or lost_a_peer(handled) or isinstance(handled, HpcjobsError)
+        return _unwrapped(handled) if is_environments or _is_from_hydra(error) else error
+    if type(error).__name__ == "InstantiationException" and error.__cause__:
+        return _unwrapped(error.__cause__)
+    return error
+
+
+def _is_from_hydra(request: SystemExit) -> bool:
+    *_, (frame, _) = traceback.walk_tb(request.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("hydra.")
+
+
+def _has_shown(request: SystemExit, error: BaseException) -> bool:
+    """Hydra prints the script's traceback, but of an error in a `_target_` only its text."""
+    return _is_from_hydra(request) and request.__context__ is error
 
 
 def _headline(error: BaseException) -> str:

@@ -1,0 +1,128 @@
+"""The checkpoints that a script writes by itself, outside any fit that hpcjobs can resume.
+
+Ranks note their paths as they are written. Before a restart, the supervisor copies the newest.
+"""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcjobs import files
+from hpcjobs.debug import ignoring
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
+
+_NUMBERED_FOLDER = re.compile(
+    r"(?i)(checkpoint|ckpt|snapshot|save|model|(global_?)?step|iter(ation)?|epoch)s?[-_=.]?\d+([-_.].*)?"
+)
+_FOLDER_OF_CHECKPOINTS = re.compile(r"(?i)(.*[-_])?(checkpoint|ckpt|snapshot)s?")
+_NAMED_AS_ONE = re.compile(r"(?i)checkpoint|ckpt|^(state|model|weights|snapshot|latest|last|best)([-_]?\d+)?(\.|$)")
+_WEIGHTS = (
+    *(".pt", ".pth", ".pth.tar", ".bin", ".safetensors", ".distcp"),
+    *(".pkl", ".pickle", ".npz", ".h5", ".keras", ".msgpack"),
+)
+_NEVER = re.compile(
+    r"/(\.cache|\.triton|torchinductor_[^/]*|__pycache__|site-packages|wandb|script-checkpoints)/"
+    r"|/(model|dataset)s--|^/(dev|proc|sys)/|\.(py|log|lock|png|jpg)$|tfevents|/\.?fit\d+-step\d+|_(submitted|result)\.pkl"
+)
+# A script that writes more kinds of file than this is writing data too.
+MOST_SERIES = 16
+# Of a series, only the last few paths that were noted can hold its newest checkpoints.
+RECENT = 10
+NOT_LOADED = (
+    "After a restart the script was not seen to load its checkpoint, so it has most likely begun again from the start. "
+    "If an argument makes it load one, give that with --restart-args."
+)
+
+
+def checkpoint_of(path: str, is_weights: bool = False, projects: Sequence[str] = ()) -> str | None:
+    """Return the checkpoint that an absolute path belongs to, going by names: a folder like checkpoint-50, or itself.
+
+    `is_weights` says that a library for saving tensors wrote it, whatever it is called. A folder that holds one of
+    the `projects` is no checkpoint, whatever that is called.
+    """
+    if _NEVER.search(path):
+        return None
+    parts = path.split(os.sep)
+    for depth in range(max(len(parts) - 3, 1), len(parts)):
+        folder = os.sep.join(parts[: depth + 1])
+        if is_numbered(folder) and not any(Path(project).is_relative_to(folder) for project in projects):
+            return folder
+    if path.endswith(".distcp") and os.path.dirname(path) not in projects:
+        return os.path.dirname(path)
+    is_named = _NAMED_AS_ONE.search(parts[-1]) or _FOLDER_OF_CHECKPOINTS.fullmatch(parts[-2])
+    return path if is_weights or is_named or path.endswith(_WEIGHTS) else None
+
+
+def is_numbered(path: str) -> bool:
+    """Return whether it is named like checkpoint-50, step_50 or checkpoints/50."""
+    folder, name = os.path.split(path.rstrip(os.sep))
+    is_a_step = name.isdecimal() and _FOLDER_OF_CHECKPOINTS.fullmatch(os.path.basename(folder))
+    return bool(is_a_step or _NUMBERED_FOLDER.fullmatch(name))
+
+
+def is_named_as_checkpoint(path: str) -> bool:
+    """Tensors and pickles may be data. Return whether the name says otherwise."""
+    folder, name = os.path.split(path)
+    return bool(
+        _NAMED_AS_ONE.search(name)
+        or _NUMBERED_FOLDER.fullmatch(name)
+        or _FOLDER_OF_CHECKPOINTS.fullmatch(os.path.basename(folder))
+    )
+
+
+def note(run: RunFolder, attempt: int, rank: int, path: str, in_own_loop: bool) -> None:
+    files.append_text(run.own_saves(attempt, rank), json.dumps({"path": path, "in_own_loop": in_own_loop}) + "\n")
+
+
+class Noted(NamedTuple):
+    attempt: int
+    rank: str
+    path: str
+    in_own_loop: bool  # after an optimizer step outside any fit
+
+    @property
+    def is_surely_one(self) -> bool:
+        return self.in_own_loop or is_named_as_checkpoint(self.path)
+
+
+def noted(run: RunFolder, history: History) -> list[Noted]:
+    """Return what the script began to write, oldest first. Much of it may be gone again."""
+    saves = [
+        Noted(attempt.number, os.path.basename(record), row["path"], row["in_own_loop"])
+        for attempt in history.attempts
+        for record in files.paths_in(run.own_saves(attempt.number, 0).parent)
+        for row in files.read_json_lines(record)
+    ]
+    # What a script writes before it trains is its data, and what it writes after a fit is its result.
+    in_own_loop = [save for save in saves if save.in_own_loop]
+    return in_own_loop if in_own_loop or history.has_fits else saves
+
+
+def newest(saves: list[Noted], count: int) -> list[Path]:
+    """Return the newest `count` of each series that still exist. Paths in a series differ only in their numbers."""
+    series: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for save in saves:
+        # The parts of one checkpoint are not a series.
+        pattern = re.sub(r"(\d+-of-\d+)|\d+", lambda number: number[1] or "#", save.path)
+        series[save.rank][pattern].append(save.path)
+    chosen: set[str] = set()
+    for of_rank in series.values():
+        found = [_newest_first(paths[-RECENT:])[:count] for paths in of_rank.values()]
+        ranked = sorted(filter(None, found), key=lambda each: (is_named_as_checkpoint(each[0][1]), each[0][0]))
+        chosen.update(path for each in ranked[-MOST_SERIES:] for _, path in each)
+    return sorted(map(Path, chosen))
+
+
+def _newest_first(paths: list[str]) -> list[tuple[int, str]]:
+    dated = []
+    for path in set(paths):
+        with ignoring(FileNotFoundError, NotADirectoryError):
+            # Overwriting the files in a folder does not change the folder's own time.
+            parts = files.paths_in(Path(path)) if os.path.isdir(path) else [path]
+            dated += [(max(os.lstat(part).st_mtime_ns for part in parts), path)] if parts else []
+    return sorted(dated, reverse=True)
