@@ -55,6 +55,8 @@ def summary(status: RunStatus) -> str:
 
 def next_step(status: RunStatus, group: str | None = None) -> str | None:
     name = group or status.entry.id
+    if status.state is State.CANCELLED and status.summary.resumable is False:
+        return f"`hpcjobs resume {name} -- ARGS` starts the script from the top; ARGS can make it load its checkpoint."
     if status.state is State.CANCELLED:
         return f"Go on with `hpcjobs resume {name}`."
     if status.state not in (State.FAILED, State.STOPPED):

@@ -71,7 +71,9 @@ def _files_of(run: RunFolder, with_checkpoints: bool) -> Iterator[Path]:
             parts = path.relative_to(run.path).parts
             if path.is_symlink() or not path.is_file() or is_credentials_file(path.name):
                 continue
-            if run.checkpoints in path.parents or any(part.endswith(_WEIGHTS) for part in parts):
+            if {run.checkpoints, run.kept_checkpoints}.intersection(path.parents) or any(
+                part.endswith(_WEIGHTS) for part in parts
+            ):
                 wanted = with_checkpoints
             else:
                 is_code = run.code in path.parents and path.name.endswith(SOURCE + CONFIG)

@@ -43,6 +43,8 @@ class Diagnosis:
 def diagnose(status: RunStatus) -> Diagnosis:
     diagnosis = _of_ending(status) if status.state.ended else _of_live_run(status)
     diagnosis.decisions = _decisions(status)
+    if status.summary.resumable is False and status.state in (State.FAILED, State.STOPPED, State.CANCELLED):
+        diagnosis.next_step += f" {rules.FROM_THE_TOP}"
     return diagnosis
 
 

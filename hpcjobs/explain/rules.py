@@ -18,6 +18,7 @@ class Explanation(NamedTuple):
 
 _RESUME = "`hpcjobs resume {run}`"
 _THEN_RESUME = "then `hpcjobs resume {run} --current-code`."
+FROM_THE_TOP = "A resume starts this script from the top. Arguments that make it load its checkpoint go after `--`."
 _HOST_MEMORY = Explanation(
     "host_memory",
     r"oom[-_]kill|OUT_OF_MEMORY|Exceeded \w+ memory limit|\bMemoryError|Cannot allocate memory|can't allocate memory",
@@ -135,9 +136,7 @@ BY_CAUSE = {
     Cause.TIME_LIMIT: Explanation(
         "time_limit", "", "Its allocation reached the time limit.", "`hpcjobs resume {run} --time …`."
     ),
-    Cause.CANCELLED: Explanation(
-        "cancelled", "", "It was cancelled{by}.", f"{_RESUME} goes on from its last checkpoint."
-    ),
+    Cause.CANCELLED: Explanation("cancelled", "", "It was cancelled{by}.", f"Go on with {_RESUME}."),
     Cause.SIGNALLED: Explanation("signalled", "", "Something other than Slurm signalled it to stop.", f"{_RESUME}."),
     Cause.BUDGET: Explanation("budget", "", "It used up a budget.", f"{_RESUME} starts its budgets afresh."),
 }
@@ -179,7 +178,9 @@ OTHERWISE = {
     Cause.RANK_KILLED: Explanation(
         "rank_killed", "", "A process was killed from outside; hpcjobs does not know by what.", f"{_RESUME}."
     ),
-    Cause.NOT_SAVED: Explanation("not_saved", "", "Its result could not be saved.", f"Fix that, {_THEN_RESUME}"),
+    Cause.NOT_SAVED: Explanation(
+        "not_saved", "", "Its result, or a copy of its checkpoints, could not be saved.", f"Fix that, {_THEN_RESUME}"
+    ),
     Cause.CANNOT_LAUNCH: Explanation(
         "cannot_launch", "", "The job could not run the script.", f"Fix that, then {_RESUME}."
     ),

@@ -80,6 +80,7 @@ class Cause(str, Enum):
     NOT_SAVED = "not_saved"  # something that the result needs did not reach the disk
 
 
+_OTHER_ARGS = "After a restart the script got restart_args, which an uninterrupted run would not have had."
 _CAUSES = {cause.value: cause for cause in Cause}
 _ENDINGS = {state.value: state for state in State if state.ended}
 
@@ -250,7 +251,12 @@ class History:
     @property
     def notices(self) -> list[str]:
         current = (event for event in self.all(Notice) if not (event.get("outside_fit") and self.has_fits))
-        return list(dict.fromkeys(event["text"] for event in current))
+        texts = list(dict.fromkeys(event["text"] for event in current))
+        return [*texts, _OTHER_ARGS] if self._has_other_args else texts
+
+    @property
+    def _has_other_args(self) -> bool:
+        return self.has_fits and any(attempt.with_restart_args for attempt in self.attempts)
 
     @property
     def checked(self) -> dict[str, Any] | None:
@@ -275,9 +281,7 @@ class History:
         fits = self.all(FitStarted)
         if not fits:
             return None
-        # An uninterrupted run would not have had these arguments.
-        has_other_args = any(attempt.with_restart_args for attempt in self.attempts)
-        if has_other_args or any(event.get("unverified") for event in self.all(Notice)):
+        if self._has_other_args or any(event.get("unverified") for event in self.all(Notice)):
             return "unverified"
         return "bitwise" if all(event["deterministic"] for event in fits) else "state"
 

@@ -62,8 +62,9 @@ def superseded(copies: Sequence[int], attempts: Sequence[Attempt]) -> list[int]:
     trained: dict[int, float] = {}
     in_last_copy = 0.0
     for attempt in attempts:
-        went_on = attempt.loaded_own_checkpoint or attempt.with_restart_args
-        trained[attempt.number] = attempt.seconds - attempt.suspended + (in_last_copy if went_on else 0)
+        # That it got restart_args is no proof: they may be the wrong ones.
+        before = in_last_copy if attempt.loaded_own_checkpoint else 0
+        trained[attempt.number] = before + attempt.seconds - attempt.suspended
         if attempt.number in copies or attempt.made_progress:
             in_last_copy = trained[attempt.number]
     furthest = max(copies, key=lambda number: trained[number])

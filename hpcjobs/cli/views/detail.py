@@ -20,7 +20,7 @@ from hpcjobs.status.run_status import RunStatus, Summary
 _EXACTNESS = {
     "bitwise": "bit for bit, as far as checks show; `hpcjobs rehearse` tests more",
     "state": "the same state and data order; the same bits need --deterministic",
-    "unverified": "not known to be exact, as a library's version is untested or restart_args were added",
+    "unverified": "not known to be exact; see the notes",
     "inexact": "not exact; see the notes",
 }
 _MOST_NODES, _MOST_METRICS, _MOST_FOLDERS = 16, 20, 6

@@ -67,7 +67,8 @@ def _run(status: RunStatus, colour: bool, with_label: bool) -> list[str]:
         "" if forecast.seconds_left is None else words.duration(forecast.seconds_left),
     )
     label = status.entry.label if with_label and not status.entry.id.endswith(status.entry.label) else ""
-    return row + _note("; ".join(filter(None, [label, remark(status)])))
+    caution = "hpcjobs cannot resume it" if summary.resumable is False and status.state is not State.COMPLETED else ""
+    return row + _note("; ".join(filter(None, [label, remark(status), caution])))
 
 
 def _group(members: list[RunStatus], colour: bool) -> list[str]:

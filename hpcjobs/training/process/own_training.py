@@ -12,15 +12,20 @@ from typing import Any
 
 from hpcjobs.debug import ignoring
 from hpcjobs.libraries.patching import around, assign
-from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs import own_checkpoints
 from hpcjobs.runs.event_types import Notice, OwnCheckpointLoaded
 from hpcjobs.runs.history import History
-from hpcjobs.spec.job import JobSpec
-from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.process.rank import Place, Rank
 
 _FILE_EVENTS = frozenset({"open", "os.mkdir", "os.rename"})
 _MAY_FIT = re.compile(rb"Trainer|[Ll]ightning|\.loop\(")
+_WITH_A_TRAINER = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers.trainer"})
+_PARTLY_OWN = (
+    "The script also trains outside its fits, and has resumed that from a checkpoint of its own. "
+    "hpcjobs cannot check that part."
+)
+# Libraries make a step or two to set up an optimizer's state, before the fit.
+SET_UP_STEPS = 3
 # After this many, a path is noted at most once a second: such a script is writing a data set.
 BURST = 1000
 
@@ -32,7 +37,8 @@ class OwnTraining:
         self._rank, self._began = rank, time.monotonic()
         self._projects = (os.path.realpath(rank.spec.workdir), rank.spec.workdir, str(rank.run.path))
         self._noted: set[tuple[str, bool]] = set()
-        self._is_watching = self._has_stepped = self._has_told = False
+        self._is_watching = self._has_told = False
+        self._steps = 0  # outside fits
         self._yet_to_load: set[str] = set()  # the checkpoints of earlier attempts; known to rank 0
         if rank.number == 0 and rank.config.attempt > 1:
             saves = own_checkpoints.noted(rank.run, History.of(rank.run))
@@ -71,18 +77,24 @@ class OwnTraining:
             return load(filename, *args, **kwargs)
 
     def on_optimizer_step(self, *_: object) -> None:
-        if not self._has_stepped and self._rank.timer.phase is Phase.OWN_LOOP:
-            self._has_stepped = True
+        if self._rank.place in (Place.IN_A_FIT, Place.IN_OWN_LOOP):
+            return
+        self._steps += 1
+        if self._steps > SET_UP_STEPS * (self._expects_fit or self._has_a_trainer):
+            self._rank.place = Place.IN_OWN_LOOP
             self._watch_files()
             self._tell_once()
-            if self._yet_to_load and not self._rank.config.with_restart_args:
+            if self._yet_to_load:
                 self._tell(own_checkpoints.NOT_LOADED)
             self._yet_to_load = set()
 
     @property
+    def _has_a_trainer(self) -> bool:
+        return not _WITH_A_TRAINER.isdisjoint(sys.modules)
+
+    @property
     def _is_outside_fits(self) -> bool:
-        timer = self._rank.timer
-        return timer.phase is Phase.OWN_LOOP or not timer.has_trained_in_a_fit
+        return self._rank.place in (Place.BEFORE_TRAINING, Place.IN_OWN_LOOP)
 
     def _saving(self, keyword: str) -> Callable[..., Any]:
         def save_and_note(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -105,9 +117,13 @@ class OwnTraining:
         return save_and_note
 
     def _on_file_event(self, event: str, path: Any, second: Any, third: Any, *_: Any) -> None:
-        if isinstance(path, int) or not self._is_outside_fits:
+        if isinstance(path, int):
             return
-        if event == "os.rename":
+        if event == "open" and not third & (os.O_WRONLY | os.O_RDWR):
+            self._on_read(path)
+        elif not self._is_outside_fits:
+            return
+        elif event == "os.rename":
             source = os.path.realpath(os.fsdecode(path))
             is_folder = os.path.isdir(source)
             held_one = any(each == source or (is_folder and each.startswith(f"{source}/")) for each, _ in self._noted)
@@ -115,8 +131,6 @@ class OwnTraining:
         elif event == "os.mkdir":
             if own_checkpoints.is_numbered(os.fsdecode(path)):  # not the folder for all of them
                 self._on_write(path)
-        elif not third & (os.O_WRONLY | os.O_RDWR):
-            self._on_read(path)
         elif not third & os.O_APPEND:
             self._on_write(path)
 
@@ -131,9 +145,11 @@ class OwnTraining:
             if self._yet_to_load.intersection(map(str, [real, *real.parents])):
                 self._yet_to_load = set()
                 self._rank.events.write(OwnCheckpointLoaded)
+                if History.of(self._rank.run).has_fits:
+                    self._rank.notice(_PARTLY_OWN, unverified=True)
 
     def _on_write(self, path: Any, is_weights: bool = False) -> None:
-        rank, in_own_loop = self._rank, self._rank.timer.phase is Phase.OWN_LOOP
+        rank, in_own_loop = self._rank, self._rank.place is Place.IN_OWN_LOOP
         found = own_checkpoints.checkpoint_of(os.path.abspath(os.fsdecode(path)), is_weights, self._projects)
         if not found or ((checkpoint := os.path.realpath(found)), in_own_loop) in self._noted:
             return
@@ -141,13 +157,13 @@ class OwnTraining:
             self._noted.add((checkpoint, in_own_loop))
             own_checkpoints.note(rank.run, rank.config.attempt, rank.number, checkpoint, in_own_loop)
             self._yet_to_load.discard(checkpoint)  # what it reads there from now on is this attempt's
-            if not self._expects_fit and own_checkpoints.is_named_as_checkpoint(checkpoint):
+            if not (self._expects_fit or self._has_a_trainer) and own_checkpoints.is_named_as_checkpoint(checkpoint):
                 self._tell_once()
 
     def _tell_once(self) -> None:
         if not self._has_told:
             self._has_told = True
-            self._tell(_cannot_resume(self._rank.spec))
+            self._tell(_cannot_resume(self._rank))
 
     def _tell(self, text: str) -> None:
         rank = self._rank
@@ -156,7 +172,8 @@ class OwnTraining:
             rank.events.write(Notice, text=text, outside_fit=True)
 
 
-def _cannot_resume(spec: JobSpec) -> str:
+def _cannot_resume(rank: Rank) -> str:
+    spec = rank.spec
     if not spec.restart:
         then = "After an interruption the run is stopped, as restart is false."
     elif spec.restart_args:
@@ -166,7 +183,9 @@ def _cannot_resume(spec: JobSpec) -> str:
             "After an interruption the script is restarted from the top, and must load its own checkpoint; "
             "--restart-args adds arguments for that."
         )
+    if rank.has_declined:  # the adapter has said why
+        return then
     return (
-        "hpcjobs cannot resume this training or count its steps, as it runs outside a Lightning or Hugging Face "
-        f"Trainer. {then} For an exact resume, use hpcjobs.context().loop: see docs/plain-loops.md."
+        "hpcjobs cannot resume this training or count its steps, as it runs outside the fit of a Lightning or "
+        f"Hugging Face Trainer. {then} For an exact resume, use hpcjobs.context().loop: see docs/plain-loops.md."
     )

@@ -48,10 +48,6 @@ class PhaseTimer:
         finally:
             self.enter(before)
 
-    @property
-    def has_trained_in_a_fit(self) -> bool:
-        return self._training_began is not None
-
     def own_step(self, *_: object) -> None:
         if self.phase in (Phase.SCRIPT, Phase.OWN_LOOP):
             self.enter(Phase.OWN_LOOP)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from enum import Enum, auto
 from typing import NoReturn
 
 from hpcjobs.debug import ignoring
@@ -17,6 +18,15 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.training.process.phase_timer import PhaseTimer
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+class Place(Enum):
+    """Where the script is. Only what it trains in a fit can be resumed."""
+
+    BEFORE_TRAINING = auto()
+    IN_A_FIT = auto()
+    AFTER_A_FIT = auto()
+    IN_OWN_LOOP = auto()
 
 
 class Rank:
@@ -38,7 +48,8 @@ class Rank:
         self.now = self.record.now
         self.timer = PhaseTimer(self.record)
         self.events = EventWriter(run, f"rank{self.number}", attempt=config.attempt)
-        self.told_script_to_stop = False
+        self.place = Place.BEFORE_TRAINING
+        self.told_script_to_stop = self.has_declined = False
         self._noticed: set[str] = set()
 
     @property
@@ -66,6 +77,11 @@ class Rank:
             self._noticed.add(text)
             print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
             self.events.write(Notice, text=text, inexact=inexact, unverified=unverified)
+
+    def decline(self, what: str, why: str) -> None:
+        """For an adapter that leaves a trainer or a loop to run without a session."""
+        self.has_declined = True
+        self.notice(f"hpcjobs cannot resume this {what}, as {why.rstrip('.')}.", unverified=True)
 
     def record_ending(self, ending: Ending, error: str = "", code: ErrorCode | None = None) -> None:
         if self.record.ending == Ending.NONE and os.getpid() == self.pid:

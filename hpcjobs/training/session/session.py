@@ -25,7 +25,7 @@ from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.process import failures
 from hpcjobs.training.process.call_identity import identify_call
 from hpcjobs.training.process.cpu_group import CpuGroup
-from hpcjobs.training.process.rank import STOP_SIGNALS
+from hpcjobs.training.process.rank import STOP_SIGNALS, Place
 from hpcjobs.training.process.seeds import Seeds, derive
 from hpcjobs.training.session.checks import ResumeChecks
 from hpcjobs.training.session.fits import FitSequence
@@ -191,6 +191,7 @@ class Session:
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         theirs = {number: signal.signal(number, rank.handle_signal) for number in numbers}
         rank.timer.enter(Phase.SCRIPT)
+        rank.place = Place.IN_A_FIT
         try:
             yield
         except RuntimeError as error:
@@ -209,7 +210,7 @@ class Session:
             self.checks.close()
             rank.timer.enter(Phase.SCRIPT)
             self._fits.progress.flush()
-            rank.record.stop_aware = False
+            rank.record.stop_aware, rank.place = False, Place.AFTER_A_FIT
         if not self.seeded_by_script:
             # The same on all ranks again, so that a later random_split is too.
             self._fits.seed_for_script(derive(self.seeds().shared, "after"))
