@@ -61,6 +61,16 @@ def runs(required: bool) -> Decorator:
     return click.argument("runs", nargs=-1, required=required, metavar=metavar, shell_complete=run_names)
 
 
+def target_and_script_args(required: bool) -> Decorator:
+    return _all_of(
+        click.argument("target", required=required, shell_complete=targets),
+        click.argument("script_args", nargs=-1, metavar="[-- SCRIPT ARGS]"),
+        click.option(
+            "--local", is_flag=True, help="Run without queueing: on this machine, or in the allocation that you are in."
+        ),
+    )
+
+
 def seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
     try:
         return None if text is None else values.duration(text)
@@ -74,13 +84,6 @@ def given(flags: dict[str, Any]) -> dict[str, str]:
 
 run = click.argument("run", shell_complete=run_names)
 run_or_last = click.argument("run", default="last", shell_complete=run_names)
-target_and_script_args = _all_of(
-    click.argument("target", shell_complete=targets),
-    click.argument("script_args", nargs=-1, metavar="[-- SCRIPT ARGS]"),
-    click.option(
-        "--local", is_flag=True, help="Run without queueing: on this machine, or in the allocation that you are in."
-    ),
-)
 sweeps = click.option(
     "--sweep",
     "sweeps",

@@ -27,7 +27,7 @@ _HEADLINES = {
 @click.command()
 @flags.setting_flags(leave_out=["checkpoint_every"])
 @flags.sweeps
-@flags.target_and_script_args
+@flags.target_and_script_args(required=True)
 def rehearse(
     target: str,
     script_args: tuple[str, ...],

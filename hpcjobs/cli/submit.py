@@ -4,21 +4,48 @@ import click
 
 from hpcjobs.cli import flags
 from hpcjobs.control.plan import plan
+from hpcjobs.runs import index
 
 
-@click.command()
+class _Submit(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """With --from there is no TARGET, so all that follows `--` is the script's."""
+        for_script = tuple(args[args.index("--") + 1 :]) if "--" in args else ()
+        rest = super().parse_args(ctx, args)
+        given = ctx.params
+        if given["from_run"] is None or ctx.resilient_parsing:
+            return rest
+        if (*([] if given["target"] is None else [given["target"]]), *given["script_args"]) != for_script:
+            raise click.UsageError("--from takes the script from RUN. Further arguments for it go after `--`.", ctx)
+        given.update(target=None, script_args=for_script)
+        return rest
+
+
+@click.command(cls=_Submit)
 @flags.setting_flags()
 @flags.sweeps
 @click.option("--after", multiple=True, metavar="RUN", shell_complete=flags.run_names, help="Start once it completes.")
-@flags.target_and_script_args
+@click.option(
+    "--from",
+    "from_run",
+    metavar="RUN",
+    shell_complete=flags.run_names,
+    help="Instead of a TARGET: take RUN's code, settings, seed and arguments.",
+)
+@click.option("--continue", "continues", is_flag=True, help="With --from: go on from RUN's last checkpoint.")
+@click.option("--current-code", is_flag=True, help="With --from: take a new snapshot of the code.")
+@flags.target_and_script_args(required=False)
 @click.option("--dry-run", is_flag=True, help="Print the batch script, and create nothing.")
 @flags.after_queueing
 def submit(
-    target: str,
+    target: str | None,
     script_args: tuple[str, ...],
     assignments: tuple[str, ...],
     sweeps: tuple[str, ...],
     after: tuple[str, ...],
+    from_run: str | None,
+    continues: bool,
+    current_code: bool,
     local: bool,
     dry_run: bool,
     wait: bool,
@@ -33,10 +60,24 @@ def submit(
       hpcjobs submit train.py --gpus 4 --time 12h -- --lr 3e-4
       hpcjobs submit chemprop --gpus 1 -- train --data-path molecules.csv
       hpcjobs submit train.py --sweep lr=1e-3,1e-4 --sweep gpus=1,2 --at-once 2
+      hpcjobs submit --from last --continue -- --epochs 20
     """
     if dry_run and as_json:
         raise click.UsageError("--dry-run prints a script, not runs; leave out --json.")
-    plans = plan(target, flags.given(settings), assignments, script_args, local=local, sweeps=sweeps, after=after)
+    given = flags.given(settings)
+    if from_run is not None:
+        if sweeps:
+            raise click.UsageError("--from makes one run; leave out --sweep, and submit once for each value.")
+        from hpcjobs.control.rerun import plan_rerun
+
+        how = {"continues": continues, "current_code": current_code, "local": local}
+        plans = [plan_rerun(index.find(from_run).folder, given, assignments, script_args, after=after, **how)]
+    elif continues or current_code:
+        raise click.UsageError("--continue and --current-code need --from RUN.")
+    elif target is None:
+        raise click.UsageError("Name a script, a job file or a template, or give --from RUN.")
+    else:
+        plans = plan(target, given, assignments, script_args, local=local, sweeps=sweeps, after=after)
     for note in dict.fromkeys(note for planned in plans for note in planned.notes):
         click.echo(f"Note: {note}", err=True)
     if dry_run:

@@ -1,7 +1,6 @@
 """Free the space of ended runs, without harm to any run that may still need it."""
 
 import os
-import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
-from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpoints import checkpoints_to_continue, list_checkpoints
 from hpcjobs.runs.choices import Choice, chosen_value
 from hpcjobs.runs.event_types import FitCalled
 from hpcjobs.runs.events import of_kind, read_events
+from hpcjobs.runs.history import History
 from hpcjobs.runs.index import IndexEntry
-from hpcjobs.runs.snapshot import CodeSnapshot
+from hpcjobs.runs.pins import paths_named_by
 from hpcjobs.status.observe import observe
 from hpcjobs.status.run_status import RunStatus
 
@@ -82,27 +82,23 @@ def _paths_used_by(entry: IndexEntry) -> set[str]:
         spec = entry.folder.read_spec()
     except HpcjobsError:
         return set()
-    texts = [*spec.args, *spec.params.values(), *spec.env.values(), *spec.after, *spec.stage_in]
+    paths = paths_named_by(entry.folder, spec)
     if entry.folder.last_claimed_attempt():
         fits = {event["fit"] for event in of_kind(read_events(entry.folder), FitCalled)}
-        texts += filter(None, (chosen_value(entry.folder, Choice.FIT_START, fit) for fit in fits))
-    # A run that has yet to start may name its checkpoint in a config file.
-    for config in (text.rpartition("=")[2] for text in spec.args if text.endswith((".yaml", ".yml", ".json", ".toml"))):
-        path = CodeSnapshot(entry.folder, spec).copy_of(config) or os.path.join(spec.workdir, config)
-        with ignoring(OSError), open(path, errors="replace") as file:
-            texts += re.findall(r"""[^\s"',]*\.ckpt""", file.read(1 << 20))
-    named = {
-        part for text in texts for part in (text, text.partition("=")[2]) if os.sep in part or part.endswith(".ckpt")
-    }
-    return {os.path.realpath(os.path.join(spec.workdir, part)) for part in named if len(part) < 4096}
+        given = filter(None, (chosen_value(entry.folder, Choice.FIT_START, fit) for fit in fits))
+        paths |= {os.path.realpath(os.path.join(spec.workdir, path)) for path in given}
+    if spec.from_run and entry.folder.origin.exists() and not History.of(entry.folder).completed:
+        paths.add(os.path.realpath(spec.from_run))  # for the checkpoints that its script wrote
+    return paths
 
 
 def _old_checkpoints(status: RunStatus) -> Iterator[Path]:
-    """The newest stays, to resume or export from, and so does each finished fit's."""
+    """The newest stays, to resume or export from, and so do each finished fit's and the one for --continue."""
     run = status.run
     if not run.checkpoints.is_symlink():
         linked = {os.path.realpath(link) for link in (run.best, run.final)}
-        older = (each.path(run) for each in list_checkpoints(run)[:-1] if not each.final)
+        kept = checkpoints_to_continue(run)
+        older = (each.path(run) for each in list_checkpoints(run)[:-1] if not each.final and each not in kept)
         yield from (path for path in older if os.path.realpath(path) not in linked)
         yield from (*run.checkpoints.glob("fit*.damaged"), *run.checkpoints.glob(".fit*.tmp"))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcjobs import words
@@ -32,6 +32,7 @@ class Plan:
     group: Group | None = None
     label: str = ""
     notes: list[str] = dataclasses.field(default_factory=list)  # what the user may not expect
+    fill: Callable[[], None] | None = None  # gives the new folder its code, instead of a snapshot of the project
 
 
 def plan(
@@ -65,7 +66,7 @@ def plan(
     for position, member in enumerate(expansion.members):
         run = whole.member(member.key)
         references = [*after, *member.settings.values["after"]]
-        outside |= {text: _runs_to_wait_for(text, scheduler_name) for text in references if text not in outside}
+        outside |= {text: runs_to_wait_for(text, scheduler_name) for text in references if text not in outside}
         before = [*map(whole.member, member.after), *(each for text in references for each in outside[text])]
         spec = resolve(
             member.settings,
@@ -113,7 +114,7 @@ def _notes(spec: JobSpec, member: Member, sources: Sequence[str]) -> list[str]:
     return notes
 
 
-def _runs_to_wait_for(reference: str, scheduler: str) -> list[RunFolder]:
+def runs_to_wait_for(reference: str, scheduler: str) -> list[RunFolder]:
     entries = index.find_all(reference)
     for entry in entries:
         if not entry.folder.spec_file.exists():

@@ -74,14 +74,14 @@ def resume(
     return changes
 
 
-_FROM_ITS_WEIGHTS = "To train on from its weights, `hpcjobs export` them, and submit a script that loads them."
+_TRAIN_ON = "To train on, run `hpcjobs submit --from RUN --continue -- ARGS`, with arguments for more epochs."
 
 
 def _why_not(statuses: list[RunStatus]) -> str:
     entry, state = statuses[0].entry, state_of_group(statuses)
     what = f"The {entry.group.kind} {entry.group.id}" if entry.group and statuses[1:] else f"Run {entry.id}"
     if state is State.COMPLETED:
-        return f"{what} is completed, and cannot be resumed. " + _FROM_ITS_WEIGHTS
+        return f"{what} is completed, and cannot be resumed. " + _TRAIN_ON
     if blocked := next((status for status in statuses if status.blocked), None):
         return f"{what} goes on by itself, but {blocked.reason.rstrip('.')}. Resume that one."
     return f"{what} is still {state.value}, and goes on by itself; cancel it first."

@@ -19,6 +19,7 @@ from hpcjobs.runs import index
 from hpcjobs.runs.event_types import Submitted, Submitting
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.pins import pin_checkpoints
 from hpcjobs.runs.provenance import record_code
 from hpcjobs.runs.snapshot import take_snapshot
 from hpcjobs.schedulers import scheduler_named
@@ -110,7 +111,13 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             note_submitter(run, generation=0)
             files.make_folder(run.logs)  # without it, Slurm ends the job and cannot say why
             first = snapshots.setdefault((spec.code, spec.script), run)
-            snapshot_code(run, spec) if first == run else _share_code(first, run)
+            if planned.fill:
+                planned.fill()
+            elif first == run:
+                snapshot_code(run, spec)
+            else:
+                _share_code(first, run)
+            pin_checkpoints(run, spec)
             files.write_text(run.batch_script, planned.script)
             run.write_spec(spec)
             register_as_dependent(run, spec)

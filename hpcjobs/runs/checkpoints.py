@@ -29,6 +29,16 @@ def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
     return sorted(filter(None, map(checkpoint_at, run.checkpoints.glob("*.ckpt"))))
 
 
+def checkpoints_to_continue(run: RunFolder) -> list[Checkpoint]:
+    """Return the results of the fits before the last, and then the last fit's newest checkpoint from a step's end.
+
+    A final checkpoint is of no use for that: the hooks for the end of training have run.
+    """
+    checkpoints = list_checkpoints(run)
+    steps = [each for each in checkpoints if each.fit == checkpoints[-1].fit and not each.final]
+    return [*(each for each in checkpoints if each.final and each.fit < steps[-1].fit), steps[-1]] if steps else []
+
+
 def drop_script_checkpoints(run: RunFolder) -> None:
     """No resume will need them. The best stays if the script has removed its own, as from a temporary folder."""
     with ignoring(OSError):

@@ -15,6 +15,7 @@ class Choice(Enum):
     THREADS = "threads for {} ranks of {} CPUs"
     FIT_START = "fit {} starts from"
     FIRST_EPOCH = "first epoch"
+    INPUTS = "inputs of the {} of fit {}, code {}"
     LOG_ENDS = "ends of the curves before fit {}"
     LOGGER_VERSION = "version of {} in {}, time {}"
     DEFAULT_LOGGER_VERSION = "version of the default logger"

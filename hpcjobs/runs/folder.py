@@ -62,6 +62,14 @@ class RunFolder:
         return self.path / "code.diff"
 
     @property
+    def origin(self) -> Path:
+        return self.path / "origin.json"
+
+    def pins(self, checkpoint_name: str) -> Path:
+        """Return where runs sign in that will read one of this run's checkpoints."""
+        return self.path / "pins" / checkpoint_name
+
+    @property
     def packages(self) -> Path:
         return self.path / "packages.txt"
 

@@ -78,6 +78,7 @@ class JobSpec:
     site: str | None = None
     allocation: str | None = None  # the Slurm job inside which a local run was submitted
     tasks_per_node: int | None = None  # for submitit, whose tasks may each have several GPUs
+    from_run: str | None = None  # the folder of the run that `submit --from` named
     # Resources that the user left to us. They are worked out again when a resume changes the others.
     defaulted: list[str] = field(default_factory=list)
 

@@ -3,6 +3,7 @@
 An attempt takes a fraction of a second, so a test can afford hundreds.
 """
 
+import dataclasses
 import multiprocessing
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from hpcjobs import files
 from hpcjobs.control.plan import plan
+from hpcjobs.control.rerun import plan_rerun
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import Ending, SharedState
 from hpcjobs.runs.event_types import ResumeChecked
@@ -32,13 +34,14 @@ class Outcome(NamedTuple):
     log: str
 
 
-def run(folder, script, args=(), faults="", settings=(), **env):
-    """`folder` is a new one, for the run and its outputs."""
+def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
+    """`folder` is a new one, for the run and its outputs. `continues` is that of an earlier call."""
     folder = files.make_folder(Path(folder))
     env = {name.upper(): str(value) for name, value in env.items()}
     env |= {"OUT": str(folder / "out"), "FAULTS": faults, "HPCJOBS_HOME": str(folder), "HPCJOBS_LOCAL_DIR": str(folder)}
     for attempt in range(1, faults.count("@") + 3):
-        process = SERVER.Process(target=_attempt, args=(folder, str(script), list(args), list(settings), attempt, env))
+        given = (folder, str(script), list(args), list(settings), continues, attempt, env)
+        process = SERVER.Process(target=_attempt, args=given)
         process.start()
         process.join(300)
         if process.is_alive():
@@ -51,7 +54,7 @@ def run(folder, script, args=(), faults="", settings=(), **env):
     return Outcome(digest, attempt, history.exactness, history.notices, history.all(ResumeChecked), log)
 
 
-def _attempt(folder, script, args, settings, attempt, env):
+def _attempt(folder, script, args, settings, continues, attempt, env):
     import torch
 
     from hpcjobs.training.run_script import run_rank
@@ -63,11 +66,18 @@ def _attempt(folder, script, args, settings, attempt, env):
     os.environ.update(env, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", GROUP_WORLD_SIZE="1")
     os.environ.update(HPCJOBS_ATTEMPT=str(attempt), HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
     os.chdir(folder)
-    if attempt == 1:
+    if attempt == 1 and continues:
+        earlier = RunFolder(next(continues.glob("runs/*")))
+        planned = plan_rerun(earlier, {}, settings, args, continues=True, current_code=False, local=True)
+        files.make_folder(planned.run.path)
+        planned.run.write_spec(dataclasses.replace(planned.spec, workdir=str(folder)))
+        planned.fill()
+        planned.run.path.rename(files.make_folder(folder / "runs") / planned.run.id)
+    elif attempt == 1:
         [planned] = plan(script, {"seed": "1"}, [f"code={Path(script).parent}", *settings], args, local=True)
         files.make_folder(planned.run.path)
         planned.run.write_spec(planned.spec)
-        take_snapshot(planned.spec, planned.run.code, folder)
+        files.write_json(planned.run.code_record, {"files": take_snapshot(planned.spec, planned.run.code, folder)})
     shared = SharedState.create(1)
     run_rank(RankConfig(str(next(folder.glob("runs/*"))), attempt, "cpu", False, [], 30, None, shared.descriptor))
     sys.stdout.flush(), sys.stderr.flush()

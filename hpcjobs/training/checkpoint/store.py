@@ -9,6 +9,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
 from hpcjobs.runs.event_types import CheckpointSaved
+from hpcjobs.runs.pins import is_pinned
 from hpcjobs.training.process.rank import Rank
 
 
@@ -67,7 +68,8 @@ class CheckpointStore:
         periodic = [other for other in list_checkpoints(self._run) if not other.final and other <= checkpoint]
         for old in periodic[: -self._rank.spec.keep_checkpoints]:
             with ignoring(OSError):  # the new one is safe all the same
-                files.remove(old.path(self._run))
+                if not is_pinned(self._run, old.path(self._run)):
+                    files.remove(old.path(self._run))
 
 
 def reason_of(error: BaseException) -> str:

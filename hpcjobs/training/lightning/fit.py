@@ -142,6 +142,8 @@ class Fit:
         """The script's own `ckpt_path` starts a fit; once we have a checkpoint, ours continues it."""
 
         def load_ours(path: Path, content: dict[str, Any]) -> None:
+            if self.trainer.optimizers:  # a strategy that loads late may load them too
+                self._note_schedule()
             checkpoint_io.give_to_lightning(self.trainer, restore, path, content)
             self._weights.note_loaded(content)
             self._uncounted_steps = content[KEY].get("uncounted_steps", 0)
@@ -151,12 +153,25 @@ class Fit:
             self._as_built.note()
             self._weights.note_built()
             self._session.open(load_ours)
+            if self._session.continuation.origin:
+                self._leave_out_the_other_runs(self._session.resume_point.states)
             if self._session.resumed:
                 return
             script_checkpoint = checkpoint_io.as_in_first_attempt(self._rank, self._session.number, script_checkpoint)
         restore(script_checkpoint, *args, **kwargs)
 
+    def _leave_out_the_other_runs(self, states: dict[str, Any]) -> None:
+        """Its logs and files stay its own, and a hyper-parameter may well hold the new length."""
+        states["loggers"] = None
+        states["script_checkpoints"]["of_another_run"] = True
+        states["as_built"]["hparams"] = {}
+
+    def _note_schedule(self) -> None:
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        self._session.continuation.note_schedule(self.trainer.optimizers, schedulers)
+
     def load_optimizers(self, restore: Call) -> None:
+        self._note_schedule()
         if self._session.is_restoring:
             # Only estimated_stepping_batches makes the loaders this early.
             self._schedules.note_as_built(length_was_asked=self._loaders.training is not None)
@@ -169,6 +184,7 @@ class Fit:
         session, trainer = self._session, self.trainer
         self._is_training = self._rank.record.stop_aware = True
         session.fix_seeds()
+        self._note_schedule()
         self._loggers.begin()
         model_checkpoint.warn_of_shared_folders(self._rank, trainer)
         if self._rank.config.rehearsal_pass:
@@ -184,7 +200,7 @@ class Fit:
         session.restore(RestoreStage.BEFORE_START_HOOKS)
         if session.resumed and session.resumed.final:
             self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
-            session.restore(RestoreStage.AFTER_START_HOOKS)
+            self._restore_the_rest()
             self._report(keep=False)
         else:
             self._train_to_the_end(run_stage)
@@ -202,11 +218,15 @@ class Fit:
             register_optimizer_step_post_hook(lambda *_: setattr(self, "_optimizer_has_stepped", True)),
         ):
             if session.resumed:
-                reenter(self.trainer, lambda: session.restore(RestoreStage.AFTER_START_HOOKS))
+                reenter(self.trainer, self._restore_the_rest)
             else:
                 run_stage()
         self._report(keep=True)
         session.finish()
+
+    def _restore_the_rest(self) -> None:
+        self._session.restore(RestoreStage.AFTER_START_HOOKS)
+        self._fits.progress.note_recorded(self.trainer._logger_connector._callback_metrics)
 
     def set_up_training_data(self, set_up: Call) -> None:
         self._loaders.make("train", set_up)
@@ -305,7 +325,14 @@ class Fit:
         by_clock = getattr(self.trainer, "_val_check_time_interval", None) is not None
         validates = not by_clock and self._epoch_loop._should_check_val_fx(fetcher)
         pauses = validates or self._epoch_loop.batch_progress.is_last_batch or self._rehearser is not None
-        self._session.step_end(validates=validates, pauses=pauses)
+        self._session.step_end(validates=validates, pauses=pauses, is_last=self._is_at_its_limit())
+
+    def _is_at_its_limit(self) -> bool:
+        trainer = self.trainer
+        ends_last_epoch = (
+            self._epoch_loop.batch_progress.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        )
+        return not self._rehearser and (ends_last_epoch or 0 <= trainer.max_steps <= trainer.global_step)
 
     def validate(self, run: Call) -> Any:
         began = self._rank.now()

@@ -44,6 +44,11 @@ def _place(frame: FrameType) -> list[Any]:
     return [frame.f_code.co_name, line, [value for value in values if isinstance(value, int | float | str)]]
 
 
+def statement_at(frame: FrameType) -> ast.stmt | None:
+    """Return the innermost statement that a frame is running."""
+    return next(reversed(list(_statements_around(_parsed(frame.f_code.co_filename), frame.f_lineno))), None)
+
+
 def _statements_around(node: ast.AST, line: int) -> Iterator[ast.stmt]:
     """Yield the statements that hold a line, outermost first."""
     for child in ast.iter_child_nodes(node):

@@ -8,6 +8,7 @@ from hpcjobs.runs.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import FitCalled
 from hpcjobs.runs.events import E
 from hpcjobs.runs.history import History
+from hpcjobs.runs.origin import Origin
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.process.call_identity import choose_number
 from hpcjobs.training.process.rank import Rank
@@ -26,7 +27,10 @@ class FitSequence:
         self.steps_done = 0
         self._our_seed = script_seed(rank.spec.seed)
         self._history = History.of(rank.run) if rank.number == 0 else None
-        self.code_version = self._history.code_version if self._history else 0  # known to rank 0
+        self.code_version = 0  # known to rank 0
+        if self._history:
+            origin = Origin.of(rank.run)
+            self.code_version = self._history.code_version + (origin.code_version if origin else 0)
         self.interval = CheckpointInterval(rank, self._history)
         self.store = CheckpointStore(rank, self.interval.measured_save)
 

@@ -58,6 +58,11 @@ class Progress:
                 self._kept_step = step
                 self._updates.append(self._latest)
 
+    def note_recorded(self, metrics: Mapping[str, Any]) -> None:
+        """These values came back with a checkpoint. The history has them, at the steps at which they were logged."""
+        with self._lock:
+            self._in_last_row = dict(metrics)
+
     def _keep_writing(self) -> None:
         while True:
             time.sleep(WRITE_SECONDS)

@@ -28,6 +28,7 @@ from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import STOP_SIGNALS, Place
 from hpcjobs.training.process.seeds import Seeds, derive
 from hpcjobs.training.session.checks import ResumeChecks
+from hpcjobs.training.session.continuation import Continuation
 from hpcjobs.training.session.fits import FitSequence
 from hpcjobs.training.session.replay import Replay
 from hpcjobs.training.session.restore_order import RESTORE_ORDER, RestoreStage
@@ -225,6 +226,8 @@ class Session:
         self._code_version = group.broadcast(fits.code_version)
         newest = group.broadcast(fits.store.newest_intact(self.number, backend.verify) if rank.number == 0 else None)
         self.script_state.note_built()
+        self.continuation = Continuation(rank, group, self.number, self._code_version, newest)
+        self.continuation.note_built(adapter.roots())
         if newest is None:
             self.script_state.release()
             return
@@ -260,6 +263,10 @@ class Session:
                 "random streams and that epoch's running metrics changed.",
                 inexact=True,
             )
+        if stage is RestoreStage.AFTER_START_HOOKS and self.continuation.origin:
+            self.continuation.report()
+            # What the start-up hooks make of the new values then counts, as after a change of the code.
+            self.script_state.code_is_new |= self.continuation.has_other_inputs
         for name in (name for each, name in RESTORE_ORDER if each is stage and name in self._components):
             debug("restoring %s", name)
             self._components[name].load_state_dict(self.resumed.states[name])
@@ -306,8 +313,11 @@ class Session:
         self._is_saved = False
         self._step_seconds += seconds
 
-    def step_end(self, validates: bool, pauses: bool) -> None:
-        """Save, or save and exit, if that is due. `pauses` says that a wait for the other ranks costs little now."""
+    def step_end(self, validates: bool, pauses: bool, is_last: bool = False) -> None:
+        """Save, or save and exit, if that is due. `pauses` says that a wait for the other ranks costs little now.
+
+        `is_last` says, on all ranks alike, that the fit has reached its limit. `submit --continue` goes on from there.
+        """
         self.steps_passed += 1
         if not self.rank.record.trained:
             self.script_state.release()  # a first step often replaces what the script had built
@@ -318,7 +328,7 @@ class Session:
         if plan.stop:
             self._save()
             self.exit()
-        if plan.save:
+        if plan.save or is_last:
             self._save(background=True)
         self._vote.vote_ahead()
 

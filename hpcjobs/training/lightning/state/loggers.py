@@ -119,7 +119,7 @@ class LoggerState:
         rank.events.write(CurvesOpened, fit=fit, folders=list(folders), writer=writer)
         if rank.config.attempt > 1:
             self._opened = of_kind(read_events(rank.run), CurvesOpened)
-        if not self._session.resumed:
+        if not self._session.resumed or self._session.continuation.origin:
             self._rewind(choose_once(rank.state, Choice.LOG_ENDS, fit, value=self._ends()))
 
     def end(self) -> None:

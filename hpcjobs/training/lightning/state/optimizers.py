@@ -101,6 +101,7 @@ class Schedules:
 
     def load_state_dict(self, state: None) -> None:
         trainer, resumed = self._trainer, self._session.resume_point
+        self._session.continuation.move_schedule()
         if not resumed.resized or resumed.final or trainer.max_steps != -1 or math.isinf(trainer.num_training_batches):
             return
         accumulate = trainer.accumulate_grad_batches

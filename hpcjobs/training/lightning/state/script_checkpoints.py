@@ -102,13 +102,25 @@ class ScriptCheckpoints:
         if "older" in state:
             return self._load_older_format(state["older"])
         moves: dict[str, str] = {}
+        is_inherited = state.get("of_another_run", False)
         for callback, saved in zip(self._callbacks(), state["callbacks"], strict=False):
             move = {str(saved["dirpath"]): str(callback.dirpath)}
+            if is_inherited and saved["dirpath"] == callback.dirpath:
+                # Outside its folder, a ModelCheckpoint deletes nothing. So the other run keeps its files.
+                move = {str(saved["dirpath"]): str(self._rank.run.outputs / "earlier-checkpoints")}
+                saved = {**saved, "last_model_path": ""}
             vars(callback).update({name: value for name, value in saved.items() if name in _REST})
             vars(callback).update({name: _moved(value, move) for name, value in saved.items() if name in _PATHS})
             callback.best_k_models = {_moved(path, move): score for path, score in saved["best_k_models"].items()}
             moves |= move
         for path, kept in state["files"].items() if self._rank.number == 0 else ():
+            if is_inherited and _moved(path, moves) == path:
+                continue
+            if is_inherited and not (kept and (self._folder / kept).exists()):
+                # A completed run has only the files themselves. One that it has replaced since, we will replace too.
+                if not os.path.exists(path):
+                    continue
+                kept = None
             self._put_back(path, _moved(path, moves), kept)
         return self._at_saves.append((None, set(self._written.values())))
 
