@@ -67,6 +67,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.thorough
 def test_two_ranks_continue_a_cleaned_run_and_leave_it_as_it_is(user):
     options = ["resume_cases/extended.py", "--gpus", 2, "--seed", 3, "--checkpoint-every", "1steps"]
     first = user.submit(*options, args=["Plain", "--checkpoints", "shared", "--epochs", 2])

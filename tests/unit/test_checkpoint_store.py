@@ -6,8 +6,13 @@ import os
 import pytest
 import torch
 
+from hpcjobs.control.plan import plan
+from hpcjobs.errors import InputError
 from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.event_types import Ended
+from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import History
+from hpcjobs.runs.pins import pin_checkpoints
 from hpcjobs.training.checkpoint import formats
 from hpcjobs.training.checkpoint.single_file import SingleFile
 from hpcjobs.training.checkpoint.store import CheckpointStore
@@ -32,6 +37,22 @@ def backend(rank, store):
 def save(backend, *checkpoints):
     for checkpoint in checkpoints:
         backend.save(checkpoint, {"weights": torch.full([4096], float(checkpoint.step))}, 0, background=False)
+
+
+def test_a_checkpoint_stays_until_the_run_that_names_it_has_completed(rank, backend):
+    save(backend, Checkpoint(0, 1), Checkpoint(0, 2))
+    arguments = [f"ckpt_path='{Checkpoint(0, 1).path(rank.run)}'"]
+    [reader] = plan("train.py", {}, [], arguments, local=True)
+    reader.run.write_spec(reader.spec)
+    pin_checkpoints(reader.run, reader.spec)
+    save(backend, Checkpoint(0, 3), Checkpoint(0, 4))
+    assert [each.step for each in list_checkpoints(rank.run)] == [1, 3, 4]
+
+    EventWriter(reader.run, "supervisor", generation=0).write(Ended, state="completed", reason="")
+    save(backend, Checkpoint(0, 5))
+    assert [each.step for each in list_checkpoints(rank.run)] == [4, 5]
+    with pytest.raises(InputError, match=r"Its newest is .*step000000005"):
+        pin_checkpoints(reader.run, reader.spec)
 
 
 def test_the_newest_few_are_kept_and_each_finished_fits(rank, store, backend):
