@@ -1,5 +1,6 @@
 import fnmatch
 import os
+import shutil
 import sys
 import time
 
@@ -55,11 +56,14 @@ def status(
     def view(statuses: list[RunStatus]) -> str:
         if not statuses:
             return "No run matches." if is_filtered else "No runs yet. Try `hpcjobs submit onset`."
+        screen = shutil.get_terminal_size() if watch and sys.stdout.isatty() else None
         if not runs or len(named) > len(runs):
-            return table(statuses, fold=not (runs or is_filtered))
-        from hpcjobs.cli.views.detail import detail
+            text = table(statuses, fold=not (runs or is_filtered), screen=screen)
+        else:
+            from hpcjobs.cli.views.detail import detail
 
-        return "\n\n".join(map(detail, statuses))
+            text = "\n\n".join(map(detail, statuses))
+        return _cropped(text, screen) if screen else text
 
     began, shown = time.monotonic(), None
     while True:
@@ -77,6 +81,13 @@ def status(
             time.sleep(min(WATCH_SECONDS + (time.monotonic() - began) / 30, 30))
         except KeyboardInterrupt:
             return None
+
+
+def _cropped(text: str, screen: os.terminal_size) -> str:
+    """A line that wraps, or one too many, would push the top off the screen."""
+    lines = text.split("\n")
+    lines = [each if len(bare := click.unstyle(each)) <= screen.columns else bare[: screen.columns] for each in lines]
+    return "\n".join(lines if len(lines) < screen.lines else [*lines[: screen.lines - 2], "…"])
 
 
 def _is_called(entry: index.IndexEntry, pattern: str | None) -> bool:

@@ -12,9 +12,10 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpoints import checkpoints_to_continue, list_checkpoints
 from hpcjobs.runs.choices import Choice, chosen_value
-from hpcjobs.runs.event_types import FitCalled
+from hpcjobs.runs.event_types import FitCalled, ScriptCheckpoint
 from hpcjobs.runs.events import of_kind, read_events
-from hpcjobs.runs.history import History
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.runs.pins import paths_named_by
 from hpcjobs.status.observe import observe
@@ -29,11 +30,18 @@ class Removal:
     size: int
     whole: bool
 
+    @property
+    def checkpoints(self) -> int:
+        return sum(not path.is_symlink() for path in self.paths)
+
 
 def plan_cleaning(
-    entries: Sequence[IndexEntry], whole_runs: bool, older_than: float | None
+    entries: Sequence[IndexEntry], whole_runs: bool, older_than: float | None, every_checkpoint: bool = False
 ) -> tuple[list[Removal], dict[str, str]]:
-    """Return what would go, and why each of the other runs is spared."""
+    """Return what would go, and why each of the other runs is spared.
+
+    With `every_checkpoint`, a completed run keeps none. Any other keeps what a resume needs.
+    """
     spared, chosen = {}, []
     for status in observe(entries):
         last_active = max([status.entry.created, *(event["time"] for event in status.history.events[-1:])])
@@ -59,8 +67,12 @@ def plan_cleaning(
             going.remove(run.id)
         elif whole_runs:
             removals.append(Removal(status.entry, status.generation, [run.path], _size(run.path), whole=True))
-        elif old := [path for path in _old_checkpoints(status) if not any(_uses(used, path, own) for used in users)]:
-            removals.append(Removal(status.entry, status.generation, old, sum(map(_size, old)), whole=False))
+        else:
+            # A run that only comes after this one may take any of its results.
+            is_spent = every_checkpoint and status.state is State.COMPLETED and Path(own) not in users
+            unneeded = _all_checkpoints(run) if is_spent else _old_checkpoints(status)
+            if old := [path for path in unneeded if not any(_uses(used, path, own) for used in users)]:
+                removals.append(Removal(status.entry, status.generation, old, sum(map(_size, old)), whole=False))
     return removals[::-1], spared
 
 
@@ -101,6 +113,19 @@ def _old_checkpoints(status: RunStatus) -> Iterator[Path]:
         older = (each.path(run) for each in list_checkpoints(run)[:-1] if not each.final and each not in kept)
         yield from (path for path in older if os.path.realpath(path) not in linked)
         yield from (*run.checkpoints.glob("fit*.damaged"), *run.checkpoints.glob(".fit*.tmp"))
+
+
+def _all_checkpoints(run: RunFolder) -> list[Path]:
+    """Ours, the script's that are in the run folder, and the links to them."""
+    ours = [] if run.checkpoints.is_symlink() else map(Path, files.paths_in(run.checkpoints))
+    scripts = (Path(event["path"]) for event in of_kind(read_events(run), ScriptCheckpoint))
+    paths = (*ours, *(path for path in scripts if path.is_absolute()), run.best, run.final)
+    folder = os.path.realpath(run.path)
+    return [
+        each
+        for each in dict.fromkeys(paths)
+        if each.exists() and all(p.resolve().is_relative_to(folder) for p in (each, each.parent))
+    ]
 
 
 def _size(path: Path) -> int:

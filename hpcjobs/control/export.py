@@ -10,6 +10,7 @@ from pathlib import Path
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpoints import checkpoint_at, list_checkpoints
+from hpcjobs.runs.event_types import CheckpointSaved
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.schedulers.render import in_job_environment
@@ -68,6 +69,8 @@ def _candidates(run: RunFolder, best: bool) -> list[Path]:
         return [run.best.resolve()]
     if best and run.best.is_symlink():
         raise HpcjobsError(f"The best checkpoint of {run.id}, {run.best.resolve()}, is gone; export without --best.")
+    if not list_checkpoints(run) and History.of(run).all(CheckpointSaved):
+        raise HpcjobsError(f"The checkpoints of {run.id} have been removed, so there is nothing to export.")
     if best:
         raise HpcjobsError(f"No ModelCheckpoint of {run.id} has ranked a checkpoint yet; export without --best.")
     if newest_first := [checkpoint.path(run) for checkpoint in reversed(list_checkpoints(run))]:

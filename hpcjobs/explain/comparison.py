@@ -1,5 +1,6 @@
 """The figures of a report, for one run or for several side by side."""
 
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -7,18 +8,28 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hpcjobs import words
 from hpcjobs.explain.costs import Costs, costs_of
-from hpcjobs.runs.event_types import Submitted
-from hpcjobs.runs.metrics import Curve, Series, is_held_out, loss_name, read_series
+from hpcjobs.runs.event_types import Returned, ScriptCheckpoint, Submitted
+from hpcjobs.runs.metrics import Curve, Series, is_held_out, read_series
 from hpcjobs.schedulers import scheduler_named
+from hpcjobs.spec.arguments import values_in
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.status.run_status import RunStatus
 
-_MORE_IS_BETTER = re.compile(
-    r"(?i)(^|[^a-z])(acc|accuracy|f1|auc|auroc|m?iou|dice|m?ap|bleu|rouge|psnr|ssim|score|reward|precision|recall|top)"
+_HIGHER_IS_BETTER = re.compile(
+    r"(?i)(^|[^a-z])(acc(?!um)|f1|auc|auroc|auprc|m?iou|dice|m?ap(?![a-z])|bleu|rouge|psnr|ssim|score|reward|precision"
+    r"|recall|top|r2|mcc|pearson|spearman|matthews|exact_match|success|ndcg|mrr)"
 )
 _SETTINGS = ("nodes", "gpus", "gpu_model", "strategy", "partition", "seed")
+RETURNED = "return_value"  # of a Hydra script's main function, as a metric
+
+
+def is_loss(name: str) -> bool:
+    return bool(re.search(r"(?i)loss|err|perplexity|(^|[^a-z])(ppl|nll|r?mse|mae|mape|wer|cer|fid)($|[^a-z])", name))
+
+
+def higher_is_better(name: str) -> bool:
+    return bool(_HIGHER_IS_BETTER.search(name)) and not is_loss(name)
 
 
 @dataclass
@@ -31,6 +42,7 @@ class ReportRow:
     series: dict[str, Series]
     accounted: list[dict[str, str]]
     differs: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, str] = field(default_factory=dict)  # what differs, with no repeats, and as it was typed
     speed_up: float | None = None
     efficiency: float | None = None
 
@@ -43,14 +55,29 @@ class ReportRow:
     def curves(self) -> dict[str, Curve]:
         return {name: series.curve for name, series in self.series.items()}
 
+    @cached_property
+    def objectives(self) -> dict[str, bool]:
+        """Return the metrics that a sweeper or the script chooses by, each with whether higher is better."""
+        history = self.status.history
+        direction = next((event.get("direction") for event in history.all(Returned)), None)
+        told = {RETURNED: direction == "maximize"} if direction else {}
+        # The last fit's choice comes first.
+        for event in sorted(history.all(ScriptCheckpoint), key=lambda event: -event["fit"]):
+            if monitor := event.get("monitor"):
+                told.setdefault(monitor, event.get("mode") == "max")
+        return told
+
+    def best_of(self, name: str) -> float | None:
+        if (series := self.series.get(name)) is None:
+            return None
+        return series.highest if self.objectives.get(name, higher_is_better(name)) else series.lowest
+
     @property
-    def best(self) -> dict[str, float]:
-        """Which way is up is read from a metric's name."""
-        return {
-            name: series.highest if _MORE_IS_BETTER.search(name) and not re.search("loss|err", name) else series.lowest
-            for name, series in self.series.items()
-            if is_held_out(name) or "loss" in name.lower() or _MORE_IS_BETTER.search(name)
-        }
+    def best(self) -> dict[str, float | None]:
+        """Of the metrics that tell how good the run is."""
+        told = (*self.objectives, RETURNED)
+        judged = (n for n in self.series if is_held_out(n) or is_loss(n) or higher_is_better(n) or n in told)
+        return {name: self.best_of(name) for name in judged}
 
     def to_json(self) -> dict[str, Any]:
         costs = self.costs
@@ -65,6 +92,7 @@ class ReportRow:
             "samples_per_second": self.samples_per_second,
             "best": self.best,
             "differs": self.differs,
+            "parameters": self.parameters,
             "speed_up": self.speed_up,
             "efficiency": self.efficiency,
         }
@@ -79,6 +107,9 @@ def compare(statuses: Sequence[RunStatus]) -> list[ReportRow]:
         own = {job_id for run, job_id in jobs if run == status.run}
         rows = [row for row in accounted if row["JobIDRaw"].partition(".")[0] in own]
         series = read_series(status.run, status.history, most_points=max(50_000 // len(statuses), 200))
+        returned = next((each.get("value") for each in reversed(status.history.all(Returned))), None)
+        if isinstance(returned, int | float) and math.isfinite(returned):
+            series.setdefault(RETURNED, Series(1)).add(status.summary.step, returned)
         lines.append(ReportRow(status, spec, costs_of(status, rows), series, rows))
     _mark_differences(lines)
     _mark_scaling(lines)
@@ -86,18 +117,40 @@ def compare(statuses: Sequence[RunStatus]) -> list[ReportRow]:
 
 
 def _mark_differences(lines: list[ReportRow]) -> None:
-    settings = [
-        {
-            **{name: str(getattr(line.spec, name) or "-") for name in _SETTINGS},
-            **{name: text.replace(line.status.entry.id, "RUN") for name, text in line.spec.params.items()},
-            **({} if line.spec.params else {"args": shlex.join(line.spec.args)}),
-        }
-        for line in lines
-    ]
-    for name in dict.fromkeys(name for each in settings for name in each):
-        if len({each.get(name) for each in settings}) > 1:
-            for line, each in zip(lines, settings, strict=True):
-                line.differs[name] = each.get(name, "-")
+    def without_its_id(line: ReportRow, values: dict[str, str]) -> dict[str, str]:
+        return {name: text.replace(line.status.entry.id, "RUN") for name, text in values.items()}
+
+    settings = [{name: _text(getattr(line.spec, name)) for name in _SETTINGS} for line in lines]
+    named = _differing(
+        [own | without_its_id(line, line.spec.params) for line, own in zip(lines, settings, strict=True)]
+    )
+    whole = _differing([{} if line.spec.params else {"args": shlex.join(line.spec.args)} for line in lines])
+    if is_one_sweep(lines):
+        shown = _differing([line.spec.swept for line in lines])
+    else:
+        shown = dict(named)
+        for name, column in _differing([without_its_id(line, values_in(line.spec.args)) for line in lines]).items():
+            # An argument that only passes on a parameter or the seed says nothing new.
+            if column not in [texts for key, texts in named.items() if key not in _SETTINGS or key == name]:
+                shown[f"args.{name}" if name in named else name] = column
+    for number, line in enumerate(lines):
+        line.parameters = {name: column[number] for name, column in shown.items()}
+        line.differs = line.parameters | {name: column[number] for name, column in (named | whole).items()}
+
+
+def _text(setting: object) -> str:
+    return "-" if setting is None else str(setting)
+
+
+def _differing(values: list[dict[str, str]]) -> dict[str, list[str]]:
+    names = dict.fromkeys(name for each in values for name in each)
+    columns = {name: [each.get(name, "-") for each in values] for name in names}
+    return {name: column for name, column in columns.items() if len(set(column)) > 1}
+
+
+def is_one_sweep(lines: Sequence[ReportRow]) -> bool:
+    """Return whether the runs differ only in what one submit swept."""
+    return all(line.spec.swept and line.spec.group for line in lines) and len({line.spec.group for line in lines}) == 1
 
 
 def _mark_scaling(lines: list[ReportRow]) -> None:
@@ -115,30 +168,3 @@ def _mark_scaling(lines: list[ReportRow]) -> None:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
-
-
-def tables(lines: Sequence[ReportRow]) -> list[list[list[str]]]:
-    """Return what differs and what came of it, and then what it cost. Each table's first row is its head."""
-
-    def figure(value: float | None) -> str:
-        return "-" if value is None else words.number(value, 3 if value < 1000 else 6)
-
-    names = list(dict.fromkeys(name for line in lines for name in line.best))
-    shown = [name for name in names if is_held_out(name)][:4] or list(filter(None, [loss_name(names)]))
-    results = [["RUN", "STATE", *lines[0].differs, *(f"best {name}" for name in shown)]]
-    speeds = [["RUN", "STEPS/S", "SAMPLES/S", "SPEED-UP", "EFFICIENCY", "GPU-H", "USEFUL"]]
-    is_one_group = len({line.status.entry.group for line in lines}) == 1
-    for line in lines:
-        entry, best, costs = line.status.entry, line.best, line.costs
-        name = entry.id.removeprefix(f"{entry.group.id}-") if entry.group and is_one_group else entry.id
-        results.append(
-            [
-                name,
-                line.status.state.value,
-                *line.differs.values(),
-                *(words.number(best[m]) if m in best else "-" for m in shown),
-            ]
-        )
-        rates = map(figure, (costs.steps_per_second, line.samples_per_second, line.speed_up))
-        speeds.append([name, *rates, percent(line.efficiency), figure(costs.gpu_hours), percent(costs.useful_share)])
-    return [results, speeds]

@@ -1,5 +1,6 @@
 """A report as one page that needs nothing else: no script, no font, no request."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,37 +9,93 @@ from typing import Any
 import jinja2
 
 from hpcjobs import words
-from hpcjobs.explain.comparison import ReportRow, percent, tables
+from hpcjobs.explain import tables
+from hpcjobs.explain.comparison import RETURNED, ReportRow, percent
 from hpcjobs.explain.costs import PARTS
-from hpcjobs.explain.text_report import headline
+from hpcjobs.explain.ranking import Ranking, described
+from hpcjobs.explain.text_report import conclusions, headline
 from hpcjobs.runs.history import Cause
 from hpcjobs.runs.metrics import Curve, is_held_out
 
 WIDTH, HEIGHT = 440, 170
 MOST_POINTS, MOST_CHARTS = 400, 24
-COLOURS = ("#2a6fdb", "#e07b00", "#1a9850", "#a23bc6", "#00a0b0", "#8c6d31", "#d6336c", "#666666")
+COLOURS = ("#2a6fdb", "#e07b00", "#1a9850", "#a23bc6", "#00a0b0", "#8c6d31", "#d6336c", "#555555")
+OTHER_RUNS = "#c5ccd8"
+MOST_TICKS = 8
 
 
-def html_report(lines: Sequence[ReportRow]) -> str:
+def html_report(lines: Sequence[ReportRow], ranking: Ranking | None = None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(duration=words.duration, percent=percent, plain=words.plain)
     names = sorted(
-        {name for line in lines for name in line.curves}, key=lambda n: ("loss" not in n and not is_held_out(n), n)
+        {name for line in lines for name in line.curves} - {RETURNED},
+        key=lambda n: (n != (ranking and ranking.metric), "loss" not in n and not is_held_out(n), n),
     )
     groups = {line.status.entry.group for line in lines}
     group = groups.pop() if len(groups) == 1 and lines[1:] else None
     return environment.get_template("report.html.j2").render(
         title=group.id if group else words.some(line.status.entry.id for line in lines),
-        tables=tables(lines) if lines[1:] else [],
+        conclusions=conclusions(lines, ranking) if lines[1:] else [],
+        tables=[table for table in (tables.results(lines, ranking), tables.speeds(lines)) if table and lines[1:]],
+        means=tables.means(ranking),
+        plots=[_plot(name, lines, ranking) for name in lines[0].parameters][:MOST_CHARTS] if ranking else [],
+        metric=ranking and ranking.metric,
         charts=[_chart(name, lines) for name in names[:MOST_CHARTS]],
         charts_left_out=names[MOST_CHARTS:],
-        runs=[_run(line, COLOURS[number % len(COLOURS)]) for number, line in enumerate(lines)],
+        runs=[_run(line, _colour(number)) for number, line in enumerate(lines)],
         parts=PARTS,
         width=WIDTH,
         height=HEIGHT,
     )
+
+
+def _colour(place: int) -> str:
+    """No colour stands for two runs: after the first few, which are the best, all are grey."""
+    return COLOURS[place] if place < len(COLOURS) else OTHER_RUNS
+
+
+def _share(value: float, low: float, high: float) -> float:
+    """Halves do not overflow."""
+    return (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
+
+
+def _plot(parameter: str, lines: Sequence[ReportRow], ranking: Ranking) -> dict[str, Any]:
+    """The metric that ranks the runs, against one parameter."""
+    drawn = [(n, line, value) for n, line in enumerate(lines) if (value := ranking.value(line)) is not None]
+    low, high = min(value for *_, value in drawn), max(value for *_, value in drawn)
+    places, is_log = _axis([line.parameters[parameter] for line in ranking.unsorted])
+    ticks: dict[str, float] = {}
+    for text, x in sorted(places.items(), key=lambda pair: pair[1]):
+        if x - max(ticks.values(), default=-WIDTH) >= WIDTH / (MOST_TICKS + 1):
+            ticks[text] = x
+    return {
+        "name": parameter,
+        "is_log": is_log,
+        "labels": [words.number(value, 3) for value in (high, low / 2 + high / 2, low)],
+        "ticks": ticks,
+        "tick_length": max(70 // len(ticks), 9),
+        "points": [
+            {
+                "x": places[line.parameters[parameter]],
+                "y": round((1 - _share(value, low, high)) * HEIGHT, 1),
+                "colour": _colour(number),
+                "text": f"{line.status.entry.id}: {described(line.parameters)}: {words.number(value)}",
+            }
+            for number, line, value in reversed(drawn)
+        ],
+    }
+
+
+def _axis(texts: list[str]) -> tuple[dict[str, float], bool]:
+    """Return where each value is, and whether the scale is logarithmic. Words stand in the order of the sweep."""
+    is_numeric = all(tables.is_number(text) and math.isfinite(float(text)) for text in texts)
+    at = {text: float(text) if is_numeric else number for number, text in enumerate(dict.fromkeys(texts))}
+    if is_log := is_numeric and 0 < 20 * min(at.values()) <= max(at.values()):
+        at = {text: math.log(value) for text, value in at.items()}
+    low, high = min(at.values()), max(at.values())
+    return {text: round((0.1 + 0.8 * _share(value, low, high)) * WIDTH, 1) for text, value in at.items()}, is_log
 
 
 def _thinned(curve: Curve) -> Curve:
@@ -57,20 +114,19 @@ def _chart(name: str, lines: Sequence[ReportRow]) -> dict[str, Any]:
     )
 
     def point(step: int, value: float) -> tuple[float, float]:
-        height = (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
-        return round(step / last * WIDTH, 1), round((1 - height) * HEIGHT, 1)
+        return round(step / last * WIDTH, 1), round((1 - _share(value, low, high)) * HEIGHT, 1)
 
     return {
         "name": name,
         "labels": [words.number(value, 3) for value in (high, low / 2 + high / 2, low)],
         "last_step": last,
         "curves": [
-            {"colour": COLOURS[number % len(COLOURS)], "points": [point(*each) for each in curve]}
-            for number, _, curve in drawn
+            {"colour": _colour(number), "points": [point(*each) for each in curve], "text": line.status.entry.name}
+            for number, line, curve in reversed(drawn)  # the best on top
         ],
         "marks": [
             {"x": point(min(attempt.last_step, last), low)[0], "text": f"step {attempt.last_step}: {attempt.detail}"}
-            for _, line, _ in drawn
+            for _, line, _ in drawn[: len(COLOURS)]
             for attempt in line.status.history.attempts
             if attempt.cause not in (None, Cause.FINISHED)
         ],

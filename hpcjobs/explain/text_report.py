@@ -3,12 +3,36 @@
 from collections.abc import Sequence
 
 from hpcjobs import words
-from hpcjobs.explain.comparison import ReportRow, percent, tables
+from hpcjobs.explain import tables
+from hpcjobs.explain.comparison import ReportRow, percent
 from hpcjobs.explain.costs import PARTS
+from hpcjobs.explain.ranking import Ranking, described
+
+MOST_CELL = 60
 
 
-def text_report(lines: Sequence[ReportRow]) -> str:
-    return "\n\n".join(map(words.columns, tables(lines))) if lines[1:] else _of_one(lines[0])
+def text_report(lines: Sequence[ReportRow], ranking: Ranking | None = None) -> str:
+    if not lines[1:]:
+        return _of_one(lines[0])
+    parts = (tables.results(lines, ranking), tables.speeds(lines), tables.means(ranking))
+    shown = [words.columns([list(map(_cut_short, row)) for row in table]) for table in parts if table]
+    return "\n\n".join([*shown, "\n".join(conclusions(lines, ranking))])
+
+
+def _cut_short(cell: str) -> str:
+    """Paths and their kin differ at their ends. The CSV file has them whole."""
+    return cell if len(cell) <= MOST_CELL else f"{cell[: MOST_CELL // 3]}…{cell[-MOST_CELL * 2 // 3 + 1 :]}"
+
+
+def conclusions(lines: Sequence[ReportRow], ranking: Ranking | None) -> list[str]:
+    hours = sum(line.costs.gpu_hours for line in lines)
+    texts = [f"{words.count(len(lines), 'run')}, {words.number(hours, 3 if hours < 1000 else 6)} GPU-hours."]
+    if ranking:
+        texts += [ranking.order, ranking.verdict]
+        if (means := ranking.means)[1:]:
+            best = f"{described(means[0].parameters)}, with {ranking.metric} {words.number(means[0].mean)}"
+            texts.append(words.plain(f"Best mean over seeds: {best}."))
+    return texts
 
 
 def headline(line: ReportRow) -> str:
@@ -44,6 +68,8 @@ def _of_one(line: ReportRow) -> str:
 
     parts = [["", "TIME", "SHARE"], *(row(PARTS[part], value) for part, value in seconds.items()), row("in all", whole)]
     latest = line.status.summary.metrics
-    best = [[name, words.number(value), words.number(latest.get(name))] for name, value in line.best.items()][:20]
+    best = [[name, words.number(value), words.number(latest.get(name, value))] for name, value in line.best.items()][
+        :20
+    ]
     sections = [f"{line.status.entry.id} {line.status.state.phrase}.\n{headline(line)}", words.columns(parts)]
     return "\n\n".join([*sections, *([words.columns([["METRIC", "BEST", "LATEST"], *best])] if best else [])])

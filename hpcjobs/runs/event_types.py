@@ -178,6 +178,15 @@ class ScriptCheckpoint(Event, total=False):
     path: str
     fit: int
     step: int
+    monitor: str | None  # the metric by which the script chooses its best checkpoint
+    mode: str | None  # min or max
+
+
+class Returned(Event, total=False):
+    """What a Hydra script's main function returned."""
+
+    value: Any
+    direction: str | None  # minimize or maximize, if its sweeper has one
 
 
 class CurvesOpened(Event, total=False):

@@ -1,5 +1,8 @@
 """Runs, a line each, in 80 columns. A second line says what the first cannot."""
 
+import itertools
+import os
+import shutil
 import sys
 import textwrap
 import time
@@ -15,17 +18,61 @@ from hpcjobs.status.run_status import RunStatus, state_of_group
 WIDTH = 80
 _NAME_WIDTH, _BAR_WIDTH = 22, 6
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "red", "restarting": "yellow"}
+_FAILED, _LIVE = (State.FAILED, State.STOPPED), (State.RESTARTING, State.RUNNING)
+_MOST_IN_NEED = (*_FAILED, *_LIVE, State.PENDING, State.CANCELLED, State.COMPLETED)
 
 
-def table(statuses: list[RunStatus], fold: bool) -> str:
-    units: dict[object, list[RunStatus]] = {}
+def table(statuses: list[RunStatus], fold: bool, screen: os.terminal_size | None = None) -> str:
+    """With a `screen` to fit, what most needs attention comes first, and the last line counts the rest."""
+    by_unit: dict[object, list[RunStatus]] = {}
     for status in statuses:
-        units.setdefault((fold and status.entry.group) or status.entry.id, []).append(status)
-    on_terminal = sys.stdout.isatty()
-    lines = _row(on_terminal, "RUN", "STATE", "PROGRESS", "STEP/S", "LOSS", "TRIES", "LEFT")
-    for members in units.values():
-        lines += _group(members, on_terminal) if members[1:] else _run(members[0], on_terminal, with_label=not fold)
-    return "\n".join(lines)
+        by_unit.setdefault((fold and status.entry.group) or status.entry.id, []).append(status)
+    units, on_terminal = list(by_unit.values()), sys.stdout.isatty()
+    if screen:
+        units.sort(key=lambda members: min(_MOST_IN_NEED.index(each.state) for each in members))
+    head = _row(on_terminal, "RUN", "STATE", "PROGRESS", "STEP/S", "LOSS", "TRIES", "LEFT")
+    blocks = [_group(each, on_terminal) if each[1:] else _run(each[0], on_terminal, not fold) for each in units]
+    if screen is None:
+        return "\n".join([*head, *(line for block in blocks for line in block)])
+    return "\n".join(_fitted(head, blocks, units, screen))
+
+
+def _fitted(
+    head: list[str], blocks: list[list[str]], units: list[list[RunStatus]], screen: os.terminal_size
+) -> list[str]:
+    everything = [status for members in units for status in members]
+    lines = [f"{words.count(len(everything), 'run')}: {_counts(everything)}", *head]
+    room = screen.lines - len(lines) - 2  # the last line, and the cursor's
+    if sum(map(len, blocks)) > room + 1:
+        blocks = [_joined(block, screen.columns) for block in blocks]
+    # Failures take at most half of the screen at first, so that running runs show too.
+    failed = [number for number, members in enumerate(units) if any(each.state in _FAILED for each in members)]
+    running = [n for n, members in enumerate(units) if n not in failed and any(m.state in _LIVE for m in members)]
+    first = _that_fit(failed, blocks, room // 2)
+    shown = sorted(_that_fit(list(dict.fromkeys([*first, *running, *range(len(units))])), blocks, room))
+    if sum(map(len, blocks)) <= room + 1:
+        shown = list(range(len(units)))
+    lines += [line for number in shown for line in blocks[number]]
+    if left_out := [status for number, members in enumerate(units) if number not in shown for status in members]:
+        lines.append(f"and {len(left_out)} more: {_counts(left_out)}")
+    return lines
+
+
+def _joined(block: list[str], width: int) -> list[str]:
+    """Return a run's lines with its note cut to one."""
+    note = [line for line in block if line.startswith("  ") and not line.startswith("   ")]
+    shortened = textwrap.shorten(" ".join(note), max(width, WIDTH) - 2, placeholder="…")
+    return [line for line in block if line not in note] + ([f"  {shortened}"] if note else [])
+
+
+def _that_fit(numbers: list[int], blocks: list[list[str]], room: int) -> list[int]:
+    heights = itertools.accumulate(len(blocks[number]) for number in numbers)
+    return [number for number, height in zip(numbers, heights, strict=True) if height <= room]
+
+
+def _counts(statuses: list[RunStatus]) -> str:
+    counts = Counter("stalled" if each.forecast.stalled else each.shown_state for each in statuses)
+    return ", ".join(f"{count} {state}" for state, count in counts.items())
 
 
 def _row(colour: bool, name: str, state: str, progress: str, rate: str, loss: str, tries: str, left: str) -> list[str]:
@@ -38,7 +85,8 @@ def _row(colour: bool, name: str, state: str, progress: str, rate: str, loss: st
 def _note(text: str) -> list[str]:
     if not text:
         return []
-    return textwrap.wrap(words.plain(text), WIDTH, initial_indent="  ", subsequent_indent="  ", max_lines=3)
+    width = max(shutil.get_terminal_size().columns, WIDTH) if sys.stdout.isatty() else WIDTH
+    return textwrap.wrap(words.plain(text), width, initial_indent="  ", subsequent_indent="  ", max_lines=3)
 
 
 def bar(done: float) -> str:
@@ -77,12 +125,11 @@ def _group(members: list[RunStatus], colour: bool) -> list[str]:
     done = sum(_share_done(member) or 0 for member in members) / len(members)
     tries = str(max(member.summary.attempts for member in members))
     stale = next((member.stale for member in members if member.stale), None)
-    counts = Counter("stalled" if m.forecast.stalled else m.shown_state for m in members)
-    text = f"a {group.kind} of {len(members)}: " + ", ".join(f"{count} {state}" for state, count in counts.items())
-    if failed := next((member for member in members if member.state in (State.FAILED, State.STOPPED)), None):
+    text = f"a {group.kind} of {len(members)}: {_counts(members)}"
+    if failed := next((member for member in members if member.state in _FAILED), None):
         text += f"; {failed.entry.label}: {failed.reason}"
     row = _row(colour, group.id, state_of_group(members).value, bar(done), "", "", tries, "")
-    needs_no_note = counts.keys() == {"completed"} and not stale
+    needs_no_note = all(member.state is State.COMPLETED for member in members) and not stale
     return row + _note("" if needs_no_note else f"last known state, as {stale}; {text}" if stale else text)
 
 

@@ -50,6 +50,7 @@ class Rank:
         self.events = EventWriter(run, f"rank{self.number}", attempt=config.attempt)
         self.place = Place.BEFORE_TRAINING
         self.told_script_to_stop = self.has_declined = False
+        self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
         self._noticed: set[str] = set()
 
     @property

@@ -26,7 +26,8 @@ def install(fits: FitSequence, package: str) -> None:
     @around(callback_class, "_save_checkpoint")
     def record_save(save: Callable[..., None], callback: Any, trainer: Trainer, path: str) -> None:
         if rank.number == 0:
-            rank.events.write(ScriptCheckpoint, path=path, fit=fits.latest, step=trainer.global_step)
+            step, monitor, mode = trainer.global_step, callback.monitor, callback.mode
+            rank.events.write(ScriptCheckpoint, path=path, fit=fits.latest, step=step, monitor=monitor, mode=mode)
         before = _stamp(path)
         save(callback, trainer, path)
         # Lightning swallows a PermissionError here, and then names the missing file as the best.
@@ -102,10 +103,21 @@ def link_results(rank: Rank, trainer: Trainer, fit: int, kept: Callable[[Path], 
                 rank.record_not_saved(f"the link {link.name}", str(error.strerror))
 
 
+# By monitored metric: each best checkpoint of the trials so far, with its score made so that lower is better.
+_of_trials: dict[str, dict[Path, float]] = {}
+
+
 def _scripts_best(trainer: Trainer) -> Path | None:
     callbacks: list[Any] = trainer.checkpoint_callbacks
-    paths = (each.best_model_path for each in callbacks if getattr(each, "monitor", None))
-    return next((Path(os.path.abspath(path)) for path in paths if path and os.path.exists(path)), None)
+    ranking = (each for each in callbacks if getattr(each, "monitor", None) and os.path.exists(each.best_model_path))
+    if (callback := next(ranking, None)) is None:
+        return None
+    path = Path(os.path.abspath(callback.best_model_path))
+    if not (Rank.current and Rank.current.fits_are_trials) or callback.best_model_score is None:
+        return path
+    scores = _of_trials.setdefault(callback.monitor, {})
+    scores[path] = float(callback.best_model_score) * (-1 if callback.mode == "max" else 1)
+    return min(filter(Path.exists, scores), key=scores.__getitem__)
 
 
 def _point(link: Path, target: Path | None) -> None:
