@@ -112,6 +112,8 @@ def report_queued(
         click.echo(f"{lead} {_place_and_size(status)}", err=as_json)
     if listed[MOST_LISTED:]:
         click.echo(f"  and {len(listed) - MOST_LISTED} more", err=as_json)
+    if deferred := sum(status.history.deferred for status in listed):
+        click.echo(textwrap.fill(_of_backlog(deferred, len(listed), entries[0]), width()), err=as_json)
     spec = (listed or statuses)[0].run.read_spec()
     if spec.swept and spec.args:
         click.echo(f"  args:   {plain(shlex.join(spec.args))}  (of the first run)", err=as_json)
@@ -130,11 +132,21 @@ def report_queued(
         exit_unless_completed(statuses)
 
 
+def _of_backlog(deferred: int, runs: int, entry: IndexEntry) -> str:
+    text = f"Slurm's limit on submitted jobs leaves no room yet for {words.count(deferred, 'run')}."
+    if runs - deferred > 1:
+        return f"{text} Each run that ends queues the next, so you can log out."
+    # A job that ends still counts, so it needs a second place for the next one.
+    return f"{text} With so little room they may need `hpcjobs wait {entry.group and entry.group.id}` to queue them."
+
+
 def _place_and_size(status: RunStatus) -> str:
     spec = status.run.read_spec()
     total = f" = {spec.nodes * spec.gpus} GPUs in all" if spec.gpus and spec.nodes > 1 else ""
     size = f"{spec.nodes} node(s) x {f'{spec.gpus} GPU(s)' if spec.gpus else 'one CPU rank'}{total}"
     here = f"in allocation {spec.allocation}" if spec.allocation else "on this machine"
+    if status.history.deferred:
+        return f"once the queue has room: {size}"
     return (
         f"as Slurm job {status.job_id}: {size}" if spec.scheduler == "slurm" else f"{here}, in the background: {size}"
     )

@@ -13,7 +13,8 @@ from hpcjobs import files
 from hpcjobs.control.plan import Plan
 from hpcjobs.control.prepare import prepare
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.errors import HpcjobsError, InputError, QueueFull
+from hpcjobs.lifecycle.backlog import defer
 from hpcjobs.lifecycle.release import register_as_dependent, release_ready
 from hpcjobs.runs import index
 from hpcjobs.runs.event_types import Submitted, Submitting
@@ -45,7 +46,8 @@ def submit(plans: Sequence[Plan]) -> list[index.IndexEntry]:
         try:
             _create(plans, entries, mark)
             for planned in plans:
-                job_ids.append(queue(planned.run, planned.spec, generation=0, held=planned.run in held))
+                if job_id := queue(planned.run, planned.spec, generation=0, held=planned.run in held):
+                    job_ids.append(job_id)
         except BaseException as error:
             stop_interrupts()
             _undo(plans, job_ids, may_be_more=not isinstance(error, InputError))
@@ -161,7 +163,18 @@ def note_submitter(run: RunFolder, generation: int) -> None:
     EventWriter(run, "user", generation=generation).write(Submitting, host=os.uname().nodename, pid=os.getpid())
 
 
-def queue(run: RunFolder, spec: JobSpec, generation: int, held: bool) -> str:
-    job_id = scheduler_named(spec.scheduler).submit(run, held=held)
+def queue(run: RunFolder, spec: JobSpec, generation: int, held: bool) -> str | None:
+    """Return the job's id, or None for a run of a group that has to wait for room in the queue."""
+    if spec.group and run.backlog(spec.group).exists():
+        defer(run, spec.group, generation)
+        return None
+    try:
+        job_id = scheduler_named(spec.scheduler).submit(run, held=held)
+    except QueueFull:
+        # A group with no job at all has nothing that would queue the rest.
+        if not spec.group or generation == spec.position == 0:
+            raise
+        defer(run, spec.group, generation)
+        return None
     EventWriter(run, "user", generation=generation).write(Submitted, job_id=job_id, held=held)
     return job_id

@@ -103,6 +103,9 @@ def _of_ending(status: RunStatus) -> Diagnosis:
     if not status.run.spec_file.exists():
         advice = f"`hpcjobs clean {status.entry.id} --runs` forgets it; submit it again."
         return Diagnosis("no_folder", "Its run folder is gone, or was never finished.", advice, status.reason)
+    if history.deferred:
+        advice = f"`hpcjobs resume {status.entry.id}`, with a request that Slurm takes."
+        return Diagnosis("rejected", "Slurm rejected its job when its turn came.", advice, status.reason)
     if status.job_id is None:
         return _of_interrupted_submit(status)
     if any(event.get("cause") == Cause.NOT_SAVED for event in history.in_this_generation(Ended)):

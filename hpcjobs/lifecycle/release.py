@@ -2,22 +2,32 @@
 
 That is the supervisor of the run that ends, or else whoever next looks at them. All reach the same
 answer from the run folders, and releasing twice does no harm, so no lock is needed.
+
+A run that Slurm had no room for is deferred: it has no job, and gets one in the same way.
 """
 
+import os
+import stat
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import HpcjobsError
-from hpcjobs.runs.event_types import Released
+from hpcjobs.errors import HpcjobsError, InputError, QueueFull
+from hpcjobs.lifecycle import backlog
+from hpcjobs.runs.event_types import EndObserved, Released
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.history import History
+from hpcjobs.runs.history import History, State
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
+
+# How long the last job of a sweep waits for the others to leave the queue.
+ROOM_SECONDS = 90
+_REQUEST = ("nodes", "gpus", "gpu_model", "cpus", "mem", "time", "partition", "account", "qos", "constraint", "sbatch")
 
 
 class Hold(Enum):
@@ -50,30 +60,127 @@ def waiters_of(run: RunFolder) -> list[RunFolder]:
 
 
 def release_behind(run: RunFolder, spec: JobSpec) -> None:
-    """Release what was waiting for a run that has just ended."""
-    release_ready([*waiters_of(run), *([run] if spec.at_once else [])])
+    """In a run's last job: release what was waiting for the run, and queue what its group has deferred."""
+    if not (spec.group and run.backlog(spec.group).exists()):
+        _release([*waiters_of(run), *([run] if spec.at_once else [])])
+        return
+    history = History.of(run)
+    # With scancel the user may be emptying the queue, which must not fill again.
+    if history.ending and history.ending[0] is State.CANCELLED and not history.cancel_requested:
+        _release([*waiters_of(run), run])
+    else:
+        _pass_on(run, spec, spec.group)
 
 
-def release_ready(runs: Iterable[RunFolder]) -> list[RunFolder]:
-    """Release those of `runs`, and of their capped groups, whose turn has come; return them."""
+def release_ready(runs: Iterable[RunFolder]) -> None:
+    """On the login node: release or queue those of `runs`, and of their groups, whose turn has come."""
+    with ignoring(QueueFull):
+        for run, error in _queue_all(_release(runs)).items():
+            history = History.of(run)
+            events = EventWriter(run, "release", generation=history.generation)
+            events.write(EndObserved, state=State.FAILED, reason=f"no job could be queued for it. {error}")
+
+
+def _pass_on(run: RunFolder, spec: JobSpec, group: str) -> None:
+    """See that the group has a job after this one, which itself counts against the limit until it exits.
+
+    If several jobs end together and all are refused, one of them stays until the others have made room.
+    """
+    scheduler, environment = scheduler_named(spec.scheduler), _submitted_environment()
+    others = [member for member in run.members_of(group) if member != run]
+    claim, has_claim = run.backlog(group) / f"waiting-{time.time() // backlog.CLAIM_SECONDS:.0f}", False
+    deadline, was_alone = time.monotonic() + ROOM_SECONDS, False
+    try:
+        while True:
+            with ignoring(QueueFull):
+                due = {each: own for each, own in _release([*waiters_of(run), run]).items() if own[0].group == group}
+                _queue_all(due, environment)  # what Slurm rejects from here, it may take from the login node
+                return
+            alive = set(scheduler.jobs_in(others))
+            if any(alive.intersection(each.job_ids) and _goes_on(each) for each in map(History.of, others)):
+                return
+            if time.monotonic() > deadline or (was_alone and not alive):
+                raise QueueFull("Slurm's limit on submitted jobs leaves no room")
+            if not (has_claim := has_claim or files.claim(claim, {})):
+                return
+            was_alone = not alive
+            time.sleep(2)
+    finally:
+        if has_claim:
+            files.remove(claim)
+
+
+def _goes_on(history: History) -> bool:
+    return not (history.ending or history.held or backlog.failed_hand_over(history))
+
+
+def _submitted_environment() -> dict[str, str] | None:
+    """Return this job's variables as they were before its `setup` and `env`, which are not the next run's.
+
+    The batch script leaves them in a pipe, as they may hold secrets.
+    """
+    with ignoring(KeyError, OSError):
+        descriptor = int(os.environ.pop("HPCJOBS_ENVIRONMENT_FD"))
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            with open(descriptor, "rb") as pipe:
+                return dict(os.fsdecode(each).split("=", 1) for each in pipe.read().split(b"\0") if b"=" in each)
+    return None
+
+
+def _release(runs: Iterable[RunFolder]) -> dict[RunFolder, tuple[JobSpec, History]]:
+    """Release the held jobs whose turn has come. Return the runs that lack only a job, those that have begun first."""
     specs = _specs(runs)
-    for group, run in {spec.group: run for run, spec in specs.items() if spec.at_once}.items():
-        specs |= _specs(member for member in run.members_of(group) if member not in specs) if group else {}
-    live = {run: history for run in specs if not (history := History.of(run)).ending and history.job_ids}
+    capped = {spec.group for spec in specs.values() if spec.at_once}
+    for group, run in {spec.group: run for run, spec in specs.items()}.items():
+        if group and (group in capped or run.backlog(group).exists()):
+            specs |= _specs(member for member in run.members_of(group) if member not in specs)
+    histories = {run: History.of(run) for run in sorted(specs, key=lambda run: specs[run].position)}
+    live = {run: each for run, each in histories.items() if not each.ending and (each.job_ids or each.deferred)}
     places_taken = Counter(specs[run].group for run, history in live.items() if not history.held)
     ready = []
-    for run in sorted(live, key=lambda run: specs[run].position):
-        spec, history = specs[run], live[run]
-        is_waiting = history.held and not history.cancel_requested
+    for run, history in live.items():
+        spec, is_waiting = specs[run], history.held and not history.cancel_requested
         if is_waiting and not why_held(run, spec, bool(unfinished_before(spec)), places_taken[spec.group]):
             ready.append(run)
             places_taken[spec.group] += 1
-    for name in {specs[run].scheduler for run in ready}:
-        ours = [run for run in ready if specs[run].scheduler == name]
+    held = [run for run in ready if not live[run].deferred]
+    for name in {specs[run].scheduler for run in held}:
+        ours = [run for run in held if specs[run].scheduler == name]
         scheduler_named(name).release([live[run].job_ids[-1] for run in ours])
         for run in ours:
             EventWriter(run, "release", generation=live[run].generation).write(Released)
-    return ready
+    stranded = [run for run, history in live.items() if _is_stranded(run, specs[run], history)]
+    return {run: (specs[run], live[run]) for run in (*stranded, *ready) if run not in held}
+
+
+def _is_stranded(run: RunFolder, spec: JobSpec, history: History) -> bool:
+    """Return whether its job is gone and could queue no successor, as when its group had filled the queue."""
+    if history.cancel_requested or not backlog.failed_hand_over(history):
+        return False
+    return not scheduler_named(spec.scheduler).jobs_in([run])
+
+
+def _queue_all(
+    runs: Mapping[RunFolder, tuple[JobSpec, History]], environment: Mapping[str, str] | None = None
+) -> dict[RunFolder, InputError]:
+    """Queue runs until the queue is full, which raises. Return those whose request Slurm rejects."""
+    errors: dict[str, InputError] = {}
+    rejected = {}
+    for run, (spec, history) in runs.items():
+        request = repr([getattr(spec, name) for name in _REQUEST])
+        try:
+            with backlog.right_to_queue(run, history) as is_ours:
+                if request in errors:
+                    raise errors[request]
+                if is_ours:
+                    backlog.queue_next_job(run, spec, history, environment)
+                if is_ours and not history.deferred:
+                    backlog.note_pick_up(run, history)
+        except QueueFull:
+            raise
+        except InputError as error:
+            rejected[run] = errors[request] = error
+    return rejected
 
 
 def _specs(runs: Iterable[RunFolder]) -> dict[RunFolder, JobSpec]:

@@ -28,6 +28,10 @@ class Submitted(Event, total=False):
     after: str  # the job that this one follows
 
 
+class Deferred(Event):
+    """Slurm had no room for the job of a run in a sweep or pipeline."""
+
+
 class Released(Event):
     pass
 

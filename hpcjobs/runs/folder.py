@@ -187,6 +187,10 @@ class RunFolder:
         """Exists until every run of the sweep or pipeline is in the queue. None of them may start before."""
         return self.home / "submitting" / group
 
+    def backlog(self, group: str) -> Path:
+        """Exists if Slurm has had no room for all the jobs of the sweep or pipeline."""
+        return self.home / "backlog" / group
+
     def notified(self, generation: int) -> Path:
         return self.path / "notified" / f"{generation:03}"
 

@@ -20,6 +20,7 @@ from hpcjobs.runs.event_types import (
     AttemptStarted,
     CancelRequested,
     CheckpointSaved,
+    Deferred,
     Ended,
     EndObserved,
     Event,
@@ -192,8 +193,15 @@ class History:
         return bool(self.in_this_generation(CancelRequested))
 
     @property
+    def deferred(self) -> bool:
+        """Return whether it has yet to get a job, as the site's limit on submitted jobs was reached."""
+        return not self.job_ids and bool(self.in_this_generation(Deferred))
+
+    @property
     def held(self) -> bool:
-        """Return whether its job waits for other runs, and not yet for the scheduler."""
+        """Return whether it waits for other runs, and not yet for the scheduler."""
+        if self.deferred:
+            return True
         is_held = any(event.get("held") for event in self.in_this_generation(Submitted))
         return is_held and not (self.in_this_generation(Released) or self.in_this_generation(AllocationStarted))
 

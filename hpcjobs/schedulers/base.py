@@ -92,8 +92,18 @@ class Scheduler(Protocol):
     def node_kinds(self) -> list[NodeKind]:
         """Return the kinds of node in every partition."""
 
-    def submit(self, run: RunFolder, after: str | None = None, held: bool = False, exclude: Sequence[str] = ()) -> str:
-        """Queue the run's script, to start once job `after` has ended in any way; return the job's id."""
+    def submit(
+        self,
+        run: RunFolder,
+        after: str | None = None,
+        held: bool = False,
+        exclude: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> str:
+        """Queue the run's script, to start once job `after` has ended in any way; return the job's id.
+
+        The job inherits `environment`, or else this process's.
+        """
 
     def release(self, job_ids: Sequence[str]) -> None:
         """Let held jobs start. It does no harm to one that was released before."""

@@ -37,11 +37,19 @@ class Local:
             return [parse_allocated(call("scontrol", "show", "job", job_id))]
         return [NodeKind(cpus=os.cpu_count() or 1, mem=0, gpus=1)] if _has_gpu_driver() else []
 
-    def submit(self, run: RunFolder, after: str | None = None, held: bool = False, exclude: Sequence[str] = ()) -> str:
+    def submit(
+        self,
+        run: RunFolder,
+        after: str | None = None,
+        held: bool = False,
+        exclude: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> str:
         log_start, _, log_end = str(run.job_log("\0")).partition("\0")
         pid = subprocess.check_output(
             ["bash", "-c", _DETACH, "bash", str(run.batch_script), log_start, log_end, "held" if held else ""],
             stdin=subprocess.DEVNULL,
+            env=environment,
             start_new_session=True,
             umask=files.careful_umask(),
             text=True,

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hpcjobs import files
@@ -77,13 +77,13 @@ def _sacct(job_ids: Sequence[str], *options: str) -> str:
         return ""  # many sites have no accounting
 
 
-def _sbatch(*arguments: str) -> str:
+def _sbatch(*arguments: str, environment: Mapping[str, str] | None) -> str:
     """sbatch keeps trying for two minutes when the cluster's queue is full."""
     text = "Slurm has yet to take the job; its queue may be full, or its controller busy. Still waiting."
     timer = threading.Timer(_SLOW_SUBMIT_SECONDS, lambda: print(f"hpcjobs: {text}", file=sys.stderr))
     timer.start()
     try:
-        return call("sbatch", "--parsable", *arguments, timeout=180)
+        return call("sbatch", "--parsable", *arguments, timeout=180, environment=environment)
     finally:
         timer.cancel()
 
@@ -111,7 +111,14 @@ class Slurm:
     def node_kinds(self) -> list[NodeKind]:
         return self._node_kinds
 
-    def submit(self, run: RunFolder, after: str | None = None, held: bool = False, exclude: Sequence[str] = ()) -> str:
+    def submit(
+        self,
+        run: RunFolder,
+        after: str | None = None,
+        held: bool = False,
+        exclude: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> str:
         if (named := os.environ.get("SLURM_CLUSTERS")) and named.lower() != self.cluster_name():
             raise InputError(
                 f"$SLURM_CLUSTERS is {named}, but hpcjobs submits to this cluster alone; log in there, or unset it."
@@ -119,7 +126,7 @@ class Slurm:
         options = [*([f"--dependency=afterany:{after}"] if after else []), *(["--hold"] if held else [])]
         options += [f"--exclude={','.join(exclude)}"] if exclude else []
         try:
-            answer = _sbatch(*options, str(run.batch_script))
+            answer = _sbatch(*options, str(run.batch_script), environment=environment)
         except CommandFailed as error:
             if _QUEUE_FULL.search(error.message):
                 raise QueueFull(

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Mapping
 
 from hpcjobs import files
 from hpcjobs.debug import debug
@@ -14,6 +15,7 @@ _MEDDLING = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SQUEUE_", "SACCT_", "SINF
 _OF_THIS_JOB = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR"),
     *("PMI_", "PMIX_", "SUBMITIT_", "TORCHELASTIC_", "HPCJOBS_RUN_DIR", "WANDB_SERVICE", "PL_GLOBAL_SEED"),
+    "HPCJOBS_ENVIRONMENT_FD",
 )
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 
@@ -29,18 +31,18 @@ class CommandFailed(SchedulerError):
         return bool(re.search(signs, self.message, re.IGNORECASE))
 
 
-def clean_environment() -> dict[str, str]:
+def clean_environment(environment: Mapping[str, str] | None = None) -> dict[str, str]:
     meddling = _MEDDLING + _OF_THIS_JOB * ("SLURM_JOB_ID" in os.environ or "HPCJOBS_RUN_DIR" in os.environ)
-    return {k: v for k, v in os.environ.items() if k in _NEEDED or not k.startswith(meddling)}
+    return {k: v for k, v in (environment or os.environ).items() if k in _NEEDED or not k.startswith(meddling)}
 
 
-def call(*command: str, timeout: float = 60) -> str:
+def call(*command: str, timeout: float = 60, environment: Mapping[str, str] | None = None) -> str:
     # Times come as seconds since 1970. sbatch would pass the variable on to the job.
     in_seconds = {} if command[0] == "sbatch" else {"SLURM_TIME_FORMAT": "%s"}
     try:
         result = subprocess.run(
             command,
-            env=clean_environment() | in_seconds,
+            env=clean_environment(environment) | in_seconds,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="surrogateescape",

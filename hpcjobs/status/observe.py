@@ -4,20 +4,22 @@ import dataclasses
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, SchedulerError
 from hpcjobs.lifecycle.release import Hold, release_ready, why_held
 from hpcjobs.runs import index
-from hpcjobs.runs.event_types import Ended
+from hpcjobs.runs.event_types import Ended, Resumed, Submitted
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import Job, JobPhase
 from hpcjobs.spec.job import MAX_RUNS, JobSpec
 from hpcjobs.status.run_status import RunStatus, Summary
-from hpcjobs.status.state import status_of, submit_is_gone
+from hpcjobs.status.state import record_ending, status_of, submit_is_gone
+
+WAITS_FOR_ROOM = "waiting for room under the site's limit on submitted jobs"
 
 
 def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
@@ -76,7 +78,7 @@ def _add_what_they_wait_for(histories: dict[IndexEntry, History], done: dict[str
         with ignoring(HpcjobsError):
             spec = held[entry.id] = entry.folder.read_spec()
             others = [os.path.basename(folder) for folder in spec.after]
-            if spec.group and spec.at_once and spec.group not in groups:
+            if spec.group and (spec.at_once or histories[entry].deferred) and spec.group not in groups:
                 groups.add(spec.group)
                 others += [member.id for member in entry.folder.members_of(spec.group)]
             for other in filter(None, (index.by_id(run_id) for run_id in others if run_id not in seen)):
@@ -118,6 +120,8 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus], may
     """Say what each held run waits for, and release any whose turn came when no supervisor was there to."""
     live = (status for run_id, status in statuses.items() if run_id not in held and not status.state.ended)
     places_taken = Counter(status.entry.group.id for status in live if status.entry.group)
+    stalled = {spec.group for run_id, spec in held.items() if statuses[run_id].history.deferred} - places_taken.keys()
+    cancelled = {group for group in stalled if _was_emptied_by_scancel(group, statuses.values())}
     due = []
     for run_id in sorted(held, key=lambda run_id: (statuses[run_id].entry.created, held[run_id].position)):
         status, spec = statuses[run_id], held[run_id]
@@ -136,11 +140,28 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus], may
             status.reason = f"waiting for {next(iter(unfinished))} to complete"
         elif hold is Hold.AT_ONCE:
             status.reason = f"waiting for its turn, {spec.at_once} at once"
+        elif status.history.deferred and places_taken[spec.group or ""]:
+            status.reason = WAITS_FOR_ROOM  # the next of its group to end queues it
+        elif status.history.deferred and spec.group in cancelled:
+            status.state, status.reason = State.CANCELLED, "the jobs of its group were cancelled"
+            record_ending(status, status.state, status.reason)
         elif status.jobs is not None:
             due.append(status.run)
+            status.reason = WAITS_FOR_ROOM if status.history.deferred else status.reason
     if due and may_release:
         with ignoring(HpcjobsError):
             release_ready(due)
+
+
+def _was_emptied_by_scancel(group: str | None, statuses: Iterable[RunStatus]) -> bool:
+    """Runs that have no job are out of scancel's reach, and must not take the cancelled ones' places."""
+    members = [status for status in statuses if status.entry.group and status.entry.group.id == group]
+    queued = [(event["time"], status) for status in members for event in status.history.all(Submitted)]
+    resumed = [event["time"] for status in members for event in status.history.all(Resumed)]
+    when, newest = max(queued, key=lambda pair: pair[0], default=(0, None))
+    if newest is None or when < max(resumed, default=0):
+        return False
+    return newest.state is State.CANCELLED and not newest.history.cancel_requested
 
 
 def _blocked_by(run_id: str, blocker: RunStatus | None) -> str:

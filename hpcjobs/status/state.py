@@ -4,7 +4,8 @@ import os
 import time
 
 from hpcjobs import files
-from hpcjobs.runs.event_types import EndObserved, HandOverFailed, PickedUp, Submitting
+from hpcjobs.lifecycle.backlog import failed_hand_over, pick_ups
+from hpcjobs.runs.event_types import EndObserved, Submitting
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
@@ -50,34 +51,25 @@ def _live_state(history: History, job: Job | None) -> tuple[State, str]:
     if attempts[-1].cause is None and not queued:
         return State.RUNNING, "saving, to be cancelled" if history.cancel_requested else ""
     detail = attempts[-1].detail or "its job was interrupted"
-    if not queued and (refusal := _failed_hand_over(history)):
+    if not queued and (refusal := failed_hand_over(history)):
         return State.RESTARTING, f"{detail}; no job could be queued yet to go on: {refusal}"
     return State.RESTARTING, detail + (f"; {waiting}" if queued else "")
-
-
-def _pick_ups(history: History) -> int:
-    latest = history.attempts[-1].number if history.attempts else 0
-    return sum(event.get("after_attempt") == latest for event in history.in_this_generation(PickedUp))
-
-
-def _failed_hand_over(history: History) -> str | None:
-    """Return why the last supervisor could not queue the next job, unless that has been done since."""
-    failures = history.in_this_generation(HandOverFailed)
-    is_current = failures and history.attempts and failures[-1].get("after_attempt") == history.attempts[-1].number
-    return str(failures[-1].get("reason")) if is_current and not _pick_ups(history) else None
 
 
 def _was_ended_by_site(history: History, last: Job | None) -> bool:
     # A time limit that strikes before the supervisor has started would strike again.
     ran_out = last is not None and last.state == "TIMEOUT" and history.last_started_job == history.job_ids[-1]
-    return last is not None and (last.ended_by_site or ran_out) and _pick_ups(history) < MOST_PICK_UPS
+    return last is not None and (last.ended_by_site or ran_out) and pick_ups(history) < MOST_PICK_UPS
 
 
 def _ending_seen(status: RunStatus, any_alive: bool) -> tuple[State, str] | None:
     """Return the end of a run whose supervisor could not record it, or RESTARTING if it only lacks a job."""
     history, jobs, job = status.history, status.jobs, status.job
+    if history.deferred and history.cancel_requested:
+        record_ending(status, State.CANCELLED, "it was cancelled")
+        return State.CANCELLED, "it was cancelled"
     if status.job_id is None:
-        return _ending_without_a_job(status)
+        return None if history.deferred else _ending_without_a_job(status)
     if jobs is None:
         # A local run on another host, such as in an interactive job that has ended since.
         if (
@@ -94,7 +86,7 @@ def _ending_seen(status: RunStatus, any_alive: bool) -> tuple[State, str] | None
     last = jobs.get(history.job_ids[-1], owner)
     if history.cancel_requested or any_alive or (last and last.phase is JobPhase.CANCELLED):
         ending = State.CANCELLED, "it was cancelled"
-    elif _failed_hand_over(history) or _was_ended_by_site(history, last):
+    elif failed_hand_over(history) or _was_ended_by_site(history, last):
         detail = history.recent_attempts[-1].detail if history.recent_attempts else ""
         return State.RESTARTING, detail or f"job {status.job_id} ended as {last.state if last else 'unknown'}"
     else:

@@ -1,0 +1,64 @@
+"""Queue runs that lack a job: those that Slurm had no room for, and those that were left without a next job."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+
+from hpcjobs import files
+from hpcjobs.debug import ignoring
+from hpcjobs.runs.event_types import Deferred, HandOverFailed, PickedUp, Submitted
+from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
+from hpcjobs.schedulers import scheduler_named
+from hpcjobs.spec.job import JobSpec
+
+# A command that is killed while it holds a claim keeps the others from trying for at most this long.
+CLAIM_SECONDS = 600
+
+
+def defer(run: RunFolder, group: str, generation: int) -> None:
+    files.make_folder(run.backlog(group))
+    EventWriter(run, "user", generation=generation).write(Deferred)
+
+
+def pick_ups(history: History) -> int:
+    latest = history.attempts[-1].number if history.attempts else 0
+    return sum(event.get("after_attempt") == latest for event in history.in_this_generation(PickedUp))
+
+
+def failed_hand_over(history: History) -> str | None:
+    """Return why the last supervisor could not queue the next job, unless that has been done since."""
+    failures = history.in_this_generation(HandOverFailed)
+    is_current = failures and history.attempts and failures[-1].get("after_attempt") == history.attempts[-1].number
+    return str(failures[-1].get("reason")) if is_current and not pick_ups(history) else None
+
+
+@contextlib.contextmanager
+def right_to_queue(run: RunFolder, history: History) -> Iterator[bool]:
+    """Of several processes that saw this history, one gets True. An error leaves the run to the next."""
+    claim = run.picked_up(f"{len(history.events)}-{time.time() // CLAIM_SECONDS:.0f}")
+    if not files.claim(claim, {}):
+        yield False
+        return
+    try:
+        yield len(History.of(run).events) == len(history.events)
+    except BaseException:
+        with ignoring(OSError):
+            files.remove(claim)
+        raise
+
+
+def queue_next_job(
+    run: RunFolder, spec: JobSpec, history: History, environment: Mapping[str, str] | None = None
+) -> str:
+    from hpcjobs.lifecycle.job_chain import excluded_nodes  # which `status` seldom needs
+
+    job_id = scheduler_named(spec.scheduler).submit(run, exclude=excluded_nodes(run, spec), environment=environment)
+    EventWriter(run, "backlog", generation=history.generation).write(Submitted, job_id=job_id)
+    return job_id
+
+
+def note_pick_up(run: RunFolder, history: History) -> None:
+    after_attempt = history.attempts[-1].number if history.attempts else 0
+    EventWriter(run, "backlog", generation=history.generation).write(PickedUp, after_attempt=after_attempt)
