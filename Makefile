@@ -13,9 +13,9 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 demo: $(VENV)/installed
 	$(BIN)/hpcjobs submit onset --nodes 2 --gpus 4 --follow $(ARGS)
 
-test: $(VENV)/installed-dev $(VENV)/oldest
+test: $(VENV)/installed-dev $(VENV)/oldest $(VENV)/optuna
 	$(BIN)/python -m compileall -q hpcjobs
-	OLDEST_LIGHTNING=$(CURDIR)/$(VENV)/oldest $(PYTEST) $(ARGS)
+	OLDEST_LIGHTNING=$(CURDIR)/$(VENV)/oldest OPTUNA_SWEEPER=$(CURDIR)/$(VENV)/optuna $(PYTEST) $(ARGS)
 
 test-all:
 	$(MAKE) test ARGS="-m '' $(ARGS)"
@@ -72,3 +72,7 @@ $(VENV)/installed-dev: $(VENV)/installed
 $(VENV)/oldest: | $(VENV)/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ 'setuptools<80' \
 		lightning==$(OLDEST_LIGHTNING) pytorch-lightning==$(OLDEST_LIGHTNING)
+
+# Apart from the rest, since it brings SciPy, which torchmetrics would then import in every test that trains.
+$(VENV)/optuna: | $(VENV)/installed
+	$(BIN)/pip install --quiet --target $@ hydra-optuna-sweeper 'hydra-core==1.3.*'

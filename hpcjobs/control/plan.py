@@ -15,7 +15,7 @@ from hpcjobs.schedulers import enclosing_job, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec import arguments, places
-from hpcjobs.spec.groups import Member, expand
+from hpcjobs.spec.groups import Expansion, Member, Trial, expand
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resolve import random_seed, resolve, scratch_of, with_script_values
 from hpcjobs.spec.resources import check_request, in_partition, with_defaults
@@ -46,24 +46,31 @@ def plan(
     after: Sequence[str] = (),
     rehearsal: bool = False,
     tasks_per_node: int | None = None,
+    trials: Sequence[Trial] = (),
+    first_trial: Plan | None = None,
 ) -> list[Plan]:
+    """`trials` make a sweep whose points another program has chosen. They join that of `first_trial`, if given."""
     scheduler_name = "local" if local or not shutil.which("sbatch") else "slurm"
     scheduler = scheduler_named(scheduler_name)
     expansion = expand(
         target, flags, assignments, sweeps, None if scheduler_name == "local" else scheduler.cluster_name()
     )
+    if trials:
+        expansion = Expansion(expansion.shared, "sweep", [trial.as_member(expansion.members[0]) for trial in trials])
     allocation = enclosing_job() if scheduler_name == "local" else None
     name = f"{'rehearse-' * rehearsal}{expansion.shared.values['name']}"
     whole = RunFolder.new(places.home(scratch_of(expansion.shared)), name)
+    if first_trial and first_trial.group:
+        whole = RunFolder(first_trial.run.path.with_name(first_trial.group.id))
     group = Group(whole.id, name, expansion.kind) if expansion.kind else None
     if not group and "at_once" in flags:
         raise InputError("--at-once limits the runs of a sweep, and this is one run; leave it out.")
     # One seed for all, so that the runs differ only in what was asked for.
-    seed = random_seed()
+    seed = first_trial.spec.seed if first_trial else random_seed()
     outside: dict[str, list[RunFolder]] = {}
     sources: dict[str, list[str]] = {}
     plans = []
-    for position, member in enumerate(expansion.members):
+    for position, member in enumerate(expansion.members, trials[0].number if trials else 0):
         run = whole.member(member.key)
         references = [*after, *member.settings.values["after"]]
         outside |= {text: runs_to_wait_for(text, scheduler_name) for text in references if text not in outside}

@@ -118,7 +118,7 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             elif first == run:
                 snapshot_code(run, spec)
             else:
-                _share_code(first, run)
+                share_code(first, run)
             pin_checkpoints(run, spec)
             files.write_text(run.batch_script, planned.script)
             run.write_spec(spec)
@@ -130,7 +130,7 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             ) from None
 
 
-def _share_code(first: RunFolder, run: RunFolder) -> None:
+def share_code(first: RunFolder, run: RunFolder) -> None:
     """The runs of a sweep get the very same code, and share its sources on disk."""
 
     def link_or_copy(source: str, target: str) -> None:

@@ -140,6 +140,11 @@ TABLE = {
         Owner("sdk.interface.interface_sock.InterfaceSock", patched="_publish"),
         Owner("Settings", members="_shared", since=(0, 31)),
     ],
+    "hydra": [
+        Owner("_internal.hydra.Hydra", patched="run multirun"),
+        Owner("core.utils", patched="datetime"),
+        Owner("core.plugins.Plugins", patched="instantiate_launcher"),
+    ],
     "submitit": [
         Owner("AutoExecutor", patched="_internal_update_parameters", fields="_deprecated_args _executor"),
         Owner("Executor", members="_internal_process_submissions _valid_parameters"),
@@ -200,9 +205,10 @@ def mismatch(package: str) -> str | None:
     name = package.partition(".")[0].replace("lightning_fabric", "pytorch_lightning")
     if (library := LIBRARIES.get(name)) is None:
         return f"{name} {version} has no {missing[0]}, which hpcjobs relies on. Upgrade hpcjobs."
+    on_pypi = "hydra-core" if name == "hydra" else name
     return (
         f"{library.title} {version} has no {missing[0]}, which hpcjobs relies on. Run "
-        f"`pip install '{name}=={dotted(library.newest)}.*'` in the job's environment, or upgrade hpcjobs."
+        f"`pip install '{on_pypi}=={dotted(library.newest)}.*'` in the job's environment, or upgrade hpcjobs."
     )
 
 

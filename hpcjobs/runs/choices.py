@@ -20,6 +20,8 @@ class Choice(Enum):
     LOGGER_VERSION = "version of {} in {}, time {}"
     DEFAULT_LOGGER_VERSION = "version of the default logger"
     FIRST_ATTEMPT_TO_LOG = "first attempt to log to {}"
+    HYDRA_TIME = "time that Hydra calls now"
+    HYDRA_OVERRIDES = "overrides from the Hydra launcher"
     WANDB_ID = "wandb run {} of rank {}"
     WANDB_FIRST_STEP = "first step of wandb run {}"
 

@@ -208,6 +208,11 @@ class RunFolder:
         """Return where runs sign in when their scripts write checkpoints to `folder`."""
         return self.home / "writers" / _digest(os.path.realpath(folder))
 
+    @property
+    def start_times(self) -> Path:
+        """Where Hydra runs sign in with the second that names their output folder."""
+        return self.home / "start-times"
+
     def choice(self, key: str) -> Path:
         return self.path / "settled" / _digest(key)
 

@@ -28,6 +28,19 @@ class Member:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A point that another program's sweeper has chosen."""
+
+    number: int
+    args: list[str]
+    swept: dict[str, str]
+
+    def as_member(self, base: Member) -> Member:
+        label = ",".join(f"{key}={text}" for key, text in self.swept.items()) or str(self.number)
+        return dataclasses.replace(base, key=str(self.number), label=label, swept=self.swept, args=self.args)
+
+
+@dataclass(frozen=True)
 class _Value:
     """One value of a --sweep."""
 

@@ -22,6 +22,7 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
 from hpcjobs.spec.job import import_root, is_installed_program
+from hpcjobs.training import hydra
 from hpcjobs.training.process import failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
@@ -98,6 +99,7 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     when_imported("torch", lambda _: _set_up_torch(rank, given, sampler, own))
     when_imported("safetensors.torch", own.watch_safetensors)
     when_imported("torchdata.stateful_dataloader", lambda _: _check_internals(rank, "torchdata"))
+    when_imported("hydra", lambda _: hydra.install(rank))
     when_imported("wandb", tracking(rank).install)
     for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
         when_imported(package, lambda module: _adapt(rank, module))

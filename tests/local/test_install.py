@@ -14,7 +14,7 @@ from support.user import ROOT, until
 
 def source_for(kind, folder):
     copy = folder / "source"
-    for name in ("hpcjobs", "job_templates", "examples"):
+    for name in ("hpcjobs", "hydra_plugins", "job_templates", "examples"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)

@@ -14,7 +14,7 @@ from hpcjobs.libraries.patching import assign
 from support.user import ROOT
 
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_exit", "_current_frames", "_SimpleCData", "_abc_", "_struct"}
-IN_WANDB_ROWS = {"_step"}
+KEYS_IN_DATA = {"_step", "_target_"}  # of wandb's rows and Hydra's configs
 
 
 @pytest.mark.parametrize("package", [package for package in internals.TABLE if package != "deepspeed"])
@@ -45,7 +45,7 @@ def test_every_private_name_that_is_not_ours_is_listed():
         name for rows in internals.TABLE.values() for row in rows for name in re.findall(r"\w+", " ".join(row[:4]))
     }
     private = {name for name in used if re.fullmatch(r"_[A-Za-z]\w+", name)}
-    assert len(private & listed) > 50 and private - ours - listed - OF_PYTHON - IN_WANDB_ROWS == set()
+    assert len(private & listed) > 50 and private - ours - listed - OF_PYTHON - KEYS_IN_DATA == set()
 
 
 def test_an_unlisted_patch_is_refused():

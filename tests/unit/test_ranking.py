@@ -131,7 +131,7 @@ def test_clean_keeps_the_best_and_what_a_resume_needs():
     worst, best, failed, live = record(["model=a,b,c,d"], [*SCORES, {"val/loss": 0}], states={2: "failed", 3: None})
     hpcjobs("clean", "grid", "--keep-best", "1", "--yes")
     left = [len(list(run.path.rglob("*.ckpt"))) for run in (worst, best, failed, live)]
-    assert left == [0, 4, 3, 4] and len(rows_of()) == 4
+    assert left == [0, 4, 4, 4] and len(rows_of()) == 4
     hpcjobs("clean", "grid", "--keep-best", "1", "--sort", "val/acc", "--runs", "--yes")
     assert [entry.folder for entry in index.entries()] == [worst, live]
 

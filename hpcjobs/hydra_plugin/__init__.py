@@ -1,0 +1,1 @@
+"""Hydra's launcher. Hydra finds it through the repository's `hydra_plugins` folder."""
