@@ -18,7 +18,7 @@ def reference() -> str:
         flag = "" if option.flag is None else f"`--{option.name.replace('_', '-')}`"
         lines.append(f"| `{option.name}` | {flag} | {option.description} |")
     lines += ["", "## Commands"]
-    top = click.Context(main, info_name="hpcjobs")
+    top = click.Context(main, info_name="hpcjobs", **main.context_settings)
     for name in main.list_commands(top):
         command = main.get_command(top, name)
         assert command is not None
