@@ -9,7 +9,8 @@ from hpcjobs.cli.output import print_json, width
 from hpcjobs.doctor.examination import examine
 from hpcjobs.words import plain
 
-_NOT_FOR_A_CHECK = ("name", "at_once", "strategy", "seed", "deterministic", "checkpoint_every", "hang_timeout", "mail")
+_NOT_FOR_A_CHECK = ["name", "at_once", "strategy", "seed", "deterministic", "mail"]
+_NOT_FOR_A_CHECK += ["checkpoint_every", "hang_timeout", "restart_args"]
 
 
 @click.command()

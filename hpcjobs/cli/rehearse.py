@@ -25,7 +25,7 @@ _HEADLINES = {
 
 
 @click.command()
-@flags.setting_flags(leave_out=["checkpoint_every"])
+@flags.setting_flags(leave_out=["checkpoint_every", "restart_args"])
 @flags.sweeps
 @flags.target_and_script_args(required=True)
 def rehearse(

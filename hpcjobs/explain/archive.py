@@ -1,6 +1,7 @@
 """All that someone else needs in order to understand a run, in one file, without its secrets."""
 
 import io
+import itertools
 import json
 import os
 import re
@@ -17,11 +18,15 @@ from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.explain.html_report import html_report
 from hpcjobs.explain.text_report import text_report
 from hpcjobs.redaction import Redactor, is_credentials_file
+from hpcjobs.runs.event_types import CurvesOpened
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CONFIG, SOURCE
+from hpcjobs.status.run_status import RunStatus
 
 _PROFILER_OUTPUT = re.compile(r"(?i)profil|\.trace\.json(\.gz)?$|^(fit|validate|test|predict)-.*\.txt$")
 _WEIGHTS = (".ckpt", ".pt", ".pth", ".safetensors", ".bin")
+_OF_A_LOGGER = re.compile(r"metrics\.csv|hparams\.yaml|events\.out\.tfevents\..*")
+LARGEST_CURVE_BYTES = 50 << 20  # a larger file holds images or sound
 
 
 def write_archive(lines: Sequence[ReportRow], out: Path, with_checkpoints: bool) -> int:
@@ -34,15 +39,12 @@ def write_archive(lines: Sequence[ReportRow], out: Path, with_checkpoints: bool)
                 run = line.status.run
                 for name, text in _made_now(line).items():
                     _add(archive, f"{run.id}/{name}", io.BytesIO(text.encode(errors="replace")), redactor)
-                for path in _files_of(run, with_checkpoints):
-                    is_binary = path.suffix == ".gz" or any(
-                        part.endswith(_WEIGHTS) for part in path.relative_to(run.path).parts
-                    )
+                own = ((path, path.relative_to(run.path)) for path in _files_of(run, with_checkpoints))
+                for path, place in itertools.chain(own, _of_loggers(line.status)):
+                    is_binary = path.suffix == ".gz" or any(part.endswith(_WEIGHTS) for part in place.parts)
                     try:
                         with path.open("rb") as file:
-                            _add(
-                                archive, f"{run.id}/{path.relative_to(run.path)}", file, None if is_binary else redactor
-                            )
+                            _add(archive, f"{run.id}/{place}", file, None if is_binary else redactor)
                     except FileNotFoundError:
                         continue  # a live run has replaced it
             return len(archive.getnames())
@@ -81,6 +83,19 @@ def _files_of(run: RunFolder, with_checkpoints: bool) -> Iterator[Path]:
                 wanted = is_code or is_record or any(map(_PROFILER_OUTPUT.search, parts))
             if wanted:
                 yield path
+
+
+def _of_loggers(status: RunStatus) -> Iterator[tuple[Path, Path]]:
+    """Yield the script's curves and Hydra's config, wherever they are, each with its place in the archive."""
+    named = (folder for event in status.history.all(CurvesOpened) for folder in event.get("folders", []))
+    folders = {Path(os.path.realpath(folder)) for folder in named if os.path.isabs(folder)}
+    found = [path for folder in folders for path in folder.glob("*") if _OF_A_LOGGER.fullmatch(path.name)]
+    found += [path for folder in folders for above in folder.parents[:3] for path in above.glob(".hydra/*.yaml")]
+    if found and not status.entry.read_only:
+        top = os.path.commonpath([path.parent.parent for path in found])
+        for path in sorted(set(found)):
+            if path.is_file() and not path.is_symlink() and path.stat().st_size <= LARGEST_CURVE_BYTES:
+                yield path, "loggers" / path.relative_to(top)
 
 
 def _add(archive: tarfile.TarFile, name: str, content: IO[bytes], redactor: Redactor | None) -> None:

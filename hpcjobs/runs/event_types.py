@@ -142,6 +142,10 @@ class Notice(Event, total=False):
     outside_fit: bool  # about training that cannot be resumed; void if the run turns out to have a fit
 
 
+class OwnLoopBegan(Event):
+    """The script makes optimizer steps outside any fit."""
+
+
 class OwnCheckpointLoaded(Event):
     """The script read a checkpoint that it had written itself, in an earlier attempt."""
 

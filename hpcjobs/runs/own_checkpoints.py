@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
+from hpcjobs.runs.event_types import OwnLoopBegan
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 
@@ -21,12 +22,14 @@ _NUMBERED_FOLDER = re.compile(
 )
 _FOLDER_OF_CHECKPOINTS = re.compile(r"(?i)(.*[-_])?(checkpoint|ckpt|snapshot)s?")
 _NAMED_AS_ONE = re.compile(r"(?i)checkpoint|ckpt|^(state|model|weights|snapshot|latest|last|best)([-_]?\d+)?(\.|$)")
+# Files that differ only in this are the parts of one checkpoint.
+_PART = re.compile(r"\d+[-_]of[-_]\d+")
 _WEIGHTS = (
     *(".pt", ".pth", ".pth.tar", ".bin", ".safetensors", ".distcp"),
     *(".pkl", ".pickle", ".npz", ".h5", ".keras", ".msgpack"),
 )
 _NEVER = re.compile(
-    r"/(\.cache|\.triton|torchinductor_[^/]*|__pycache__|site-packages|wandb|script-checkpoints)/"
+    r"/(\.triton|torchinductor_[^/]*|__pycache__|site-packages|wandb|script-checkpoints)/"
     r"|/(model|dataset)s--|^/(dev|proc|sys)/|\.(py|log|lock|png|jpg)$|tfevents|/\.?fit\d+-step\d+|_(submitted|result)\.pkl"
 )
 # A script that writes more kinds of file than this is writing data too.
@@ -45,7 +48,7 @@ def checkpoint_of(path: str, is_weights: bool = False, projects: Sequence[str] =
     `is_weights` says that a library for saving tensors wrote it, whatever it is called. A folder that holds one of
     the `projects` is no checkpoint, whatever that is called.
     """
-    if _NEVER.search(path):
+    if _NEVER.search(path) or ("/.cache/" in path and not is_weights):
         return None
     parts = path.split(os.sep)
     for depth in range(max(len(parts) - 3, 1), len(parts)):
@@ -100,29 +103,32 @@ def noted(run: RunFolder, history: History) -> list[Noted]:
     ]
     # What a script writes before it trains is its data, and what it writes after a fit is its result.
     in_own_loop = [save for save in saves if save.in_own_loop]
-    return in_own_loop if in_own_loop or history.has_fits else saves
+    return in_own_loop if in_own_loop or history.has_fits or history.all(OwnLoopBegan) else saves
 
 
 def newest(saves: list[Noted], count: int) -> list[Path]:
     """Return the newest `count` of each series that still exist. Paths in a series differ only in their numbers."""
     series: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    parts: dict[str, set[str]] = defaultdict(set)
     for save in saves:
-        # The parts of one checkpoint are not a series.
-        pattern = re.sub(r"(\d+-of-\d+)|\d+", lambda number: number[1] or "#", save.path)
-        series[save.rank][pattern].append(save.path)
+        whole = _PART.sub("#", save.path)
+        parts[whole].add(save.path)
+        series[save.rank][re.sub(r"\d+", "#", whole)].append(whole)
     chosen: set[str] = set()
     for of_rank in series.values():
-        found = [_newest_first(paths[-RECENT:])[:count] for paths in of_rank.values()]
+        found = [_newest_first(list(dict.fromkeys(names[::-1]))[:RECENT], parts)[:count] for names in of_rank.values()]
         ranked = sorted(filter(None, found), key=lambda each: (is_named_as_checkpoint(each[0][1]), each[0][0]))
-        chosen.update(path for each in ranked[-MOST_SERIES:] for _, path in each)
-    return sorted(map(Path, chosen))
+        chosen.update(path for each in ranked[-MOST_SERIES:] for _, whole in each for path in parts[whole])
+    return sorted(Path(path) for path in chosen if os.path.exists(path))
 
 
-def _newest_first(paths: list[str]) -> list[tuple[int, str]]:
-    dated = []
-    for path in set(paths):
-        with ignoring(FileNotFoundError, NotADirectoryError):
-            # Overwriting the files in a folder does not change the folder's own time.
-            parts = files.paths_in(Path(path)) if os.path.isdir(path) else [path]
-            dated += [(max(os.lstat(part).st_mtime_ns for part in parts), path)] if parts else []
-    return sorted(dated, reverse=True)
+def _newest_first(names: list[str], parts: dict[str, set[str]]) -> list[tuple[int, str]]:
+    times = {name: [time for path in parts[name] for time in _times_of_change(path)] for name in names}
+    return sorted(((max(each), name) for name, each in times.items() if each), reverse=True)
+
+
+def _times_of_change(path: str) -> list[int]:
+    with ignoring(FileNotFoundError, NotADirectoryError):
+        # Overwriting the files in a folder does not change the folder's own time.
+        return [os.lstat(each).st_mtime_ns for each in (files.paths_in(Path(path)) if os.path.isdir(path) else [path])]
+    return []

@@ -8,7 +8,7 @@ import pytest
 from hpcjobs import files
 from hpcjobs.control.plan import plan
 from hpcjobs.runs import own_checkpoints
-from hpcjobs.runs.event_types import AttemptEnded, AttemptStarted, FitStarted, Notice
+from hpcjobs.runs.event_types import AttemptEnded, AttemptStarted, FitStarted, Notice, OwnLoopBegan
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import Attempt, History
 from hpcjobs.supervisor.keeping import Interrupted, keep_newest, superseded
@@ -63,11 +63,23 @@ class Story:
 def test_the_two_newest_of_each_series_and_rank_are_kept_and_no_data():
     story = Story()
     story.attempt_writes("cache.pt", in_own_loop=False)
-    shards = [f"hf/model-0000{part}-of-00003.safetensors" for part in (1, 2, 3)]
+    shards = [f"hf/model-{part:05}-of-00030.safetensors" for part in range(1, 31)]
     files.write_text(Path("hf/config.json"), "{}")
     story.attempt_writes("best.pt", *shards, *(f"s{step}-r0.pt" for step in (8, 9, 10)), new=False)
     story.attempt_writes(*(f"s{step}-r1.pt" for step in (8, 9, 10)), rank=1, new=False)
     assert story.keep() == ["best.pt", "hf/config.json", *shards, "s10-r0.pt", "s10-r1.pt", "s9-r0.pt", "s9-r1.pt"]
+
+
+def test_data_is_not_copied_when_the_loop_was_interrupted_before_its_first_save():
+    story = Story()
+    story.attempt_writes("tokens.pt", "checkpoints/config.json", in_own_loop=False)
+    EventWriter(story.run, "test", attempt=1).write(OwnLoopBegan)
+    assert story.keep() == []
+
+
+def test_weights_in_a_cache_folder_count():
+    path = "/home/me/.cache/chat/net_0100.pt"
+    assert [own_checkpoints.checkpoint_of(path, is_weights) for is_weights in (True, False)] == [path, None]
 
 
 def test_what_has_not_changed_is_not_copied_again():

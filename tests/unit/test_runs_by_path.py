@@ -9,8 +9,12 @@ import pytest
 from click.testing import CliRunner
 
 import hpcjobs
+from hpcjobs import files
 from hpcjobs.cli.main import main
 from hpcjobs.runs import index
+from hpcjobs.runs.event_types import CurvesOpened
+from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.folder import RunFolder
 from support.user import ROOT
 
 ID = "train-16fff5"
@@ -48,6 +52,18 @@ def test_a_folder_and_its_archive_are_read_alike_and_left_as_they_are(theirs, tm
         assert "resuming at step 6" in run("logs", path) and ID in run("why", path) and ID in run("status", path)
         assert "8 steps in 2 attempts" in run("report", path)
     assert contents(theirs) == before and not index.entries()
+
+
+def test_an_archive_has_the_curves_and_hydras_config_from_outside_the_run_folder(theirs, tmp_path):
+    wanted = [".hydra/config.yaml", "csv/version_0/events.out.tfevents.1", "csv/version_0/metrics.csv"]
+    for name in (*wanted, "csv/version_0/samples.txt", "csv/version_1/metrics.csv"):
+        files.write_text(tmp_path / "logs" / name, name)
+    EventWriter(RunFolder(theirs), "test").write(CurvesOpened, fit=0, folders=[f"{tmp_path}/logs/csv/version_0"], writer="")
+    index.add(index.IndexEntry(str(theirs), "train", "local", 0))
+    run("collect", ID, "--out", "run.tar.gz")
+    with tarfile.open("run.tar.gz") as archive:
+        packed = {each.name: archive.extractfile(each).read().decode() for each in archive if "/loggers/" in each.name}
+    assert packed == {f"{ID}/loggers/{name}": name for name in wanted}
 
 
 def test_nothing_is_run_or_recorded_for_a_run_that_looks_dead(theirs, tmp_path):

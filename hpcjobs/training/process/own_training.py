@@ -13,12 +13,12 @@ from typing import Any
 from hpcjobs.debug import ignoring
 from hpcjobs.libraries.patching import around, assign
 from hpcjobs.runs import own_checkpoints
-from hpcjobs.runs.event_types import Notice, OwnCheckpointLoaded
+from hpcjobs.runs.event_types import Notice, OwnCheckpointLoaded, OwnLoopBegan
 from hpcjobs.runs.history import History
 from hpcjobs.training.process.rank import Place, Rank
 
 _FILE_EVENTS = frozenset({"open", "os.mkdir", "os.rename"})
-_MAY_FIT = re.compile(rb"Trainer|[Ll]ightning|\.loop\(")
+_MAY_FIT = re.compile(rb"[Ll]ightning|\.loop\(|Seq2SeqTrain|TrainingArguments|from trl\b")
 _WITH_A_TRAINER = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers.trainer"})
 _PARTLY_OWN = (
     "The script also trains outside its fits, and has resumed that from a checkpoint of its own. "
@@ -82,6 +82,8 @@ class OwnTraining:
         self._steps += 1
         if self._steps > SET_UP_STEPS * (self._expects_fit or self._has_a_trainer):
             self._rank.place = Place.IN_OWN_LOOP
+            if self._rank.number == 0:
+                self._rank.events.write(OwnLoopBegan)
             self._watch_files()
             self._tell_once()
             if self._yet_to_load:
