@@ -56,7 +56,7 @@ def headline(line: ReportRow) -> str:
 
 
 def _of_one(line: ReportRow) -> str:
-    seconds = line.costs.seconds
+    seconds = {part: value for part, value in line.costs.seconds.items() if value or line.costs.is_measured}
     whole = sum(seconds.values())
 
     def row(label: str, value: float) -> list[str]:

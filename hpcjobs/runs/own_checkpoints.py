@@ -32,6 +32,7 @@ _NEVER = re.compile(
     r"/(\.triton|torchinductor_[^/]*|__pycache__|site-packages|wandb|script-checkpoints)/"
     r"|/(model|dataset)s--|^/(dev|proc|sys)/|\.(py|log|lock|png|jpg)$|tfevents|/\.?fit\d+-step\d+|_(submitted|result)\.pkl"
 )
+_MAY_FIT = re.compile(rb"[Ll]ightning|\.loop\(|Seq2SeqTrain|TrainingArguments|from trl\b")
 # A script that writes more kinds of file than this is writing data too.
 MOST_SERIES = 16
 # Of a series, only the last few paths that were noted can hold its newest checkpoints.
@@ -40,6 +41,13 @@ NOT_LOADED = (
     "After a restart the script was not seen to load its checkpoint, so it has most likely begun again from the start. "
     "If an argument makes it load one, give that with --restart-args."
 )
+
+
+def expects_a_fit(script: Path) -> bool:
+    """Guess from its text. That only spares a script the cost of being watched from its start."""
+    with ignoring(OSError):
+        return bool(_MAY_FIT.search(script.read_bytes()))
+    return False
 
 
 def checkpoint_of(path: str, is_weights: bool = False, projects: Sequence[str] = ()) -> str | None:
@@ -93,14 +101,18 @@ class Noted(NamedTuple):
         return self.in_own_loop or is_named_as_checkpoint(self.path)
 
 
-def noted(run: RunFolder, history: History) -> list[Noted]:
-    """Return what the script began to write, oldest first. Much of it may be gone again."""
-    saves = [
+def all_noted(run: RunFolder, history: History) -> list[Noted]:
+    return [
         Noted(attempt.number, os.path.basename(record), row["path"], row["in_own_loop"])
         for attempt in history.attempts
         for record in files.paths_in(run.own_saves(attempt.number, 0).parent)
         for row in files.read_json_lines(record)
     ]
+
+
+def noted(run: RunFolder, history: History) -> list[Noted]:
+    """Return the checkpoints that the script began to write, oldest first. Many may be gone again."""
+    saves = all_noted(run, history)
     # What a script writes before it trains is its data, and what it writes after a fit is its result.
     in_own_loop = [save for save in saves if save.in_own_loop]
     return in_own_loop if in_own_loop or history.has_fits or history.all(OwnLoopBegan) else saves

@@ -114,8 +114,7 @@ class Attempts:
         """Return whether the script failed to find its checkpoint because it was interrupted before the first."""
         if root.cause is not Cause.SCRIPT_ERROR or outcome.trained or not is_missing_checkpoint(root.detail):
             return False
-        saves = own_checkpoints.noted(self._run, History.of(self._run))
-        return not saves and not self._progress_mark()
+        return not (self._progress_mark() or own_checkpoints.noted(self._run, History.of(self._run)))
 
     def _got_further_by_itself(self, attempt: Attempt, cause: Cause) -> bool:
         """Return whether the script saved a checkpoint of its own, and had not begun again from the start."""

@@ -15,6 +15,7 @@ from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Attempt, History
 from hpcjobs.spec.job import JobSpec
+from hpcjobs.supervisor.checkpoint_search import written_so_far
 
 # Weights in these formats are of little use without the small files beside them.
 _WITH_SIDE_FILES = (".safetensors", ".bin")
@@ -32,7 +33,7 @@ def keep_newest(run: RunFolder, spec: JobSpec, events: EventWriter, is_ending: C
             raise Interrupted
 
     history = History.of(run)
-    saves = own_checkpoints.noted(run, history)
+    saves = written_so_far(run, spec, history)
     if not saves:
         return
     for unfinished in run.kept_checkpoints.glob(".*"):

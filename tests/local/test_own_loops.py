@@ -33,6 +33,7 @@ def test_a_script_that_begins_again_loses_no_checkpoint_and_no_step_is_claimed(p
         assert sum(words in text for text in status["notices"]) == 1
     shown = {view: " ".join(person.run(view, run.id).stdout.split()) for view in ("status", "why", "report", "logs")}
     assert not [text for text in shown.values() if "step 0" in text or "0 redone" in text or "0 steps" in text]
+    assert "redone steps" not in shown["report"]
     assert "cannot resume" in shown["logs"].partition("attempt 2")[0] and run.why()["step"] is None
     for words in ("command own_loop.py folders", f"outputs {run.out}", "kept kept-checkpoints/attempt-001: "):
         assert words in shown["status"]

@@ -1,5 +1,7 @@
 """Which of a script's files count as its checkpoints, and which copies of them stay."""
 
+import dataclasses
+import json
 import os
 from pathlib import Path
 
@@ -75,6 +77,21 @@ def test_data_is_not_copied_when_the_loop_was_interrupted_before_its_first_save(
     story.attempt_writes("tokens.pt", "checkpoints/config.json", in_own_loop=False)
     EventWriter(story.run, "test", attempt=1).write(OwnLoopBegan)
     assert story.keep() == []
+
+
+def test_what_another_process_wrote_is_found_by_its_name_and_time(tmp_path_factory):
+    story, elsewhere = Story(), tmp_path_factory.mktemp("elsewhere").resolve()
+    story.spec = dataclasses.replace(story.spec, args=[f"--to={elsewhere}"])
+    story.attempt_writes()
+    new = [*(f"out/a/checkpoint-{step}/w" for step in (1, 2, 3)), "out/tokens.npz", f"{elsewhere}/model.h5"]
+    for when, path in [(99, "old/ckpt.pt"), *enumerate(new, 101)]:
+        files.write_text(Path(path), "")
+        os.utime(path, (when, when))
+    started = {"event": "attempt_started", "time": 100, "attempt": 1, "life": 0, "job_id": "1", "hosts": []}
+    files.append_text(
+        story.run.events / "a.jsonl", json.dumps(started | {"world_size": 1, "checkpoint_mark": 0}) + "\n"
+    )
+    assert story.keep() == sorted([*new[1:3], new[-1].lstrip("/")])
 
 
 def test_weights_in_a_cache_folder_count():

@@ -58,7 +58,9 @@ def test_an_archive_has_the_curves_and_hydras_config_from_outside_the_run_folder
     wanted = [".hydra/config.yaml", "csv/version_0/events.out.tfevents.1", "csv/version_0/metrics.csv"]
     for name in (*wanted, "csv/version_0/samples.txt", "csv/version_1/metrics.csv"):
         files.write_text(tmp_path / "logs" / name, name)
-    EventWriter(RunFolder(theirs), "test").write(CurvesOpened, fit=0, folders=[f"{tmp_path}/logs/csv/version_0"], writer="")
+    EventWriter(RunFolder(theirs), "test").write(
+        CurvesOpened, fit=0, folders=[f"{tmp_path}/logs/csv/version_0"], writer=""
+    )
     index.add(index.IndexEntry(str(theirs), "train", "local", 0))
     run("collect", ID, "--out", "run.tar.gz")
     with tarfile.open("run.tar.gz") as archive:

@@ -1,7 +1,6 @@
 """Training that runs outside any fit, and so cannot be resumed: say so, and note the checkpoints that it writes."""
 
 import os
-import re
 import shlex
 import sys
 import time
@@ -18,11 +17,14 @@ from hpcjobs.runs.history import History
 from hpcjobs.training.process.rank import Place, Rank
 
 _FILE_EVENTS = frozenset({"open", "os.mkdir", "os.rename"})
-_MAY_FIT = re.compile(rb"[Ll]ightning|\.loop\(|Seq2SeqTrain|TrainingArguments|from trl\b")
 _WITH_A_TRAINER = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers.trainer"})
 _PARTLY_OWN = (
     "The script also trains outside its fits, and has resumed that from a checkpoint of its own. "
     "hpcjobs cannot check that part."
+)
+_NOT_THIS_RUNS = (
+    "The script got restart_args before it had been seen to save. If it has loaded a checkpoint, that may be one "
+    "that an earlier run left in its folder."
 )
 # Libraries make a step or two to set up an optimizer's state, before the fit.
 SET_UP_STEPS = 3
@@ -40,13 +42,15 @@ class OwnTraining:
         self._is_watching = self._has_told = False
         self._steps = 0  # outside fits
         self._yet_to_load: set[str] = set()  # the checkpoints of earlier attempts; known to rank 0
+        self._had_saved = False
         if rank.number == 0 and rank.config.attempt > 1:
             saves = own_checkpoints.noted(rank.run, History.of(rank.run))
             self._yet_to_load = {save.path for save in saves if save.is_surely_one}
             if copies := sorted(rank.run.kept_checkpoints.glob("attempt-*")):
                 rank.say(f"a copy of the newest checkpoints that the script had written is in {copies[-1]}")
+            self._had_saved = bool(saves or copies)
         # Such a script is spared the cost of watching, until it saves or makes a step outside a fit.
-        self._expects_fit = bool(_MAY_FIT.search(script.read_bytes()))
+        self._expects_fit = own_checkpoints.expects_a_fit(script)
         if self._yet_to_load or not self._expects_fit:
             self._watch_files()
 
@@ -88,6 +92,8 @@ class OwnTraining:
             self._tell_once()
             if self._yet_to_load:
                 self._tell(own_checkpoints.NOT_LOADED)
+            elif self._rank.config.with_restart_args and not self._had_saved:
+                self._tell(_NOT_THIS_RUNS)
             self._yet_to_load = set()
 
     @property
@@ -188,6 +194,6 @@ def _cannot_resume(rank: Rank) -> str:
     if rank.has_declined:  # the adapter has said why
         return then
     return (
-        "hpcjobs cannot resume this training or count its steps, as it runs outside the fit of a Lightning or "
-        f"Hugging Face Trainer. {then} For an exact resume, use hpcjobs.context().loop: see docs/plain-loops.md."
+        "This training runs outside the fit of a Lightning or Hugging Face Trainer, so hpcjobs cannot resume it or "
+        f"count its steps. {then} For an exact resume, use hpcjobs.context().loop: see docs/plain-loops.md."
     )
