@@ -230,7 +230,10 @@ def _decisions(status: RunStatus) -> list[dict[str, Any]]:
     rows = []
     for attempt in (attempt for attempt in status.history.attempts if attempt.cause):
         event = decided.get(attempt.number, {})
-        did = _DECIDED.get(event.get("action", ""), f"the run {event.get('state', 'went on')}")
+        # A supervisor that is killed with its job decides nothing, and the next may end the run.
+        is_last = status.state.ended and attempt is status.history.attempts[-1]
+        undecided = status.state.phrase if is_last else "went on"
+        did = _DECIDED.get(event.get("action", ""), f"the run {event.get('state', undecided)}")
         did += f" after {words.duration(event['delay'])}" if event.get("delay") else ""
         did += f" without {words.some(event['exclude'])}" if event.get("exclude") else ""
         rows.append(

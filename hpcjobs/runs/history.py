@@ -29,6 +29,7 @@ from hpcjobs.runs.event_types import (
     NodeExcluded,
     Notice,
     OwnCheckpointLoaded,
+    OwnCheckpointsKept,
     Released,
     ResumeChecked,
     Resumed,
@@ -226,7 +227,8 @@ class History:
         if self.has_fits:
             return True
         ran_to_its_end = any(attempt.cause is Cause.FINISHED for attempt in self.attempts)
-        return False if ran_to_its_end or any(event.get("outside_fit") for event in self.all(Notice)) else None
+        is_told = any(event.get("outside_fit") for event in self.all(Notice))
+        return False if ran_to_its_end or is_told or self.all(OwnCheckpointsKept) else None
 
     @property
     def step(self) -> int:

@@ -28,7 +28,8 @@ def written_so_far(run: RunFolder, spec: JobSpec, history: History) -> list[Note
     named = (os.path.join(spec.workdir, text.rpartition("=")[2]) for text in spec.args)
     # Other runs write to the working directory too, and a loop on torch has most likely just not saved yet.
     shared = [] if history.all(OwnLoopBegan) else [spec.workdir]
-    roots = [os.path.realpath(path) for path in (run.outputs, *named, run.code, *shared) if os.path.isdir(path)]
+    likely = [str(run.outputs), *named, str(run.code), *shared]
+    roots = [os.path.realpath(path) for path in likely if os.path.isdir(path)]
     seen = {each.path for each in own_checkpoints.all_noted(run, history)}  # before it trained
     found: dict[str, float] = {}
     for entry in itertools.islice(_below(list(dict.fromkeys(roots)), os.path.realpath(run.path.parent)), MOST_ENTRIES):

@@ -51,6 +51,8 @@ while step < 60:
     if step % 10 == 0 and rank == 0:
         save(step)
     if fault == f"wait@{step}":
+        if not os.environ.get("USES_GRACE"):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         print("waiting")
         time.sleep(600)
     if fault == str(step):

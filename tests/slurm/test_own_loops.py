@@ -1,13 +1,16 @@
 """A script that hpcjobs cannot resume, through a real preemption; and a shell beside it."""
 
+import pytest
+
 from support.user import SCRIPTS
 
 
-def test_a_preempted_loop_keeps_its_checkpoints_and_a_shell_reaches_its_nodes(lab, researcher):
+@pytest.mark.parametrize("uses_grace", ["", pytest.param("1", marks=pytest.mark.thorough)])
+def test_a_preempted_loop_keeps_its_checkpoints_and_a_shell_reaches_its_nodes(lab, researcher, uses_grace):
     user = researcher.without_torch()
     user.write("own_loop.py", (SCRIPTS / "own_loop.py").read_text())
     options = ["--nodes", 2, "--gpus", 2, "--cpus", 1, "--set", "env.GREETING=a b", "--set", "setup=export FROM=setup"]
-    run = user.submit("own_loop.py", *options, args=["folders"], faults="wait@45")
+    run = user.submit("own_loop.py", *options, args=["folders"], faults="wait@45", uses_grace=uses_grace)
     run.until(lambda: "waiting" in run.logs(), "step 45")
 
     hosts = run.events("allocation_started")[0]["hosts"]
