@@ -42,12 +42,26 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        if name not in COMMANDS:
+        if name not in COMMANDS and name != "serve":  # which only --host calls
             if ctx.resilient_parsing:
                 return None
             raise click.UsageError(f"No such command {name!r}.{did_you_mean(name, COMMANDS)}", ctx)
         command: click.Command = getattr(importlib.import_module(f"hpcjobs.cli.{name}"), name)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if (host := ctx.params.get("host")) and command and not ctx.resilient_parsing:
+            from hpcjobs.remote import laptop
+
+            # Parsed here too, so that --help and a typing error need no connection.
+            ctx.invoked_subcommand = name
+            parsed = command.make_context(name, list(rest), ctx)
+            if not laptop.stays_here(parsed):
+                ctx.exit(laptop.run_on(host, parsed, rest))
+        return name, command, rest
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -63,6 +77,10 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.NoSuchOption as error:
+            if error.option_name == "--host":
+                raise click.UsageError(
+                    f"--host goes before the command: hpcjobs --host CLUSTER {ctx.invoked_subcommand} ...", error.ctx
+                ) from None
             if ctx.invoked_subcommand not in ("submit", "rehearse", "resume", "shell"):
                 raise
             whose = "command" if ctx.invoked_subcommand == "shell" else "script"
@@ -83,13 +101,20 @@ class _Commands(click.Group):
 
 @click.group("hpcjobs", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="hpcjobs")
-def main() -> None:
+@click.option(
+    "--host",
+    envvar="HPCJOBS_HOST",
+    metavar="CLUSTER",
+    help="Run the command there, through ssh. Default: $HPCJOBS_HOST.",
+)
+def main(host: str | None) -> None:
     """Train on Slurm and end as if nothing had interrupted you.
 
     \b
       hpcjobs submit onset --nodes 2 --gpus 4
       hpcjobs submit train.py --gpus 4 -- --lr 3e-4
       hpcjobs status
+      hpcjobs --host CLUSTER logs --follow
 
     RUN is a run's id, a unique prefix of it, its name, a Slurm job id, or `last`.
     A sweep or pipeline has an id and a name of its own. Commands that only read

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from hpcjobs import words
+from hpcjobs.remote import cluster
 from hpcjobs.runs.history import State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.runs.logs.run_log import RunLog
@@ -72,6 +73,7 @@ def wait_for(
     entries: Sequence[IndexEntry], run_logs: Sequence[RunLog] = (), timeout: float | None = None, err: bool = False
 ) -> list[RunStatus]:
     """Wait for runs to end, printing their logs as they grow."""
+    cluster.only_watching()
     try:
         for statuses in watch(entries, timeout):
             for status, run_log in zip(statuses, run_logs, strict=False):
@@ -122,7 +124,8 @@ def report_queued(
     name = group.id if group else entries[0].id
     if not group:
         click.echo(f"  folder: {plain(entries[0].dir)}", err=as_json)
-    click.echo(f"  next:   hpcjobs status {name}\n          hpcjobs logs {name} --follow", err=as_json)
+    program = cluster.program()
+    click.echo(f"  next:   {program} status {name}\n          {program} logs {name} --follow", err=as_json)
     if wait or follow:
         statuses = wait_for(entries, [RunLog(entry.folder) for entry in entries if follow], err=as_json)
         report_ending(statuses, err=as_json)

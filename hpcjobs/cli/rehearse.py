@@ -8,6 +8,7 @@ from hpcjobs.cli.output import print_log, wait_for
 from hpcjobs.control import submit as control
 from hpcjobs.control.cancel import cancel
 from hpcjobs.control.plan import plan
+from hpcjobs.remote.cluster import submit_once
 from hpcjobs.runs.event_types import Rehearsed
 from hpcjobs.runs.history import State
 from hpcjobs.runs.logs.run_log import RunLog
@@ -45,7 +46,7 @@ def rehearse(
       hpcjobs rehearse train.py --gpus 4 -- --lr 3e-4
     """
     plans = plan(target, flags.given(settings), assignments, script_args, local=local, sweeps=sweeps, rehearsal=True)
-    entries = control.submit(plans)
+    entries = submit_once(lambda: control.submit(plans))
     name = entries[0].group.id if entries[0].group else entries[0].id
     click.echo(f"Rehearsing as {name}; `hpcjobs logs {name}` shows the script's output.", err=True)
     click.echo(

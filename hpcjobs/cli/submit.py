@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from hpcjobs.cli import flags
-from hpcjobs.control.plan import plan
+from hpcjobs.control.plan import Plan, plan
 from hpcjobs.runs import index
 
 
@@ -64,27 +64,32 @@ def submit(
     """
     if dry_run and as_json:
         raise click.UsageError("--dry-run prints a script, not runs; leave out --json.")
-    given = flags.given(settings)
-    if from_run is not None:
-        if sweeps:
-            raise click.UsageError("--from makes one run; leave out --sweep, and submit once for each value.")
-        from hpcjobs.control.rerun import plan_rerun
-
-        how = {"continues": continues, "current_code": current_code, "local": local}
-        plans = [plan_rerun(index.find(from_run).folder, given, assignments, script_args, after=after, **how)]
-    elif continues or current_code:
+    if from_run is not None and sweeps:
+        raise click.UsageError("--from makes one run; leave out --sweep, and submit once for each value.")
+    if from_run is None and (continues or current_code):
         raise click.UsageError("--continue and --current-code need --from RUN.")
-    elif target is None:
-        raise click.UsageError("Name a script, a job file or a template, or give --from RUN.")
-    else:
-        plans = plan(target, given, assignments, script_args, local=local, sweeps=sweeps, after=after)
-    for note in dict.fromkeys(note for planned in plans for note in planned.notes):
-        click.echo(f"Note: {note}", err=True)
+    given = flags.given(settings)
+
+    def make_plans() -> list[Plan]:
+        if from_run is not None:
+            from hpcjobs.control.rerun import plan_rerun
+
+            how = {"continues": continues, "current_code": current_code, "local": local}
+            plans = [plan_rerun(index.find(from_run).folder, given, assignments, script_args, after=after, **how)]
+        elif target is None:
+            raise click.UsageError("Name a script, a job file or a template, or give --from RUN.")
+        else:
+            plans = plan(target, given, assignments, script_args, local=local, sweeps=sweeps, after=after)
+        for note in dict.fromkeys(note for planned in plans for note in planned.notes):
+            click.echo(f"Note: {note}", err=True)
+        return plans
+
     if dry_run:
-        click.echo("\n".join(planned.script for planned in plans).encode(errors="surrogateescape"), nl=False)
+        click.echo("\n".join(planned.script for planned in make_plans()).encode(errors="surrogateescape"), nl=False)
         return
     from hpcjobs.cli.output import report_queued
     from hpcjobs.control import submit as control
+    from hpcjobs.remote.cluster import submit_once
 
-    entries = control.submit(plans)
+    entries = submit_once(lambda: control.submit(make_plans()))
     report_queued(entries, entries, "Submitted", wait=wait, follow=follow, as_json=as_json)

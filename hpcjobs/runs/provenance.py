@@ -3,22 +3,35 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.redaction import Redactor, is_credentials_file
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CONFIG, SOURCE
 
+# The copy of a laptop's project has no repository. This says which files came, and what git said of them there.
+COPY_RECORD = ".git/hpcjobs-copy.json"
+
 
 def record_code(run: RunFolder, root: str, copied: list[str]) -> None:
-    commit = _git(root, "rev-parse", "HEAD")
-    files.write_json(run.code_record, {"root": root, "commit": commit and commit.strip(), "files": copied})
+    commit, diff = commit_and_diff(root)
+    files.write_json(run.code_record, {"root": root, "commit": commit, "files": copied})
     if commit:
-        frozen_kinds = (f"*{suffix}" for suffix in SOURCE + CONFIG)
-        diff = _git(root, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", *frozen_kinds) or ""
-        by_file = re.split(r"(?m)^(?=diff --git )", diff)
-        kept = (part for part in by_file if not is_credentials_file(os.path.basename(part.partition("\n")[0])))
-        files.write_text(run.code_diff, Redactor().known("".join(kept)))
+        files.write_text(run.code_diff, diff)
+
+
+def commit_and_diff(root: str) -> tuple[str | None, str]:
+    checkout = next((each for each in (Path(root), *Path(root).parents) if os.path.exists(each / ".git")), None)
+    if checkout and (record := files.read_json(checkout / COPY_RECORD)):
+        return record["commit"], record["diff"]
+    if not (commit := _git(root, "rev-parse", "HEAD")):
+        return None, ""
+    frozen_kinds = (f"*{suffix}" for suffix in SOURCE + CONFIG)
+    diff = _git(root, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", *frozen_kinds) or ""
+    by_file = re.split(r"(?m)^(?=diff --git )", diff)
+    kept = (part for part in by_file if not is_credentials_file(os.path.basename(part.partition("\n")[0])))
+    return commit.strip(), Redactor().known("".join(kept))
 
 
 def record_packages(run: RunFolder) -> None:

@@ -1,0 +1,1 @@
+"""`hpcjobs --host CLUSTER COMMAND`: the same command, run on the cluster through ssh."""
