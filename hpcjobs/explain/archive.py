@@ -20,6 +20,7 @@ from hpcjobs.explain.text_report import text_report
 from hpcjobs.redaction import Redactor, is_credentials_file
 from hpcjobs.runs.event_types import CurvesOpened
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.outputs import hydra_configs_above
 from hpcjobs.runs.snapshot import CONFIG, SOURCE
 from hpcjobs.status.run_status import RunStatus
 
@@ -90,7 +91,7 @@ def _of_loggers(status: RunStatus) -> Iterator[tuple[Path, Path]]:
     named = (folder for event in status.history.all(CurvesOpened) for folder in event.get("folders", []))
     folders = {Path(os.path.realpath(folder)) for folder in named if os.path.isabs(folder)}
     found = [path for folder in folders for path in folder.glob("*") if _OF_A_LOGGER.fullmatch(path.name)]
-    found += [path for folder in folders for above in folder.parents[:3] for path in above.glob(".hydra/*.yaml")]
+    found += [path for folder in folders for configs in hydra_configs_above(folder) for path in configs.glob("*.yaml")]
     if found and not status.entry.read_only:
         top = os.path.commonpath([path.parent.parent for path in found])
         for path in sorted(set(found)):

@@ -90,7 +90,8 @@ def as_csv(lines: Sequence[ReportRow], ranking: Ranking | None) -> str:
         status, costs = line.status, line.costs
         texts = map(_not_a_formula, [status.entry.id, status.state.value, *line.parameters.values()])
         figures = (_best(line, name, ranking) for name in names)
-        writer.writerow([*texts, *figures, status.summary.step, costs.steps_per_second, costs.gpu_hours])
+        steps = status.summary.step if status.summary.steps_known else None
+        writer.writerow([*texts, *figures, steps, costs.steps_per_second, costs.gpu_hours])
     return text.getvalue()
 
 

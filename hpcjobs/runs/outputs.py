@@ -17,8 +17,14 @@ def output_folders(run: RunFolder, history: History) -> list[str]:
     named = {folder for event in history.all(CurvesOpened) for folder in event.get("folders", [])}
     named |= {*map(os.path.dirname, saved), str(run.outputs)}
     found = {Path(os.path.realpath(folder)) for folder in named if os.path.isabs(folder) and os.path.isdir(folder)}
+    found |= {config.parent for folder in found for config in hydra_configs_above(folder)}
     found |= set(_made_in_snapshot(run))
     return sorted(str(folder) for folder in found if not found.intersection(folder.parents))
+
+
+def hydra_configs_above(folder: Path) -> list[Path]:
+    """Return the `.hydra` of the output folder that holds this one, if there is one."""
+    return [path for above in (folder, *folder.parents[:3]) if os.path.isdir(path := above / ".hydra")][:1]
 
 
 def _made_in_snapshot(run: RunFolder) -> list[Path]:

@@ -66,6 +66,7 @@ def test_an_archive_has_the_curves_and_hydras_config_from_outside_the_run_folder
     with tarfile.open("run.tar.gz") as archive:
         packed = {each.name: archive.extractfile(each).read().decode() for each in archive if "/loggers/" in each.name}
     assert packed == {f"{ID}/loggers/{name}": name for name in wanted}
+    assert f"outputs     {tmp_path}/logs\n" in run("status", ID)
 
 
 def test_nothing_is_run_or_recorded_for_a_run_that_looks_dead(theirs, tmp_path):
