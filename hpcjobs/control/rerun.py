@@ -27,10 +27,12 @@ from hpcjobs.runs.history import History
 from hpcjobs.runs.origin import Origin
 from hpcjobs.schedulers import enclosing_job, scheduler_named
 from hpcjobs.schedulers.render import render
+from hpcjobs.spec.arguments import with_more
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
 from hpcjobs.spec.resolve import amended
 from hpcjobs.spec.settings import Settings, command_line_entries
+from hpcjobs.spec.sources import sources_of
 from hpcjobs.spec.yaml_file import Entry
 
 
@@ -53,7 +55,7 @@ def plan_rerun(
     moved = _with_own_paths(old, earlier, run)
     spec = dataclasses.replace(
         moved,
-        args=[*moved.args, *more_args],
+        args=with_more(moved.args, more_args, sources_of(old)),
         scheduler=scheduler,
         allocation=enclosing_job() if scheduler == "local" else None,
         after=[str(each.path) for text in after for each in runs_to_wait_for(text, scheduler)],

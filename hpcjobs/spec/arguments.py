@@ -52,6 +52,13 @@ def with_values(args: Sequence[str], values: Mapping[str, str], sources: Sequenc
     return args
 
 
+def with_more(args: Sequence[str], more: Sequence[str], sources: Sequence[str]) -> list[str]:
+    """Return the arguments, followed by more. Hydra's overrides join its row of them, wherever that is."""
+    joining = list(filter(_OVERRIDE.fullmatch, more)) if any(map(is_hydra_script, sources)) else []
+    end = max((place for place, word in enumerate(args, 1) if _OVERRIDE.fullmatch(word)), default=len(args))
+    return [*args[:end], *joining, *args[end:], *(word for word in more if word not in joining)]
+
+
 def _takes_overrides(key: str, args: Sequence[str], sources: Sequence[str]) -> bool:
     if key.startswith("-") or any(word.partition("=")[0] == f"--{key}" for word in args):
         return False

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from hpcjobs.spec.arguments import with_more
 from support import forked
 from support.user import SCRIPTS, Run
 
@@ -54,6 +55,12 @@ def test_a_resume_does_not_log_an_epochs_metrics_again(tmp_path):
         return {name: [row["step"] for row in rows if name in row["metrics"]] for name in ("loss", "val_loss")}
 
     assert steps_of_epoch_metrics("cut", "term@6") == {"loss": [4, 8, 12], "val_loss": [4, 8, 12]}
+
+
+def test_more_overrides_join_hydras_row():
+    args, more = ["lr=1", "--config-name", "a"], ["--config-dir", "b", "lr=2"]
+    assert with_more(args, more, ["@hydra.main()"]) == ["lr=1", "lr=2", "--config-name", "a", "--config-dir", "b"]
+    assert with_more(args, more, ["import argparse"]) == [*args, *more]
 
 
 def submit_from(earlier, *options, args=()):
