@@ -60,8 +60,7 @@ class Connection:
             # The ssh to a jump host does not get BatchMode, so it must find no way to ask.
             start_new_session=not may_prompt,
             env=os.environ | ({} if may_prompt else {"SSH_ASKPASS_REQUIRE": "never"}),
-            # That ssh stays in our process group, and must outlive a Ctrl-C that is meant for `logs --follow`.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
+            preexec_fn=_outlive_the_terminal,
         ).returncode
         if status:
             fix = f"Check that `ssh {self.host}` works."
@@ -96,6 +95,12 @@ class Connection:
         if result.returncode:
             reason = os.fsdecode(result.stderr).strip().partition("\n")[0].rstrip(".")
             raise HpcjobsError(f"The copy between here and {self.host} failed: {reason}. It is safe to try again.")
+
+
+def _outlive_the_terminal() -> None:
+    """The ssh to a jump host stays in our process group, where a Ctrl-C for `logs --follow` would end it too."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def require(program: str) -> None:

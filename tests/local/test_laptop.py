@@ -150,6 +150,17 @@ def test_a_prompt_comes_once_and_only_in_a_terminal(laptop):
     assert [path.name[:4] for path in laptop.home.glob(".ssh/*")] == ["own-"]
 
 
+def test_a_connection_through_a_jump_host_outlives_ctrl_c_and_the_terminal(laptop):
+    config = laptop.config.read_text().replace("Host cluster", "Host cluster gate")
+    laptop.config.write_text(f"{config}Host cluster\nProxyJump gate\n")
+    _, terminal = pty.openpty()
+    first = laptop.start("status", stdin=terminal, stdout=terminal, stderr=terminal, start_new_session=True)
+    assert first.wait() == 0
+    for number in (signal.SIGINT, signal.SIGHUP):
+        os.killpg(first.pid, number)
+    assert "No runs yet" in laptop.run("status").stdout and laptop.logins == 2
+
+
 def test_mistakes_need_no_connection(laptop):
     script = laptop.write("train.py")
     (laptop.home / "other").mkdir()
