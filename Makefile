@@ -13,7 +13,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 demo: $(VENV)/installed
 	$(BIN)/hpcjobs submit onset --nodes 2 --gpus 4 --follow $(ARGS)
 
-test: $(VENV)/installed-dev $(VENV)/oldest $(VENV)/optuna
+test: $(VENV)/installed-dev $(addprefix $(VENV)/,oldest optuna transformers-4 transformers-5 model)
 	$(BIN)/python -m compileall -q hpcjobs
 	OLDEST_LIGHTNING=$(CURDIR)/$(VENV)/oldest OPTUNA_SWEEPER=$(CURDIR)/$(VENV)/optuna $(PYTEST) $(ARGS)
 
@@ -21,7 +21,7 @@ test-all:
 	$(MAKE) test ARGS="-m '' $(ARGS)"
 
 # The machine's own Slurm (22.05 on Debian 12), then 24.11 and 26.05.
-test-slurm: $(VENV)/installed-dev
+test-slurm: $(VENV)/installed-dev $(VENV)/transformers-5
 	REQUIRE_SLURM=1 $(BIN)/pytest tests/slurm $(ARGS)
 	for suite in trixie forky; do \
 		tests/lab/newer $$suite up && REQUIRE_SLURM=1 tests/lab/newer $$suite run $(BIN)/pytest tests/slurm $(ARGS); \
@@ -76,3 +76,11 @@ $(VENV)/oldest: | $(VENV)/installed
 # Apart from the rest, since it brings SciPy, which torchmetrics would then import in every test that trains.
 $(VENV)/optuna: | $(VENV)/installed
 	$(BIN)/pip install --quiet --target $@ hydra-optuna-sweeper 'hydra-core==1.3.*'
+
+$(VENV)/transformers-%: tests/versions/transformers-%.txt | $(VENV)/installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
+
+# The tests themselves use no network. Without the model, that of the finetune template skips.
+$(VENV)/model: | $(VENV)/installed-dev $(VENV)/transformers-5
+	HF_HOME=$@ PYTHONPATH=$(VENV)/transformers-5 $(BIN)/python examples/finetune/fetch_model.py || rm -rf $@

@@ -17,7 +17,8 @@ pytest.register_assert_rewrite("support.user")
 from support.lab import Lab, why_unavailable  # noqa: E402
 from support.user import ROOT, User  # noqa: E402
 
-ON_THE_OLDEST_IN_CI = ("early_stopping", "pytorch_lightning")
+# CI has time for only these tests on an older version of a library.
+IN_CI_ON = {"oldest": ("early_stopping", "pytorch_lightning"), "transformers4": ("-mlm-", "-stream-")}
 
 # A shell ignores SIGINT in what it starts in the background, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -33,8 +34,9 @@ def pytest_collection_modifyitems(items):
         if "lab" in item.fixturenames:
             item.add_marker(pytest.mark.slurm)
             item.add_marker(pytest.mark.xdist_group("lab"))
-        if "oldest" in item.name and not any(name in item.name for name in ON_THE_OLDEST_IN_CI):
-            item.add_marker(pytest.mark.thorough)
+        for version, names in IN_CI_ON.items():
+            if version in item.name and not any(name in item.name for name in names):
+                item.add_marker(pytest.mark.thorough)
     items.sort(key=lambda item: ("lab" not in item.fixturenames, "linuxproc" in item.name, "gang" in item.name))
 
 

@@ -41,6 +41,12 @@ def export(run: str, out: Path, best: bool, sort: str | None) -> None:
         click.echo(f"{path.name} is damaged or gone, so an earlier checkpoint was taken.", err=True)
     if exported.not_the_last:
         click.echo(exported.not_the_last, err=True)
+    if exported.frozen:
+        click.echo(
+            f"{exported.frozen} frozen weights are not in the file. Build the model as the script does, and load the "
+            "file into it with strict=False.",
+            err=True,
+        )
     if exported.left_out:
         click.echo(f"Left out, as they are not plain values: {', '.join(exported.left_out)}.", err=True)
     click.echo(f"Wrote {out}: {exported.entries} entries, from {exported.source}")

@@ -50,7 +50,7 @@ def rehearse(
     name = entries[0].group.id if entries[0].group else entries[0].id
     click.echo(f"Rehearsing as {name}; `hpcjobs logs {name}` shows the script's output.", err=True)
     click.echo(
-        "Lightning's loggers and checkpoints go to the rehearsal's folder. Whatever else the script writes is real.",
+        "A Trainer's loggers and checkpoints go to the rehearsal's folder. Whatever else the script writes is real.",
         err=True,
     )
     statuses = wait_for(entries)

@@ -21,6 +21,7 @@ class Exported:
     source: Path
     entries: int
     left_out: list[str]  # entries of the state dict that are neither tensors nor plain values
+    frozen: int  # weights that training left as they were, and that the checkpoint does not hold
     passed_over: list[Path]  # newer checkpoints that were not whole
     not_the_last: str | None  # why these are not the weights that the run ends with
 
@@ -49,7 +50,14 @@ def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
         raise HpcjobsError(f"Nothing was exported: {outcome['error'].rstrip('.')}.")
     source = Path(outcome["source"])
     passed_over = candidates[: candidates.index(source)]
-    return Exported(source, outcome["entries"], outcome["left_out"], passed_over, _not_the_last(run, source, best))
+    return Exported(
+        source,
+        outcome["entries"],
+        outcome["left_out"],
+        outcome["frozen"],
+        passed_over,
+        _not_the_last(run, source, best),
+    )
 
 
 def _not_the_last(run: RunFolder, source: Path, best: bool) -> str | None:
@@ -72,10 +80,10 @@ def _candidates(run: RunFolder, best: bool) -> list[Path]:
     if not list_checkpoints(run) and History.of(run).all(CheckpointSaved):
         raise HpcjobsError(f"The checkpoints of {run.id} have been removed, so there is nothing to export.")
     if best:
-        raise HpcjobsError(f"No ModelCheckpoint of {run.id} has ranked a checkpoint yet; export without --best.")
+        raise HpcjobsError(f"The script of {run.id} has ranked no checkpoint yet; export without --best.")
     if newest_first := [checkpoint.path(run) for checkpoint in reversed(list_checkpoints(run))]:
         return newest_first
-    raise HpcjobsError(f"Run {run.id} has saved no checkpoint of a Lightning fit, so there is nothing to export.")
+    raise HpcjobsError(f"Run {run.id} has no checkpoint that hpcjobs saved, so there is nothing to export.")
 
 
 def _check_target(run: RunFolder, out: Path) -> None:

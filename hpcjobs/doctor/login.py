@@ -55,8 +55,8 @@ def _check_versions() -> Iterator[Check]:
 
 
 def _check_internals(spec: JobSpec) -> Iterator[Check]:
-    """In a process of its own, as it imports torch. Importing DeepSpeed needs a compute node, so a rank checks that."""
-    packages = [package for package in internals.TABLE if package != "deepspeed"]
+    """In a process of its own, as it imports torch. A rank checks those that need a compute node, or much time."""
+    packages = [package for package in internals.TABLE if package not in ("deepspeed", "transformers", "accelerate")]
     command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.libraries.internals", *packages])
     output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
     checked = dict(re.findall(r"^checked (\S+): (.*)$", output, re.MULTILINE))

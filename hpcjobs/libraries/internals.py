@@ -23,6 +23,7 @@ class Owner(NamedTuple):
     members: str = ""  # methods and class attributes that we use
     fields: str = ""  # attributes of instances, which we read or assign
     since: Release = ()  # older versions lack these names, and we do without them
+    before: Release = (sys.maxsize,)  # and so do versions from this one on
 
 
 _CONNECTORS = "trainer.connectors"
@@ -95,7 +96,30 @@ _LIGHTNING = [
     Owner("strategies.deepspeed", patched="CUDAAccelerator"),
     Owner("strategies.deepspeed", patched="_validate_device_index_selection", since=(2, 6)),
 ]
-_FABRIC = [Owner("Fabric", patched="__init__")]
+_FABRIC = [
+    Owner("Fabric", patched="__init__"),
+    Owner("wrappers._FabricModule", fields="_original_module"),
+    Owner("wrappers._FabricOptimizer", fields="_strategy"),
+    Owner("wrappers._FabricDataLoader", fields="_dataloader"),
+]
+_TRANSFORMERS = [
+    Owner(
+        "Trainer",
+        patched="train log set_initial_training_values get_batch_samples training_step _inner_training_loop _evaluate "
+        "_maybe_log_save_evaluate _save_checkpoint _load_optimizer_and_scheduler",
+        members="get_total_train_batch_size _get_output_dir _load_from_checkpoint",
+        fields="current_flos _total_loss_scalar _globalstep_last_logged _eval_dataloaders _trial",
+    ),
+    Owner("Trainer", members="_run_epoch", fields="_initial_global_step _initial_num_input_tokens_seen", since=(5, 27)),
+    Owner("trainer", patched="skip_first_batches deepspeed_load_checkpoint"),
+    Owner("trainer_callback.CallbackHandler", patched="call_event"),
+    Owner("TrainingArguments", patched="__post_init__ ignore_data_skip"),
+    Owner("training_args", patched="default_logdir", before=(5,)),
+    Owner("integrations.integration_utils", patched="default_logdir", since=(5,)),
+]
+
+# These are slow to import.
+_UNCHECKED = ("cli.SaveConfigCallback", "utils.tensorboard.SummaryWriter", "_dynamo.eval_frame.OptimizedModule")
 
 # By package.
 TABLE = {
@@ -103,11 +127,19 @@ TABLE = {
     "pytorch_lightning": _LIGHTNING,
     "lightning.fabric": _FABRIC,
     "lightning_fabric": _FABRIC,
+    "transformers": _TRANSFORMERS,
+    "accelerate": [
+        Owner("PartialState", patched="_prepare_backend"),
+        Owner("data_loader.DataLoaderAdapter", fields="base_dataloader"),
+        Owner("data_loader.DataLoaderDispatcher", fields="split_batches"),
+    ],
     "torch": [
         Owner("", patched="save load seed"),
         Owner("random", patched="seed"),
         Owner("serialization", patched="save"),
-        Owner("Tensor", members="_backward_hooks _version"),
+        Owner("utils.tensorboard.SummaryWriter", patched="__init__"),
+        Owner("_dynamo.eval_frame.OptimizedModule", fields="_orig_mod"),
+        Owner("Tensor", patched="backward", members="_backward_hooks _version"),
         Owner("optim.Optimizer", fields="_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
         Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),
         Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
@@ -155,8 +187,6 @@ TABLE = {
         Owner("helpers.TorchDistributedEnvironment", patched="export"),
     ],
 }
-# It is slow to import, and only its public constructor is patched.
-_UNCHECKED = "cli.SaveConfigCallback"
 
 
 def resolve(package: str, path: str) -> Any:
@@ -199,7 +229,7 @@ def _missing_from(package: str, row: Owner) -> list[str]:
 def mismatch(package: str) -> str | None:
     """Import a package, and return a message if it lacks something that we rely on."""
     version = str(getattr(importlib.import_module(package), "__version__", "of unknown version"))
-    rows = (row for row in TABLE[package] if row.path != _UNCHECKED and release(version) >= row.since)
+    rows = (row for row in TABLE[package] if row.path not in _UNCHECKED and row.since <= release(version) < row.before)
     if not (missing := [name for row in rows for name in _missing_from(package, row)]):
         return None
     name = package.partition(".")[0].replace("lightning_fabric", "pytorch_lightning")

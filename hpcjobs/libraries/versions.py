@@ -32,6 +32,8 @@ LIBRARIES = {
     "lightning": _lightning("lightning"),
     "pytorch_lightning": _lightning("pytorch_lightning"),
     "deepspeed": Library("DeepSpeed", (0, 20), (0, 20), decides_exactness=True),
+    "transformers": Library("transformers", (4, 57), (5, 27), decides_exactness=True),
+    "accelerate": Library("Accelerate", (1, 16), (1, 16)),
     "torchmetrics": Library("torchmetrics", (1, 0), (1, 9)),
     "torchdata": Library("torchdata", (0, 11), (0, 11)),
     "wandb": Library("wandb", (0, 31, 3), (0, 32), False, (0, 19), "wandb.init fails", r"wandb\.init\b|WandbLogger\b"),

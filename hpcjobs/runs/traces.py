@@ -12,9 +12,7 @@ STRAIGHT, INTERRUPTED, STRAIGHT_AGAIN = "straight", "interrupted", "straight-aga
 # Records by rank, in the order in which they were made.
 Trace = dict[int, list[dict[str, Any]]]
 
-_SAVE_IT = (
-    "Keep it in a buffer (register_buffer), or save it in on_save_checkpoint and restore it in on_load_checkpoint."
-)
+_SAVE_IT = "Keep it in an attribute of the model or of a callback, where it is saved."
 _HIDDEN_STATE = f"Training depends on something that hpcjobs cannot see, such as a library's global. {_SAVE_IT}"
 # In the order in which one leads to the next: (what to call it, the likely fix).
 _ITEMS = {
@@ -99,7 +97,7 @@ def _record(trace: Trace, rank: int, position: int) -> dict[str, Any]:
 def verdict(straight: Trace, interrupted: Trace, straight_again: Trace, notices: Sequence[str] = ()) -> Verdict:
     """`notices` are those that would have made a real run inexact."""
     if not straight:
-        return Verdict("no_trainer", "The script called no Lightning Trainer's fit, so there is nothing to compare.")
+        return Verdict("no_trainer", "The script ran no Trainer and no context().loop, so there is nothing to compare.")
     by_chance = list(differences(straight, straight_again)) if straight_again else []
     if unrepeatable := next((found for found in by_chance if found.item not in _NAMED), None):
         fix = _UNREPEATABLE_DATA if unrepeatable.item == "batch" else _UNREPEATABLE_STEP

@@ -5,10 +5,12 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hpcjobs import files
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec import places
+from hpcjobs.training.plain.loop import Loop
 from hpcjobs.training.process.rank import Rank
 
 
@@ -49,6 +51,14 @@ class Context:
             stop = bool(CpuGroup().vote(stop).result()[0])
         rank.told_script_to_stop |= stop
         return stop
+
+    def loop(self, **objects: Any) -> Loop:
+        """Return the iterators with which a plain training loop is saved, stopped and resumed exactly.
+
+        Name the modules and the optimizers, as in `loop(model=model, optimizer=optimizer)`. What else the script's
+        variables hold, such as a scheduler or a running loss, is found without being named.
+        """
+        return Loop(objects)
 
 
 def context() -> Context:

@@ -1,10 +1,12 @@
 """Run the user's script as `python script.py` would, from the code snapshot and under the run's seed."""
 
 import faulthandler
+import functools
 import importlib.machinery
 import importlib.util
 import io
 import os
+import pkgutil
 import platform
 import random
 import shlex
@@ -30,6 +32,17 @@ from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
 from hpcjobs.training.process.seeds import script_seed
 from hpcjobs.training.wandb.tracking import tracking
+
+# What is called once the script has imported each module.
+_ADAPTERS = {
+    **dict.fromkeys(
+        ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"), "lightning.install:adapt"
+    ),
+    "transformers.training_args": "huggingface.install:adapt_arguments",
+    "transformers.trainer": "huggingface.install:adapt_trainer",
+    "accelerate": "components.cpu_ranks:adapt_accelerate",
+    "torch.utils.tensorboard": "components.curves:note_summary_writers",
+}
 
 
 def run_rank(config: RankConfig) -> int:
@@ -93,7 +106,7 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     given = dict(os.environ)
     random.seed(seed)
     _note_version(rank, "python", platform.python_version())
-    for name in versions.LIBRARIES.keys() - {"python"}:
+    for name in versions.LIBRARIES.keys() - {"python", "transformers"}:  # the latter counts only with its Trainer
         when_imported(name, lambda module: _note_version(rank, module.__name__, getattr(module, "__version__", "")))
     when_imported("numpy.random", lambda module: module.seed(seed))
     when_imported("torch", lambda _: _set_up_torch(rank, given, sampler, own))
@@ -101,8 +114,8 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     when_imported("torchdata.stateful_dataloader", lambda _: _check_internals(rank, "torchdata"))
     when_imported("hydra", lambda _: hydra.install(rank))
     when_imported("wandb", tracking(rank).install)
-    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
-        when_imported(package, lambda module: _adapt(rank, module))
+    for name, adapter in _ADAPTERS.items():
+        when_imported(name, functools.partial(_call_adapter, adapter, rank))
 
 
 def _note_version(rank: Rank, name: str, version: str) -> None:
@@ -121,10 +134,8 @@ def _set_up_torch(rank: Rank, given: dict[str, str], sampler: stack_sampler.Samp
     set_up_torch(rank, given, sampler, own)
 
 
-def _adapt(rank: Rank, package: types.ModuleType) -> None:
-    from hpcjobs.training.lightning.install import adapt
-
-    adapt(rank, package)
+def _call_adapter(adapter: str, rank: Rank, module: types.ModuleType) -> None:
+    pkgutil.resolve_name(f"hpcjobs.training.{adapter}")(rank, module)
 
 
 def _execute(script: Path, module_name: str | None) -> None:

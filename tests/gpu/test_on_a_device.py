@@ -4,20 +4,20 @@ import importlib.util
 
 import pytest
 
-from support.user import assert_identical
+from support.user import assert_identical, with_transformers
 
 thorough = pytest.mark.thorough
 
 
-def submit(person, cases, ranks=1, **env):
+def submit(person, cases, ranks=1, script="gpu_cases.py", **env):
     options = ["--nodes", ranks, "--gpus", 1, "--seed", 7, "--deterministic", "--checkpoint-every", "2steps"]
-    return person.submit("gpu_cases.py", *options, args=cases, **env)
+    return person.submit(script, *options, args=cases, **env)
 
 
-def both_ways(person, cases, ranks):
+def both_ways(person, cases, ranks, script="gpu_cases.py", place="batch:"):
     """Each case is stopped in its first epoch, and killed in its second."""
-    faults = ",".join(f"term@{case}:batch:3,kill@{case}:batch:10" for case in cases)
-    run, straight = submit(person, cases, ranks, faults=faults), submit(person, cases, ranks)
+    faults = ",".join(f"term@{case}:{place}3,kill@{case}:{place}10" for case in cases)
+    run, straight = submit(person, cases, ranks, script, faults=faults), submit(person, cases, ranks, script)
     status = run.wait()
     straight.wait()
     assert status["attempts"] == 2 * len(cases) + 1
@@ -50,6 +50,34 @@ def test_an_interrupted_run_ends_as_a_straight_one(person, device, case, ranks):
     assert status["exactness"] == "bitwise"
     used_device, backend = run.result()[case]["on"]
     assert used_device == device and (ranks == 1 or ("nccl" if device == "cuda" else "gloo") in backend)
+
+
+def assert_exact(person, device, script, case, ranks):
+    run, straight, status = both_ways(person, [case], ranks, script, place="")
+    assert_identical(run, straight, ranks, every_batch=False)
+    assert status["exactness"] == "bitwise" and run.result()[case]["on"] == device
+
+
+TRAINERS = "mlm accumulation workers stream hub_stream early_stopping mixed_precision seq2seq lora sft zero2 zero3"
+
+
+@thorough
+@pytest.mark.parametrize("major", [5, 4], ids="transformers{}".format)
+@pytest.mark.parametrize("case", TRAINERS.split())
+def test_an_interrupted_trainer_ends_as_a_straight_one(person, device, case, major):
+    if case.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    person.env |= with_transformers(major)
+    assert_exact(person, device, "hf_cases.py", case, ranks=2)
+
+
+@pytest.mark.parametrize(
+    "case", ["usual", *(pytest.param(case, marks=thorough) for case in ("numbered", "accelerate", "fabric"))]
+)
+def test_an_interrupted_loop_ends_as_a_straight_one(person, device, case):
+    if case == "accelerate" and not importlib.util.find_spec("accelerate"):
+        pytest.skip("Accelerate is not installed")
+    assert_exact(person, device, "loop_cases.py", case, ranks=2)
 
 
 @thorough

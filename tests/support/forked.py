@@ -3,9 +3,12 @@
 An attempt takes a fraction of a second, so a test can afford hundreds.
 """
 
+import contextlib
 import dataclasses
+import json
 import multiprocessing
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +39,8 @@ class Outcome(NamedTuple):
 
 def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
     """`folder` is a new one, for the run and its outputs. `continues` is that of an earlier call."""
-    folder = files.make_folder(Path(folder))
+    folder = Path(folder)
+    files.make_folder(folder / "out")
     env = {name.upper(): str(value) for name, value in env.items()}
     env |= {"OUT": str(folder / "out"), "FAULTS": faults, "HPCJOBS_HOME": str(folder), "HPCJOBS_LOCAL_DIR": str(folder)}
     for attempt in range(1, faults.count("@") + 3):
@@ -54,20 +58,43 @@ def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
     return Outcome(digest, attempt, history.exactness, history.notices, history.all(ResumeChecked), log)
 
 
+@contextlib.contextmanager
+def in_another_environment(preload, **env):
+    """Yield a `run` whose attempts are forked from a process with these variables, which has imported `preload`."""
+    env = {**os.environ, **env, "PYTHONPATH": f"{Path(__file__).parents[1]}:{env.get('PYTHONPATH', '')}"}
+    command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({list(preload)})"]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+
+        def run_there(*args, **kwargs):
+            print(json.dumps([args, kwargs], default=str), file=server.stdin, flush=True)
+            return Outcome(*json.loads(next(line for line in server.stdout if line.startswith("["))))
+
+        yield run_there
+
+
+def _serve(preload):
+    SERVER.set_forkserver_preload([*preload, "torch._dynamo", __name__])
+    for line in sys.stdin:
+        args, kwargs = json.loads(line)
+        print(json.dumps(run(*args, **kwargs)), flush=True)
+
+
 def _attempt(folder, script, args, settings, continues, attempt, env):
     import torch
 
     from hpcjobs.training.run_script import run_rank
 
     multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.current_process().name = "MainProcess"
     torch.set_num_threads(1)
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)
     os.environ.update(env, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", GROUP_WORLD_SIZE="1")
+    os.environ.update(TORCHELASTIC_RESTART_COUNT=str(attempt - 1), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     os.environ.update(HPCJOBS_ATTEMPT=str(attempt), HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
     os.chdir(folder)
     if attempt == 1 and continues:
-        earlier = RunFolder(next(continues.glob("runs/*")))
+        earlier = RunFolder(next(Path(continues).glob("runs/*")))
         planned = plan_rerun(earlier, {}, settings, args, continues=True, current_code=False, local=True)
         files.make_folder(planned.run.path)
         planned.run.write_spec(dataclasses.replace(planned.spec, workdir=str(folder)))

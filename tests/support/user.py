@@ -1,5 +1,6 @@
 """Use hpcjobs as a person would: through its command, in a folder and a home of the test's own."""
 
+import importlib.util
 import json
 import os
 import re
@@ -232,3 +233,12 @@ def stand_ins(user, **scripts):
         (folder / name).write_text(f"#!/bin/sh\nREAL={shutil.which(name)}\n{script}\n")
         (folder / name).chmod(0o755)
     return {"PATH": f"{folder}:{user.env['PATH']}"}
+
+
+def with_transformers(major):
+    """Return the variables under which a script has that major version, which `make test` installs apart."""
+    folder = ROOT / ".venv" / f"transformers-{major}"
+    if not folder.is_dir() and (major == 4 or not importlib.util.find_spec("transformers")):
+        pytest.skip(f"`make test` installs transformers {major}")
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -1,6 +1,7 @@
 """The walk by itself: two copies of one script's objects stand for two attempts."""
 
 import gc
+import importlib
 import pickle
 import weakref
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from hpcjobs.training.state.graph import Area, Root
+from hpcjobs.training.state.kinds import is_scripts_module
 from hpcjobs.training.state.packing import key_by_content, pack, unpack
 from hpcjobs.training.state.script_state import ScriptState
 
@@ -93,3 +95,14 @@ def test_equal_large_tensors_are_stored_once_and_come_back_apart():
     packed = pack([torch.ones(99_999), torch.ones(99_999), torch.zeros(99_999)], {}, large, key_by_content)
     one, other, zeros = unpack(packed, {}, torch.device("cpu"), large)
     assert len(large) == 2 and one.data_ptr() != other.data_ptr() and one.all() and not zeros.any()
+
+
+def test_a_library_in_a_folder_of_its_own_is_not_the_scripts_code(tmp_path, monkeypatch):
+    for name in ("put_there_by_pip/__init__.py", "put_there_by_pip/part.py", "written_here.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "library-1.dist-info").mkdir()
+    (tmp_path / "library-1.dist-info/RECORD").write_text("put_there_by_pip/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    names = ("put_there_by_pip", "put_there_by_pip.part", "written_here")
+    assert [is_scripts_module(importlib.import_module(name).__name__) for name in names] == [False, False, True]

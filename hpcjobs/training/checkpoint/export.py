@@ -18,6 +18,7 @@ import torch
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.patching import temporarily
+from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.integrity import MANIFEST, is_intact
 
 _NEEDED = {"torch", "deepspeed", "numpy", "collections", "builtins", "__builtin__", "copyreg", "copy_reg", "_codecs"}
@@ -52,9 +53,19 @@ _load = functools.partial(torch.load, map_location="cpu", weights_only=False, mm
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if path.is_dir():
-        return _read_zero(path) if (path / "latest").exists() else _read_distributed(path)
-    return dict(_load(str(path))["state_dict"])
+    if not path.is_dir():
+        return dict(_load(str(path))["state_dict"])
+    if shards := sorted(path.glob("*.safetensors")):  # a folder of Hugging Face's Trainer
+        from safetensors.torch import load_file
+
+        return {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+    if shards := sorted(path.glob("*model*.bin")):
+        return {name: tensor for shard in shards for name, tensor in _load(str(shard)).items()}
+    return _read_zero(path) if (path / "latest").exists() else _read_distributed(path)
+
+
+def _frozen_left_out(path: Path) -> int:
+    return 0 if path.is_dir() else len(_load(str(path)).get(KEY, {}).get("unchanged", ()))
 
 
 def _read_zero(folder: Path) -> dict[str, Any]:
@@ -98,10 +109,11 @@ def _write(weights: dict[str, Any], out: Path) -> None:
         files.flush_to_disk(temporary)
 
 
-def _read_if_intact(path: Path) -> dict[str, Any] | None:
+def _read_if_intact(path: Path) -> tuple[dict[str, Any], int] | None:
+    """Return the weights, and how many frozen ones the checkpoint leaves out."""
     try:
         is_unlisted = path.is_dir() and not (path / MANIFEST).exists()  # a folder that the script saved
-        return _read(path) if is_unlisted or is_intact(path) else None
+        return (_read(path), _frozen_left_out(path)) if is_unlisted or is_intact(path) else None
     except Exception:
         if path.exists():
             raise
@@ -110,10 +122,12 @@ def _read_if_intact(path: Path) -> dict[str, Any] | None:
 
 def export(out: Path, candidates: list[Path]) -> dict[str, Any]:
     for path in candidates:
-        if (weights := _read_if_intact(path)) is not None:
+        if (found := _read_if_intact(path)) is not None:
+            weights, frozen = found
             plain = {name: value for name, value in weights.items() if _loads_with_weights_only(value)}
             _write(plain, out)
-            return {"source": str(path), "entries": len(plain), "left_out": sorted(weights.keys() - plain.keys())}
+            left_out = sorted(weights.keys() - plain.keys())
+            return {"source": str(path), "entries": len(plain), "left_out": left_out, "frozen": frozen}
     raise HpcjobsError(f"{candidates[0]} is damaged, or was being replaced")
 
 

@@ -7,6 +7,7 @@ from hpcjobs.errors import HpcjobsError
 
 KEY = "hpcjobs"
 FORMAT = 3
+OURS_IN_A_FOLDER = "hpcjobs.pt"  # beside DeepSpeed's shards, where the framework has no checkpoint of its own
 
 
 def check_readable(content: dict[str, Any], path: Path) -> None:

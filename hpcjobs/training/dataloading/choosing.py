@@ -4,12 +4,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from hpcjobs.training.dataloading.map_style import MapLoader
+from hpcjobs.training.dataloading.map_style import MapLoader, RangeLoader
 from hpcjobs.training.dataloading.resumable import ResumableLoader
 from hpcjobs.training.dataloading.streams import StatefulLoader, StreamLoader
 
 
 def resumable_type(loader: Any) -> type[ResumableLoader]:
+    if isinstance(loader, range):
+        return RangeLoader
     is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         # torchdata's loader would restore its place, but not what its workers draw for augmentation.

@@ -30,13 +30,18 @@ class MapLoader(ResumableLoader):
             batches = iter(self.loader)
         return batches if self.loader.num_workers else self._made_here(batches, record, first)
 
+    def _open_at(self, record: Pass, first: int) -> Iterator[Any]:
+        return self._open(record, first)
+
     def _applied(self) -> contextlib.AbstractContextManager[None]:
         self._proxy = self._proxy or SamplerProxy(self.loader, lambda _: self._indices, self._seeds().own)
         return self._proxy.applied()
 
     def _indices_of(self, record: Pass, first: int) -> Iterator[Any]:
         # Ranks that split one order between them must all draw that same order.
-        is_split = any(isinstance(part, DistributedSampler) for part in self._parts)
+        is_split = any(
+            isinstance(part, DistributedSampler) or type(part).__name__ == "BatchSamplerShard" for part in self._parts
+        )
         streams = rng.PrivateRng(self._seed(self._seeds().shared if is_split else self._seeds().own, record))
         sampler = self.loader.sampler if self.loader.batch_sampler is None else self.loader.batch_sampler
         with streams.in_use():
@@ -106,6 +111,22 @@ class MapLoader(ResumableLoader):
         if in_full and self.has_workers:
             return super()._reopen(again, record, replay, in_full)
         again.asked = self._position
+        return self._open(again, self._position)
+
+
+class RangeLoader(ResumableLoader):
+    """Step numbers, for a loop that draws its batches itself."""
+
+    def _batches_of(self, record: Pass, first: int) -> Iterator[Any]:
+        return iter(self.loader[first:])
+
+    def _open_at(self, record: Pass, first: int) -> Iterator[Any]:
+        return self._open(record, first)
+
+    def _repeat_finished(self, record: Pass, replay: Replay, in_full: bool, leaves_running: bool) -> None:
+        pass
+
+    def _reopen(self, again: Pass, record: Pass, replay: Replay, in_full: bool) -> Iterator[Any]:
         return self._open(again, self._position)
 
 

@@ -53,7 +53,7 @@ class ResumableLoader(NotForWorkers):
         seed_webdataset(self._parts)
         self._persistent = persistent_loaders(self._parts)
         self.has_workers = any(isinstance(part, DataLoader) and part.num_workers for part in self._parts)
-        self._epoch, self.pass_number, self._position = 0, -1, 0
+        self._epoch, self.pass_number, self._position, self._to_skip = 0, -1, 0, 0
         self._batches: Iterator[Any] | None = None
         self._is_in_place = False
         self._pass: Pass | None = None
@@ -64,8 +64,9 @@ class ResumableLoader(NotForWorkers):
         self._carries_on = False  # a generator lasts from one pass into the next
         self.problem: str | None = None  # with the last `go_to`; a key of `session.checks.PROBLEMS`
 
-    def begin_epoch(self, epoch: int) -> None:
-        self._epoch, self.pass_number, self._is_in_place = epoch, -1, False
+    def begin_epoch(self, epoch: int, skip: int = 0) -> None:
+        """`skip` leaves out the epoch's first batches."""
+        self._epoch, self.pass_number, self._is_in_place, self._to_skip = epoch, -1, False, skip
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -87,7 +88,8 @@ class ResumableLoader(NotForWorkers):
                 firsts = {number: each for number, each in self._pass.fingerprints.items() if number <= 1}
                 self._earlier += ({**vars(self._pass), "fingerprints": firsts},)
             self._pass = Pass(self._epoch, self.pass_number)
-            self._batches = self._open(self._pass, 0)
+            self._position, self._to_skip = self._position + self._to_skip, 0
+            self._batches = self._open_at(self._pass, self._position)
         try:
             batch = next(self._batches)
         except StopIteration:
@@ -103,6 +105,9 @@ class ResumableLoader(NotForWorkers):
 
     def _open(self, record: Pass, first: int) -> Iterator[Any]:
         return self._recorded(record, first, self._batches_of(record, first))
+
+    def _open_at(self, record: Pass, first: int) -> Iterator[Any]:
+        return dropping(self._open(record, 0), first)
 
     def _recorded(self, record: Pass, first: int, batches: Iterator[Any]) -> Iterator[Any]:
         for record.asked in itertools.count(first + 1):

@@ -36,7 +36,6 @@ from hpcjobs.training.session.session import Session
 from hpcjobs.training.state import rng
 from hpcjobs.training.state.graph import Root
 from hpcjobs.training.state.tensors import keeping_groups
-from hpcjobs.training.wandb.tracking import tracking
 
 Call = Callable[..., Any]
 # A script may change its weights by hand, with no optimizer's step that we could see.
@@ -110,7 +109,7 @@ class Fit:
         return roots.saved_by_lightning(self.trainer)
 
     def before_save(self) -> None:
-        loggers.flush(self.trainer)
+        self._loggers.flush()
 
     def checkpoint(self) -> dict[str, Any]:
         ours = {"uncounted_steps": self._uncounted_steps, "new_weights": self._weights.new_weights()}
@@ -125,8 +124,7 @@ class Fit:
         self.script_checkpoints.after_save(checkpoint)
 
     def before_exit(self) -> None:
-        loggers.flush(self.trainer)
-        tracking(self._rank).exit()
+        self._loggers.before_exit()
 
     # The steps of a fit, in the order in which Lightning takes them.
 
@@ -161,8 +159,7 @@ class Fit:
         restore(script_checkpoint, *args, **kwargs)
 
     def _leave_out_the_other_runs(self, states: dict[str, Any]) -> None:
-        """Its logs and files stay its own, and a hyper-parameter may well hold the new length."""
-        states["loggers"] = None
+        """Its files stay its own, and a hyper-parameter may well hold the new length."""
         states["script_checkpoints"]["of_another_run"] = True
         states["as_built"]["hparams"] = {}
 
@@ -204,7 +201,7 @@ class Fit:
             self._report(keep=False)
         else:
             self._train_to_the_end(run_stage)
-        model_checkpoint.link_results(self._rank, trainer, session.number, self.script_checkpoints.copy_of)
+        self.script_checkpoints.link_results(model_checkpoint.scripts_best(trainer))
         self._is_training = False
         self._loggers.end()
         if self._rehearser:
@@ -325,7 +322,7 @@ class Fit:
         by_clock = getattr(self.trainer, "_val_check_time_interval", None) is not None
         validates = not by_clock and self._epoch_loop._should_check_val_fx(fetcher)
         pauses = validates or self._epoch_loop.batch_progress.is_last_batch or self._rehearser is not None
-        self._session.step_end(validates=validates, pauses=pauses, is_last=self._is_at_its_limit())
+        self._session.step_end(validates=validates, pauses=pauses, must_save=self._is_at_its_limit())
 
     def _is_at_its_limit(self) -> bool:
         trainer = self.trainer

@@ -19,7 +19,7 @@ from hpcjobs.training.lightning.setup import deepspeed, devices, prepare_data
 from hpcjobs.training.lightning.state import loggers, model_checkpoint, roots
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
-from hpcjobs.training.session.fits import FitSequence
+from hpcjobs.training.session.fits import fits_of
 
 # Each method of Lightning's on the left runs inside the `Fit` method on the right, while a fit is on.
 _DURING_A_FIT: dict[tuple[str, str], Callable[..., Any]] = {
@@ -57,16 +57,11 @@ def adapt(rank: Rank, package: ModuleType) -> None:
         _adapt_trainer(rank, package.__name__, package.__version__)
 
 
-@functools.cache
-def _fits(rank: Rank) -> FitSequence:
-    return FitSequence(rank)
-
-
 def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
     if refusal := versions.refusal(package.partition(".")[0], version):
         raise HpcjobsError(refusal, code=ErrorCode.LIBRARY)
     require(package, "torch")
-    fits, trainer_class = _fits(rank), resolve(package, "Trainer")
+    fits, trainer_class = fits_of(rank), resolve(package, "Trainer")
     _leave_stopping_to_us(package)
     devices.install(rank, trainer_class)
     prepare_data.install(rank, package)

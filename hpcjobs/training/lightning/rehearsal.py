@@ -31,7 +31,6 @@ STEPS_AN_EPOCH_OF_A_STREAM = 32
 def install(rank: Rank, package: str) -> None:
     """Send Lightning's loggers and checkpoints to the pass's own folder."""
     folder = str(files.make_folder(rank.state.outputs))
-    os.environ.update(WANDB_MODE="offline", WANDB_DIR=folder)
 
     def redirected(logger: Any) -> Any:
         if is_a(logger, "TensorBoardLogger", "CSVLogger"):

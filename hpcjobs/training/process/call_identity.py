@@ -36,7 +36,7 @@ def identify_call(code: Path) -> str:
 
 def _place(frame: FrameType) -> list[Any]:
     line = frame.f_lineno
-    around = list(_statements_around(_parsed(frame.f_code.co_filename), line))
+    around = list(_statements_around(parsed(frame.f_code.co_filename), line))
     # `if resuming: fit(ckpt_path=…) else: fit()` is one fit, whichever branch an attempt takes.
     line = next((node.lineno for node in around if isinstance(node, ast.If) and node.orelse), line)
     targets = [name for node in around if isinstance(node, ast.For) for name in ast.walk(node.target)]
@@ -46,7 +46,7 @@ def _place(frame: FrameType) -> list[Any]:
 
 def statement_at(frame: FrameType) -> ast.stmt | None:
     """Return the innermost statement that a frame is running."""
-    return next(reversed(list(_statements_around(_parsed(frame.f_code.co_filename), frame.f_lineno))), None)
+    return next(reversed(list(_statements_around(parsed(frame.f_code.co_filename), frame.f_lineno))), None)
 
 
 def _statements_around(node: ast.AST, line: int) -> Iterator[ast.stmt]:
@@ -58,5 +58,5 @@ def _statements_around(node: ast.AST, line: int) -> Iterator[ast.stmt]:
 
 
 @functools.cache
-def _parsed(path: str) -> ast.AST:
+def parsed(path: str) -> ast.AST:
     return ast.parse(Path(path).read_bytes())

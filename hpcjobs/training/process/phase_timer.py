@@ -56,7 +56,7 @@ class PhaseTimer:
     def account(self) -> dict[str, float]:
         spent = self._spent
         return {
-            "steps": spent[Phase.FIRST_BATCH] + spent[Phase.STEP],
+            "steps": spent[Phase.FIRST_BATCH] + spent[Phase.STEP] + spent[Phase.OWN_LOOP],
             "data": self.data_seconds,
             "validation": spent[Phase.VALIDATION] + spent[Phase.HOOKS],
             "saves": spent[Phase.SAVE],

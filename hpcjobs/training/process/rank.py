@@ -58,6 +58,10 @@ class Rank:
         return self.config.device != "cpu"
 
     @property
+    def layout(self) -> str:
+        return f"{self.world_size} rank(s) on {self.nodes} node(s), on {self.config.device}"
+
+    @property
     def asked_to_stop(self) -> bool:
         return bool(self.record.stop or self.record.signalled)
 

@@ -15,7 +15,7 @@ from hpcjobs.runs.event_types import ResumeChecked
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.state.comparing import Difference
 
-_OWN_STATE = "give its owner state_dict and load_state_dict, or use on_save_checkpoint and on_load_checkpoint"
+_OWN_STATE = "give its owner state_dict and load_state_dict"
 _SEED_IT = "draw from torch's, NumPy's or Python's global generator, or be given a seed="
 PROBLEMS = {
     # Of the script's state, by `Difference.reason`.
@@ -27,18 +27,19 @@ PROBLEMS = {
     "unknown": "{name} cannot be read or saved, so nothing shows that it is as it was. If training changes it, "
     f"{_OWN_STATE}. If not, keep it in a global.",
     "of_the_process": "{name} was made during training and holds a file, a thread or a connection, so it cannot be "
-    "saved. Make it in __init__ or on_train_start.",
+    "saved. Make it before the first epoch begins.",
     "restored": f"{{name}} did not come back as it was saved. Keep its state in plain values, or {_OWN_STATE}.",
-    "structure": "{name} is not as it was before the resume. A hook has changed it in a way that no checkpoint holds, "
-    "such as its type, its hooks or the memory that it shares. Make that change before the fit.",
+    "structure": "{name} is not as it was before the resume. Either the ranks had drifted apart, or training has "
+    "changed it in a way that no checkpoint holds, such as its type, its hooks or the memory that it shares. Make that "
+    "change before training.",
     "absent": "{name} had changed during training, and the script has not built it this time. Have it build the same "
     "objects at each start.",
     "built": "{name} is not what the script built in the earlier attempt. Unless the code or the data has changed, it "
     f"comes from the clock, the system or the order of a folder. What is random must {_SEED_IT} argument.",
     "unseeded": "{name} is a random generator without a seed. It went on from where it was, but no two runs agree. "
     "Give it a seed.",
-    "hooks": "{name} gained or lost hooks during training, which a resume undoes. Add them in __init__ or "
-    "on_train_start, and switch them with a plain attribute.",
+    "hooks": "{name} gained or lost hooks during training, which a resume undoes. Add them before the first epoch "
+    "begins, and switch them with a plain attribute.",
     "seed": "The script chose another seed than in the earlier attempt, so no two runs agree, whatever --seed is. "
     "Give it a fixed seed, or none.",
     # Of its data.

@@ -65,3 +65,9 @@ class FitSequence:
     def earlier_events(self, kind: type[E]) -> list[E]:
         """Return, on rank 0, what the attempts before this one recorded."""
         return self._history.all(kind) if self._history else []
+
+
+@functools.cache
+def fits_of(rank: Rank) -> FitSequence:
+    """One sequence for all adapters, as a script may use several."""
+    return FitSequence(rank)

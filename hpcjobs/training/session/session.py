@@ -48,6 +48,14 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
+@dataclass
+class Component:
+    """For state that needs no class of its own."""
+
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], None]
+
+
 class Adapter(Protocol):
     """What a session needs from a framework."""
 
@@ -103,19 +111,20 @@ class Session:
     all inside `running`.
     """
 
-    def __init__(self, fits: FitSequence, adapter: Adapter) -> None:
+    def __init__(self, fits: FitSequence, adapter: Adapter, has_start_hooks: bool = True) -> None:
+        self._has_start_hooks = has_start_hooks
         self._fits, self.rank, self._adapter = fits, fits.rank, adapter
         self._call = identify_call(self.rank.run.code)
         self._steps_before = fits.steps_done - adapter.step
         self.script_state = ScriptState(adapter.roots, adapter.saved_by_framework, lambda: adapter.device)
         self.checks = ResumeChecks(self.rank)
-        self._components: dict[str, Stateful] = {
+        self._components: dict[str, Stateful | Component] = {
             "session": self,
             "script_state": _ScriptStateAtSave(self),
             "rng": _GlobalRng(self),
         }
         self._differences: list[Difference] | None = None
-        self.is_restoring = False
+        self.is_restoring = self._has_checkpoint = False
         self._backend: Backend | None = None
         self._seed: tuple[int, bool] | None = None
         self._step_seconds = 0.0
@@ -125,7 +134,7 @@ class Session:
         self.steps_passed = 0
         self.is_final = False  # the save under way is the fit's last
 
-    def register(self, **components: Stateful) -> None:
+    def register(self, **components: Stateful | Component) -> None:
         assert components.keys() <= {name for _, name in RESTORE_ORDER}, "a component has no place in RESTORE_ORDER"
         self._components |= components
 
@@ -206,7 +215,7 @@ class Session:
             for number, handler in theirs.items():
                 signal.signal(number, handler)
             self._fits.steps_done = self.step
-            self._wait_for_save()
+            self.wait_for_save()
             self._backend = None  # its buffers are as large as a checkpoint
             self.checks.close()
             rank.timer.enter(Phase.SCRIPT)
@@ -216,8 +225,11 @@ class Session:
             # The same on all ranks again, so that a later random_split is too.
             self._fits.seed_for_script(derive(self.seeds().shared, "after"))
 
-    def open(self, load: Callable[[Path, dict[str, Any]], None]) -> None:
-        """Join the other ranks. If the fit has a checkpoint, give it to `load`, for the framework's part."""
+    def open(self, load: Callable[[Path, dict[str, Any]], None], is_built: bool = True) -> None:
+        """Join the other ranks. If the fit has a checkpoint, give it to `load`, for the framework's part.
+
+        An adapter whose framework has yet to build its objects calls `note_built` later.
+        """
         fits, rank, adapter = self._fits, self.rank, self._adapter
         self.group = group = CpuGroup()
         self._backend = backend = adapter.backend(fits.store, group)
@@ -225,11 +237,11 @@ class Session:
         self._steps_before = steps_before - adapter.step
         self._code_version = group.broadcast(fits.code_version)
         newest = group.broadcast(fits.store.newest_intact(self.number, backend.verify) if rank.number == 0 else None)
-        self.script_state.note_built()
+        self._has_checkpoint = newest is not None
         self.continuation = Continuation(rank, group, self.number, self._code_version, newest)
-        self.continuation.note_built(adapter.roots())
+        if is_built:
+            self.note_built()
         if newest is None:
-            self.script_state.release()
             return
         content = backend.load(path := newest.path(rank.state))
         formats.check_readable(content, path)
@@ -245,6 +257,17 @@ class Session:
         self.script_state.code_is_new = states["session"]["code_version"] != self._code_version
         self.resumed = ResumePoint(path, newest.final, adapter.step_of(content), world_size, resized, states)
 
+    def note_built(self) -> None:
+        self.script_state.note_built()
+        self.continuation.note_built(self._adapter.roots())
+        if not self._has_checkpoint:
+            self.script_state.release()
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether this fit has one, or has begun to save one."""
+        return self._has_checkpoint
+
     def reload(self, load: Callable[[Path, dict[str, Any]], None]) -> None:
         """Give the checkpoint to the framework again, if something has displaced it since `open`."""
         if self.resumed and self._backend and self._adapter.step != self.resumed.step:
@@ -252,7 +275,7 @@ class Session:
 
     def restore(self, stage: RestoreStage) -> None:
         """Every fit goes through the stages, whether it has a checkpoint or not."""
-        if stage is not RestoreStage.BEFORE_OPTIMIZERS:
+        if self._has_start_hooks and stage is not RestoreStage.BEFORE_OPTIMIZERS:
             self.script_state.note_started(stage.name.lower(), has_moved=stage is RestoreStage.BEFORE_START_HOOKS)
         if self.resumed is None or not self.is_restoring:
             return
@@ -313,10 +336,10 @@ class Session:
         self._is_saved = False
         self._step_seconds += seconds
 
-    def step_end(self, validates: bool, pauses: bool, is_last: bool = False) -> None:
+    def step_end(self, validates: bool, pauses: bool, must_save: bool = False) -> None:
         """Save, or save and exit, if that is due. `pauses` says that a wait for the other ranks costs little now.
 
-        `is_last` says, on all ranks alike, that the fit has reached its limit. `submit --continue` goes on from there.
+        `must_save` is the same on all ranks. It is for a fit's last step, from which `submit --continue` goes on.
         """
         self.steps_passed += 1
         if not self.rank.record.trained:
@@ -328,7 +351,7 @@ class Session:
         if plan.stop:
             self._save()
             self.exit()
-        if plan.save or is_last:
+        if plan.save or must_save:
             self._save(background=True)
         self._vote.vote_ahead()
 
@@ -363,7 +386,7 @@ class Session:
             self.group.barrier()
             adapter.after_save(checkpoint)
             self.checks.after_save(self.steps_passed, self.is_final)
-        self._is_saved = True
+        self._is_saved = self._has_checkpoint = True
         self._fits.interval.restart_from(self.step)
 
     def _gather(self, states: dict[str, Any]) -> dict[str, Any]:
@@ -378,13 +401,13 @@ class Session:
         others = {key: tensor for _, tensors in gathered for key, tensor in tensors.items()}
         return {"ranks": [each for each, _ in gathered], "tensors": {**large, **others}}
 
-    def _wait_for_save(self) -> None:
+    def wait_for_save(self) -> None:
         if self._backend:
             with self.rank.timer.during(Phase.SAVE):
                 self._backend.wait()
 
     def exit(self) -> NoReturn:
-        self._wait_for_save()
+        self.wait_for_save()
         self.rank.record.saving = True
         self._fits.progress.flush()
         self.checks.close()

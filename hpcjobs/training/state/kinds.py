@@ -7,10 +7,13 @@ import ctypes
 import dis
 import enum
 import functools
+import importlib.metadata
+import inspect
 import io
 import itertools
 import os
 import pathlib
+import re
 import sys
 import sysconfig
 import types
@@ -25,6 +28,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from hpcjobs.debug import ignoring
 from hpcjobs.training.state import rng
 from hpcjobs.training.state.tensors import is_dense
+from hpcjobs.training.state.variables import Variables
 
 
 class Kind(enum.Enum):
@@ -50,12 +54,14 @@ _OF_THE_PROCESS = """
     hpcjobs.training
 """.split()  # noqa: SIM905
 _SHARED_NUMBERS = "multiprocessing.sharedctypes"
-_frameworks: list[str] = ["typing"]
+# An adapter adds its framework's packages. These are of use to several.
+_frameworks = ["typing", "accelerate.accelerator", "accelerate.state", "accelerate.tracking", "tokenizers"]
 _hidden: dict[type, frozenset[str]] = {
     torch.nn.Module: frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"},
     torch.optim.Optimizer: frozenset({"state", "param_groups", "defaults", "step"}),
     DataLoader: frozenset({"_iterator", "_initial_iter_for_state_dict"}),
 }
+_OFTEN_FROM_SOURCE = "accelerate deepspeed lightning peft pytorch_lightning torch transformers trl".split()  # noqa: SIM905
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(pathlib.Path(__file__).parents[2]) + os.sep)
 _VALUES = (
     types.EllipsisType,
@@ -106,7 +112,18 @@ def is_scripts_module(name: str | None) -> bool:
     path = getattr(sys.modules.get(name or ""), "__dict__", {}).get("__file__")
     if name == "__main__" or not isinstance(path, str):
         return name == "__main__"
-    return os.path.isabs(path) and "-packages" + os.sep not in path and not path.startswith(_LIBRARY_FOLDERS)
+    if not os.path.isabs(path) or "-packages" + os.sep in path or path.startswith(_LIBRARY_FOLDERS):
+        return False
+    package = str(name).partition(".")[0]
+    folder, _, inside = path.rpartition(os.sep + str(name).replace(".", os.sep))
+    return package not in _OFTEN_FROM_SOURCE and not (inside and package in _installed_in(folder))
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Return the packages that `pip install --target` has put there."""
+    records = (each.read_text("RECORD") or "" for each in importlib.metadata.distributions(path=[folder]))
+    return {re.split("[/.]", line)[0] for record in records for line in record.splitlines()}
 
 
 def is_scripts(value: Any) -> bool:
@@ -126,6 +143,7 @@ def _kind_of_type(cls: type) -> Kind | None:
         (Kind.ARRAY, _BUFFERS),
         (Kind.RUNNING, (types.GeneratorType, _BaseDataLoaderIter)),
         (Kind.OBJECT, (torch.nn.Module, Dataset, Sampler, DataLoader, types.SimpleNamespace, types.CellType)),
+        (Kind.OBJECT, (Variables,)),
     ):
         if issubclass(cls, classes):
             return kind
@@ -190,10 +208,23 @@ def members(group: Any) -> tuple[Any, ...]:
 def _hidden_in(cls: type) -> frozenset[str]:
     names = {name for owner, names in _hidden.items() if issubclass(cls, owner) for name in names}
     for base in (base for base in cls.__mro__ if _comes_from(base, _frameworks)):
-        codes = (each.__code__ for each in vars(base).values() if isinstance(each, types.FunctionType))
-        stored = (op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
-        names |= {name for name in stored if name.startswith("_")}
+        names |= {name for name in assigned_by(base) if name.startswith("_")}
     return frozenset(names)
+
+
+@functools.lru_cache(4096)
+def assigned_by(cls: type) -> frozenset[str]:
+    """Return the attributes that a class's own methods assign to `self`."""
+    functions = (inspect.unwrap(each) for each in vars(cls).values() if isinstance(each, types.FunctionType))
+    return frozenset(
+        store.argval
+        for function in functions
+        for load, store in itertools.pairwise(
+            op for op in dis.get_instructions(function) if op.opname != "EXTENDED_ARG"
+        )
+        if store.opname == "STORE_ATTR"
+        and "self" in (load.argval if isinstance(load.argval, tuple) else [load.argval])[-1:]
+    )
 
 
 @functools.lru_cache(4096)
@@ -215,6 +246,8 @@ def own_dict(value: Any) -> dict[str, Any]:
 
 def attributes(value: Any) -> dict[str, Any]:
     """Return what an OBJECT holds."""
+    if type(value) is Variables:
+        return {name: each for name, each in value.read().items() if _may_hold_state(name, each)}
     if isinstance(value, type | types.ModuleType):
         return {name: each for name, each in list(vars(value).items()) if _may_hold_state(name, each)}
     if isinstance(value, types.FunctionType):
@@ -263,7 +296,9 @@ def hooks_of(module: Any) -> list[Any]:
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
     """Set or, with ABSENT, delete an attribute, without running the class's own code."""
-    if isinstance(owner, type | types.CellType) or name == "__defaults__":
+    if type(owner) is Variables:
+        None if value is ABSENT else owner.write(name, value)
+    elif isinstance(owner, type | types.CellType) or name == "__defaults__":
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
     elif slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
         slot.__delete__(owner) if value is ABSENT else slot.__set__(owner, value)

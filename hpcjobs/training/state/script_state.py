@@ -11,7 +11,7 @@ import re
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -36,6 +36,7 @@ from hpcjobs.training.state.snapshot import (
 )
 from hpcjobs.training.state.tensors import keeping_groups
 
+T = TypeVar("T")
 # A flag with such a name says that something was opened. It must not be set in a process that has not opened it.
 _SAYS_IT_IS_OPEN = re.compile("init|open|connect|ready|start|set_?up|load|first", re.IGNORECASE)
 
@@ -110,6 +111,10 @@ class ScriptState:
 
         self._note_named(self._graph.name_new([*made(), *self._roots()], stage, True, is_new), stage)
 
+    def note_made(self, stage: str, roots: list[Root]) -> None:
+        """For objects that a resume makes again in the same way. What else is new stays without a name."""
+        self._note_named(self._graph.name_new(roots, stage, True, lambda parent, key: False), stage)
+
     def _note_named(self, visits: list[Visit], stage: str) -> None:
         for visit in (visit for visit in visits if visit.node.stage == stage):
             if visit.node.is_built and saves_itself(visit):
@@ -136,6 +141,9 @@ class ScriptState:
     def is_new(self, thing: Any) -> bool:
         """Return whether training has made it, after the start-up hooks."""
         return self._graph.node_of(thing) is None
+
+    def find(self, cls: type[T]) -> list[T]:
+        return [each for node in self._graph.nodes() if issubclass(type(each := node.reference()), cls)]
 
     def release(self) -> None:
         """No restore is to come. Let go of whatever the script has let go of."""

@@ -44,3 +44,13 @@ def keeping_groups(optimizers: Iterable[Any]) -> Iterator[None]:
                 old.update(new)
             groups[:] = olds
             vars(optimizer).update({"param_groups": groups} if "param_groups" in vars(optimizer) else {})
+
+
+def statistics_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the buffers that a state dict holds, such as batch norm's."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, part in module.named_modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set
+    }

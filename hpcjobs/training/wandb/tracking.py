@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, HpcjobsError
 from hpcjobs.libraries import versions
@@ -62,6 +63,8 @@ class Tracking:
     def install(self, wandb: ModuleType) -> None:
         if not hasattr(wandb, "init"):  # a folder of wandb's output, where wandb is not installed
             return
+        if self._rank.config.rehearsal_pass:
+            os.environ.update(WANDB_MODE="offline", WANDB_DIR=str(files.make_folder(self._rank.state.outputs)))
         if refusal := versions.refusal("wandb", wandb.__version__):
 
             @around(wandb, "init")

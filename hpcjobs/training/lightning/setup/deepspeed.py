@@ -2,17 +2,16 @@
 
 import importlib
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hpcjobs import files
-from hpcjobs.libraries.internals import mismatch, resolve
+from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import around, assign
+from hpcjobs.training.components.cpu_ranks import prepare_for_deepspeed
 from hpcjobs.training.lightning.types import Trainer
-from hpcjobs.training.process.import_hooks import when_imported
 from hpcjobs.training.process.rank import Rank
 
 _CHECKPOINT_PARTS = ("checkpoint", "latest", "zero_to_fp32.py", "zero_to_torch.py")
@@ -45,10 +44,9 @@ def needs_all_ranks(trainer: Trainer, model: Any, ckpt_path: Any) -> bool:
 
 def install(rank: Rank, package: str) -> None:
     module = importlib.import_module(f"{package}.strategies.deepspeed")
-    when_imported("deepspeed", lambda deepspeed: _adapt_deepspeed(rank, deepspeed))
+    prepare_for_deepspeed(rank)
     if not rank.on_gpu:
         # Lightning insists on CUDA, though DeepSpeed itself does not.
-        os.environ["DS_ACCELERATOR"] = "cpu"
         assign(module, "CUDAAccelerator", resolve(package, "accelerators.Accelerator"))
         assign(module, "_validate_device_index_selection", lambda _: None)
 
@@ -77,19 +75,3 @@ def _draft_for(rank: Rank, path: Path) -> Path | None:
     draft = path.with_name(f".{path.name}.draft.{rank.run.id}")
     files.remove(draft)
     return draft
-
-
-def _adapt_deepspeed(rank: Rank, deepspeed: Any) -> None:
-    # Under ZeRO-3, a newer torch repeats this at every step, and no script can act on it.
-    stale_call = r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
-    warnings.filterwarnings("ignore", stale_call, FutureWarning)
-    if rank.on_gpu or mismatch("deepspeed"):  # a Trainer that uses it is refused
-        return
-    # Its shared-memory collectives take minutes to compile, and serve one node only. gloo does without them.
-    assign(resolve("deepspeed", "comm.torch"), "build_shm_op", lambda: None)
-
-    @around(deepspeed, "initialize")
-    def initialize_on_cpu(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if getattr(kwargs.get("args"), "device_rank", 0) is None:  # a CPU has no index
-            kwargs["args"].device_rank = rank.local_rank
-        return initialize(*args, **kwargs)

@@ -193,7 +193,7 @@ def _adapted_strategy(rank: Rank, strategy: Any) -> Any:
 
 def describe(rank: Rank, trainer: Trainer, global_batch_size: int) -> None:
     request = _request_of(trainer)
-    text = f"{rank.world_size} rank(s) on {rank.nodes} node(s), on {rank.config.device}"
+    text = rank.layout
     if global_batch_size:
         text += f"; the global batch size is {global_batch_size}"
     wanted = request.given.get("accelerator")

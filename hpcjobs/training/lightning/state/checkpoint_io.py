@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.sharded import Sharded
 from hpcjobs.training.checkpoint.single_file import SingleFile
 from hpcjobs.training.checkpoint.store import CheckpointStore
+from hpcjobs.training.components.kept_files import written_by_this_run
 from hpcjobs.training.lightning.setup import deepspeed
-from hpcjobs.training.lightning.state import model_checkpoint
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
@@ -85,4 +86,4 @@ def as_in_first_attempt(rank: Rank, fit: int, path: Any) -> Any:
     that came before our first checkpoint.
     """
     first = choose_once(rank.state, Choice.FIT_START, fit, value=path and str(path))
-    return first if path is not None and model_checkpoint.written_by_this_run(rank, str(path)) else path
+    return first if path is not None and os.path.realpath(path) in written_by_this_run(rank) else path

@@ -5,7 +5,6 @@ import csv
 import io
 import itertools
 import os
-import socket
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -17,13 +16,11 @@ from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import around
 from hpcjobs.runs.choices import Choice, choose_once
-from hpcjobs.runs.event_types import CurvesOpened
-from hpcjobs.runs.events import of_kind, read_events
+from hpcjobs.training.components.curves import Curves, Ends
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.import_hooks import when_imported
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
-from hpcjobs.training.wandb.tracking import tracking
 
 
 def install(rank: Rank, package: str) -> None:
@@ -82,98 +79,50 @@ def _keep_csv_rows(rank: Rank, package: str) -> None:
                 writer.metrics_keys = next(csv.reader(file), [])
 
 
-def _writing(trainer: Trainer) -> list[Any]:
-    """Return the loggers that write from this rank."""
-    return trainer.loggers if trainer.is_global_zero else []
-
-
-def flush(trainer: Trainer) -> None:
-    """Whatever was logged before a checkpoint will not be logged again."""
-    for logger in _writing(trainer):
-        with ignoring(OSError):
-            logger.save()
-            if is_a(logger, "TensorBoardLogger"):
-                logger.experiment.flush()
-
-
-# For each file, its rows (CSV) or its bytes (TensorBoard).
-Ends = dict[str, int]
-_EVENT_FILES = "events.out.tfevents.*"
-
-
-class LoggerState:
-    """TensorBoard's and CSVLogger's files are cut back to where they ended at the save. wandb drops redone rows."""
+class LoggerState(Curves):
+    """CSVLogger's files are cut back too."""
 
     def __init__(self, session: Session, trainer: Trainer) -> None:
-        self._session, self._rank, self._trainer, self._wandb = session, session.rank, trainer, tracking(session.rank)
-        self._opened: list[CurvesOpened] = []
+        super().__init__(session)
+        self._trainer = trainer
 
-    def begin(self) -> None:
-        fit = self._session.number
-        self._wandb.stage.name = f"fit {fit}"
-        if not (folders := self._folders()):
-            return
-        rank = self._rank
-        # TensorBoard puts these in the names of a process's files.
-        writer = f".{socket.gethostname()}.{os.getpid()}."
-        rank.events.write(CurvesOpened, fit=fit, folders=list(folders), writer=writer)
-        if rank.config.attempt > 1:
-            self._opened = of_kind(read_events(rank.run), CurvesOpened)
-        if not self._session.resumed or self._session.continuation.origin:
-            self._rewind(choose_once(rank.state, Choice.LOG_ENDS, fit, value=self._ends()))
-
-    def end(self) -> None:
-        self._wandb.stage.name = f"after fit {self._session.number}"
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"ends": self._ends(), "wandb": self._wandb.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        final = self._session.resume_point.final
-        if state:
-            self._rewind(state["ends"])
-            self._wandb.load_state_dict(state["wandb"])
-        # With `log_model`, a logger learns of the script's checkpoints only when one is saved, and none may be.
-        for logger in _writing(self._trainer):
-            if is_a(logger, "WandbLogger") and not (final and self._wandb.was_finished(logger.version)):
-                for callback in self._trainer.checkpoint_callbacks:
-                    if is_a(callback, "ModelCheckpoint"):
-                        logger.after_save_checkpoint(callback)
+    def _loggers(self) -> list[Any]:
+        """Return those that write from this rank."""
+        return self._trainer.loggers if self._trainer.is_global_zero else []
 
     def _folders(self) -> dict[str, list[Any]]:
         folders: dict[str, list[Any]] = {}
-        for logger in _writing(self._trainer):
+        for logger in self._loggers():
             if is_a(logger, "TensorBoardLogger", "CSVLogger") and "://" not in str(logger.log_dir):
                 folders.setdefault(os.path.abspath(logger.log_dir), []).append(logger)
         return folders
 
-    def _ends(self) -> dict[str, Ends]:
-        ends = {}
-        if folders := self._folders():
-            flush(self._trainer)
-        for folder in folders:
-            with ignoring(OSError, csv.Error):
-                sizes = {str(path): path.stat().st_size for path in Path(folder).rglob(_EVENT_FILES)}
-                ends[folder] = {**sizes, str(table := Path(folder, "metrics.csv")): len(_lines(table)[1:])}
-        return ends
+    def flush(self) -> None:
+        for logger in self._loggers():
+            with ignoring(OSError):
+                logger.save()
+                if is_a(logger, "TensorBoardLogger"):
+                    logger.experiment.flush()
 
-    def _rewind(self, ends: dict[str, Ends]) -> None:
-        if self._rank.config.attempt == 1 or not (folders := self._folders()):
-            return
-        flush(self._trainer)
-        for folder, its_loggers in folders.items():
-            here = [event for event in self._opened if folder in event["folders"]]
-            # A later fit that logs here has the last word.
-            if folder not in ends or any(event["fit"] > self._session.number for event in here):
-                continue
-            with ignoring(OSError, csv.Error):
-                for logger in its_loggers:
-                    if is_a(logger, "CSVLogger"):
-                        table = Path(folder, "metrics.csv")
-                        _cut_table(table, ends[folder].get(str(table), 0))
-                    else:
-                        logger.experiment.close()  # it opens a new file when next written to
-                        _cut_event_files(Path(folder), ends[folder], {event["writer"] for event in here})
+    def _ends_in(self, folder: Path) -> Ends:
+        return {**super()._ends_in(folder), str(table := folder / "metrics.csv"): len(_lines(table)[1:])}
+
+    def _cut(self, folder: Path, its_writers: list[Any], ends: Ends, ours: set[str]) -> None:
+        for logger in its_writers:
+            if is_a(logger, "CSVLogger"):
+                _cut_table(table := folder / "metrics.csv", ends.get(str(table), 0))
+            else:
+                super()._cut(folder, [logger.experiment], ends, ours)
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        super().load_state_dict(state)
+        final = self._session.resume_point.final
+        # With `log_model`, a logger learns of the script's checkpoints only when one is saved, and none may be.
+        for logger in self._loggers():
+            if is_a(logger, "WandbLogger") and not (final and self._wandb.was_finished(logger.version)):
+                for callback in self._trainer.checkpoint_callbacks:
+                    if is_a(callback, "ModelCheckpoint"):
+                        logger.after_save_checkpoint(callback)
 
 
 def _lines(table: Path) -> list[list[str]]:
@@ -188,13 +137,3 @@ def _cut_table(table: Path, rows: int) -> None:
         text = io.StringIO(newline="")
         csv.writer(text).writerows(lines[: rows + 1])
         files.write_text(table, text.getvalue())
-
-
-def _cut_event_files(folder: Path, ends: Ends, writers: set[str]) -> None:
-    for path in list(folder.rglob(_EVENT_FILES)):
-        if not any(writer in path.name for writer in writers):
-            continue  # another run's
-        if str(path) not in ends:
-            path.unlink()
-        elif path.stat().st_size > ends[str(path)]:
-            os.truncate(path, ends[str(path)])

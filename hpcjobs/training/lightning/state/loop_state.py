@@ -7,10 +7,11 @@ import torchmetrics
 
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import assign
-from hpcjobs.training.lightning.state.model import frozen_parameters, statistics_of
+from hpcjobs.training.lightning.state.model import frozen_parameters
 from hpcjobs.training.lightning.state.older_formats import holders_of
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.session.session import Session
+from hpcjobs.training.state.tensors import statistics_of
 
 _LOGGED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 

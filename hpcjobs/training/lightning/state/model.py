@@ -8,13 +8,14 @@ import torch
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.lightning import is_a, scripts_callbacks
 from hpcjobs.training.checkpoint.formats import KEY
+from hpcjobs.training.components.structure import report_cudnn_dropout
 from hpcjobs.training.lightning.setup import deepspeed
 from hpcjobs.training.lightning.state import checkpoint_io
 from hpcjobs.training.lightning.state.roots import run_scripts_hooks
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
-from hpcjobs.training.state.tensors import is_dense, samples_of
+from hpcjobs.training.state.tensors import is_dense, samples_of, statistics_of
 
 
 class Weights:
@@ -151,17 +152,7 @@ class AsBuilt:
                 "Freeze in on_fit_start instead, with find_unused_parameters.",
                 inexact=True,
             )
-        recurrent = (part for part in trainer.lightning_module.modules() if isinstance(part, torch.nn.RNNBase))
-        if (
-            rank.on_gpu
-            and torch.backends.cudnn.enabled
-            and any(each.dropout and each.num_layers > 1 for each in recurrent)
-        ):
-            rank.notice(
-                "cuDNN keeps the random state of a recurrent layer's dropout to itself, so the masks differ after a "
-                "resume. For an exact one, stack single layers with nn.Dropout between them.",
-                inexact=True,
-            )
+        report_cudnn_dropout(rank, trainer.lightning_module)
         if _is_pruned(trainer):
             rank.notice("ModelPruning does not save its masks, so pruned weights may grow back.", inexact=True)
 
@@ -172,13 +163,3 @@ def _is_pruned(trainer: Trainer) -> bool:
 
 def frozen_parameters(trainer: Trainer) -> list[str]:
     return [name for name, parameter in trainer.lightning_module.named_parameters() if not parameter.requires_grad]
-
-
-def statistics_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Return the buffers that a state dict holds, such as batch norm's."""
-    return {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for prefix, part in module.named_modules()
-        for name, buffer in part.named_buffers(recurse=False)
-        if name not in part._non_persistent_buffers_set
-    }

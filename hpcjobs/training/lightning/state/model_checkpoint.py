@@ -10,11 +10,10 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.patching import around
-from hpcjobs.runs.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import ScriptCheckpoint
-from hpcjobs.runs.events import of_kind, read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
+from hpcjobs.training.components.kept_files import point
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.fits import FitSequence
@@ -34,9 +33,9 @@ def install(fits: FitSequence, package: str) -> None:
         if rank.number == 0 and "://" not in path and _stamp(path) == before:
             _check_writable(Path(path))
         # A run that is still going, or has failed, has a best checkpoint too.
-        if rank.number == 0 and (best := _scripts_best(trainer)):
+        if rank.number == 0 and (best := scripts_best(trainer)):
             with ignoring(OSError):  # the end of the fit tries again
-                _point(rank.run.best, best)
+                point(rank.run.best, best)
 
     @functools.cache
     def saved_before() -> set[tuple[str, int, int]]:
@@ -67,11 +66,6 @@ def _folders(trainer: Trainer) -> set[str]:
     return {str(folder) for each in trainer.checkpoint_callbacks if (folder := getattr(each, "dirpath", None))}
 
 
-def written_by_this_run(rank: Rank, path: str) -> bool:
-    written = (event["path"] for event in of_kind(read_events(rank.run), ScriptCheckpoint))
-    return os.path.realpath(path) in map(os.path.realpath, written)
-
-
 def warn_of_shared_folders(rank: Rank, trainer: Trainer) -> None:
     for folder in _folders(trainer) if rank.number == 0 else ():
         with ignoring(OSError):
@@ -88,26 +82,11 @@ def warn_of_shared_folders(rank: Rank, trainer: Trainer) -> None:
                     )
 
 
-def link_results(rank: Rank, trainer: Trainer, fit: int, kept: Callable[[Path], Path | None]) -> None:
-    """Later stages and `export` find the run's results by these links."""
-    if rank.number == 0:
-        finals = [each.path(rank.state) for each in list_checkpoints(rank.state) if each.fit == fit and each.final]
-        final = finals[-1] if finals else None
-        if (best := _scripts_best(trainer)) and (copy := kept(best)):
-            with ignoring(OSError):
-                _point(rank.state.kept_best, copy)
-        for link, target in ((rank.run.final, final), (rank.run.best, best or final)):
-            try:
-                _point(link, target)
-            except OSError as error:
-                rank.record_not_saved(f"the link {link.name}", str(error.strerror))
-
-
 # By monitored metric: each best checkpoint of the trials so far, with its score made so that lower is better.
 _of_trials: dict[str, dict[Path, float]] = {}
 
 
-def _scripts_best(trainer: Trainer) -> Path | None:
+def scripts_best(trainer: Trainer) -> Path | None:
     callbacks: list[Any] = trainer.checkpoint_callbacks
     ranking = (each for each in callbacks if getattr(each, "monitor", None) and os.path.exists(each.best_model_path))
     if (callback := next(ranking, None)) is None:
@@ -118,10 +97,3 @@ def _scripts_best(trainer: Trainer) -> Path | None:
     scores = _of_trials.setdefault(callback.monitor, {})
     scores[path] = float(callback.best_model_score) * (-1 if callback.mode == "max" else 1)
     return min(filter(Path.exists, scores), key=scores.__getitem__)
-
-
-def _point(link: Path, target: Path | None) -> None:
-    if target is None:
-        link.unlink(missing_ok=True)  # an earlier fit's result must not pass for this one's
-    elif target != link:
-        files.link(link, target)

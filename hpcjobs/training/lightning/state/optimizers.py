@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from hpcjobs.libraries.lightning import is_a
+from hpcjobs.training.components.weights import regroup
 from hpcjobs.training.lightning.state import checkpoint_io
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.session.session import Session
@@ -77,11 +78,7 @@ class ParameterGroups:
         if state["replaced"]:
             return
         for optimizer, groups, built in zip(self._trainer.optimizers, state["groups"], self._names(), strict=False):
-            for group, names, as_built in zip(optimizer.param_groups, groups, built, strict=False):
-                if names != as_built and all(name in parameters for name in names):
-                    group["params"] = [parameters[name] for name in names]
-            for names in groups[len(optimizer.param_groups) :]:
-                optimizer.add_param_group({"params": [parameters[name] for name in names if name in parameters]})
+            regroup(optimizer, groups, built, parameters)
 
 
 class Schedules:

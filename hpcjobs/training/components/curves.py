@@ -1,0 +1,121 @@
+"""The script's curves: one across all attempts, in which redone steps show once."""
+
+import csv
+import os
+import socket
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hpcjobs.debug import ignoring
+from hpcjobs.libraries.patching import around
+from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.runs.event_types import CurvesOpened
+from hpcjobs.runs.events import of_kind, read_events
+from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.session.session import Session
+from hpcjobs.training.wandb.tracking import tracking
+
+# For each file, its bytes (TensorBoard) or its rows (CSV).
+Ends = dict[str, int]
+_EVENT_FILES = "events.out.tfevents.*"
+_summary_writers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def note_summary_writers(rank: Rank, tensorboard: ModuleType) -> None:
+    @around(tensorboard.SummaryWriter, "__init__")
+    def note(init: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
+        init(writer, *args, **kwargs)
+        _summary_writers.add(writer)
+
+
+class Curves:
+    """TensorBoard's files are cut back to where they ended at the save. wandb drops redone rows."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._rank, self._wandb = session, session.rank, tracking(session.rank)
+        self._announced: set[str] = set()
+
+    def _folders(self) -> dict[str, list[Any]]:
+        """Return what writes from this rank, by folder."""
+        folders: dict[str, list[Any]] = {}
+        for writer in list(_summary_writers) if self._rank.number == 0 else ():
+            if "://" not in str(writer.log_dir):
+                folders.setdefault(os.path.abspath(writer.log_dir), []).append(writer)
+        return folders
+
+    def flush(self) -> None:
+        """Whatever was logged before a checkpoint will not be logged again."""
+        for writer in list(_summary_writers):
+            with ignoring(OSError):
+                writer.flush()
+
+    def _ends_in(self, folder: Path) -> Ends:
+        return {str(path): path.stat().st_size for path in folder.rglob(_EVENT_FILES)}
+
+    def _cut(self, folder: Path, its_writers: list[Any], ends: Ends, ours: set[str]) -> None:
+        for writer in its_writers:
+            writer.close()  # it opens a new file when next written to
+        for path in list(folder.rglob(_EVENT_FILES)):
+            if not any(process in path.name for process in ours):
+                continue  # another run's
+            if str(path) not in ends:
+                path.unlink()
+            elif path.stat().st_size > ends[str(path)]:
+                os.truncate(path, ends[str(path)])
+
+    def begin(self) -> None:
+        self.name_stage()
+        if self._announce() and (not self._session.resumed or self._session.continuation.origin):
+            self._rewind(choose_once(self._rank.state, Choice.LOG_ENDS, self._session.number, value=self._ends()))
+
+    def name_stage(self) -> None:
+        self._wandb.stage.name = f"fit {self._session.number}"
+
+    def _announce(self) -> bool:
+        """Record where this process writes, so that a later attempt knows its files. Return whether it writes."""
+        folders = self._folders()
+        if new := [folder for folder in folders if folder not in self._announced]:
+            self._announced.update(new)
+            # TensorBoard puts these in the names of a process's files.
+            writer = f".{socket.gethostname()}.{os.getpid()}."
+            self._rank.events.write(CurvesOpened, fit=self._session.number, folders=new, writer=writer)
+        return bool(folders)
+
+    def end(self) -> None:
+        self._wandb.stage.name = f"after fit {self._session.number}"
+
+    def before_exit(self) -> None:
+        self.flush()
+        self._wandb.exit()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ends": self._ends(), "wandb": self._wandb.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state and not self._session.continuation.origin:  # another run's logs stay its own
+            self._rewind(state["ends"])
+            self._wandb.load_state_dict(state["wandb"])
+
+    def _ends(self) -> dict[str, Ends]:
+        ends = {}
+        if self._announce():
+            self.flush()
+        for folder in self._folders():
+            with ignoring(OSError, csv.Error):
+                ends[folder] = self._ends_in(Path(folder))
+        return ends
+
+    def _rewind(self, ends: dict[str, Ends]) -> None:
+        if self._rank.config.attempt == 1 or self._rank.number != 0 or not ends:
+            return
+        self.flush()
+        opened, folders = of_kind(read_events(self._rank.run), CurvesOpened), self._folders()
+        for folder, its_ends in ends.items():
+            here = [event for event in opened if folder in event["folders"]]
+            # A later fit that logs here has the last word.
+            if not any(event["fit"] > self._session.number for event in here):
+                with ignoring(OSError, csv.Error):
+                    self._cut(Path(folder), folders.get(folder, []), its_ends, {event["writer"] for event in here})

@@ -1,0 +1,382 @@
+"""One run of a Trainer's loop, as the `Adapter` of a `Session`.
+
+The place to stop is after `on_step_end`, before the Trainer logs, evaluates or saves. A resumed loop is led to that
+step's epoch by the Trainer's own resume. When it asks for its first batch, all is restored, and that work is done.
+"""
+
+import contextlib
+import functools
+import inspect
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from hpcjobs.libraries.internals import resolve
+from hpcjobs.libraries.patching import temporarily
+from hpcjobs.node.shared_state import Phase
+from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.store import CheckpointStore
+from hpcjobs.training.components import rehearsal
+from hpcjobs.training.components.batches import Batches
+from hpcjobs.training.components.curves import Curves
+from hpcjobs.training.components.weights import Weights, class_names
+from hpcjobs.training.huggingface.loop_state import LoopState
+from hpcjobs.training.huggingface.roots import roots_of
+from hpcjobs.training.huggingface.script_checkpoints import STATE_FILE, ScriptCheckpoints
+from hpcjobs.training.process.cpu_group import CpuGroup
+from hpcjobs.training.process.seeds import derive
+from hpcjobs.training.session.fits import FitSequence
+from hpcjobs.training.session.restore_order import RestoreStage
+from hpcjobs.training.session.session import Component, Session
+from hpcjobs.training.state import rng
+from hpcjobs.training.state.graph import Root
+
+Call = Callable[..., Any]
+
+
+class Fit:
+    """A method that takes a `Call` runs in place of a method of the Trainer's, which it is given."""
+
+    current: ClassVar["Fit | None"] = None
+
+    def __init__(self, fits: FitSequence, trainer: Any) -> None:
+        self.trainer, self._fits, self._rank, self._timer = trainer, fits, fits.rank, fits.rank.timer
+        self.step = 0  # the Trainer's own count changes with the number of ranks
+        self._session = session = Session(fits, self)
+        self._weights = Weights(session, self._trained, trainer.is_deepspeed_enabled)
+        self._loop, self._curves = LoopState(session, trainer), Curves(session)
+        self._checkpoints = ScriptCheckpoints(fits, session, trainer)
+        self._rehearser = rehearsal.Rehearser(session, self._weights) if self._rank.config.rehearsal_pass else None
+        session.register(
+            loop_state=self._loop,
+            training_data=Component(self._position, self._go_to),
+            script_checkpoints=self._checkpoints,
+            loggers=self._curves,
+        )
+        self._logged: dict[str, Any] = {}
+        self._losses: list[torch.Tensor] = []
+        self._carried_loss: torch.Tensor | None = None  # the running sum, which is a variable of the Trainer's loop
+        self._is_step_end = self._is_in_resumed_epoch = False
+
+    # What the session asks.
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._weights.module
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.trainer.args.device)
+
+    def _trained(self) -> dict[str, Any]:
+        return {"model": self.trainer.model_wrapped, "optimizer": self.trainer.optimizer}
+
+    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend:
+        return self._weights.backend(store, group)
+
+    def live_objects(self) -> dict[str, Any]:
+        return {}
+
+    def roots(self) -> list[Root]:
+        return [*self._batches.roots(), *self._weights.roots(), *roots_of(self.trainer)]
+
+    def saved_by_framework(self) -> Iterable[Any]:
+        return self._weights.saved_here()
+
+    def before_save(self) -> None:
+        self._curves.flush()
+
+    def checkpoint(self) -> dict[str, Any]:
+        return self._weights.checkpoint(self.step)
+
+    def step_of(self, checkpoint: dict[str, Any]) -> int:
+        return int(checkpoint["global_step"])
+
+    def after_save(self, checkpoint: Checkpoint) -> None:
+        self._checkpoints.after_save(checkpoint)
+
+    def before_exit(self) -> None:
+        self._curves.before_exit()
+
+    def _position(self) -> dict[str, Any] | None:
+        control = self.trainer.control
+        pauses = control.should_evaluate or control.should_save or control.should_epoch_stop
+        return None if self._session.is_final else self._batches.position(not (pauses or control.should_training_stop))
+
+    def _go_to(self, position: dict[str, Any] | None) -> None:
+        if position is None:
+            return self._session.load_script_state()
+        return self._batches.resume(position, self.trainer.args.gradient_accumulation_steps)
+
+    # The steps of a fit, in the order in which the Trainer takes them.
+
+    @property
+    def _was_finished(self) -> bool:
+        return bool(self._session.resumed and self._session.resumed.final)
+
+    def run(self, loop: Call, resume_from_checkpoint: Any) -> Any:
+        session = self._session
+        with session.running(), self._patched() as patches:
+            self._checkpoints.remove_incomplete()
+            session.open(self._weights.note_loaded, is_built=False)
+            self._weights.note_built()
+            folder = self._enter_at_ours(patches) if session.resumed else self._load_scripts(resume_from_checkpoint)
+            may_choose = self._loop.batch_size is None or self.trainer.args.auto_find_batch_size
+            output = loop(
+                resume_from_checkpoint=folder, **({} if may_choose else {"batch_size": self._loop.batch_size})
+            )
+            if self._was_finished:
+                self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
+                session.restore(RestoreStage.AFTER_START_HOOKS)
+                for logs in self.trainer.state.log_history:
+                    self._logged |= {name: value for name, value in logs.items() if name != "step"}
+                self._report(keep=False)
+            else:
+                self._loop.output, self._loop.pending = output, {}
+                self._report(keep=True)
+                session.finish()
+            self._checkpoints.link_results(self._checkpoints.best)
+            self._curves.end()
+            if self._rehearser:
+                self._rehearser.record_end()
+        return self._loop.output
+
+    @contextlib.contextmanager
+    def _patched(self) -> Iterator[contextlib.ExitStack]:
+        trainer = self.trainer
+        with contextlib.ExitStack() as stack:
+            for owner, name, method in (
+                (trainer, "set_initial_training_values", self._take_over_loader),
+                (trainer.callback_handler, "call_event", self._call_event),
+                (resolve("transformers", "trainer"), "skip_first_batches", self._skip_batches),
+                (trainer, "get_batch_samples", self._get_batches),
+                (trainer, "training_step", self._train_batch),
+                (trainer, "_maybe_log_save_evaluate", self._after_step_or_epoch),
+                (trainer, "_evaluate", self._evaluate),
+                (trainer, "_save_checkpoint", self._save_scripts_checkpoint),
+            ):
+                stack.enter_context(temporarily(owner, name, functools.partial(method, getattr(owner, name))))
+            self._follow_up = inspect.signature(type(trainer)._maybe_log_save_evaluate.__get__(trainer))
+            Fit.current = self
+            stack.callback(setattr, Fit, "current", None)
+            yield stack
+
+    def _load_scripts(self, given: Any) -> str | None:
+        """Do what `Trainer.train` does with `resume_from_checkpoint`."""
+        trainer = self.trainer
+        if path := self._session.group.broadcast(self._checkpoints.path_to_resume_from(given)):
+            if not trainer.is_deepspeed_enabled:
+                trainer._load_from_checkpoint(path)
+            state = type(trainer.state).load_from_json(str(Path(path, STATE_FILE)))
+            self.step, self._loop.batch_size = state.global_step, state.train_batch_size
+        return path
+
+    def _enter_at_ours(self, patches: contextlib.ExitStack) -> str:
+        """The folder holds only a place in the loop, so the Trainer finds nothing else to load."""
+        self.step = self._session.resume_point.step
+        self._loop.read()
+        self._entry = Path(patches.enter_context(tempfile.TemporaryDirectory()))
+        self._loading = loading = patches.enter_context(contextlib.ExitStack())
+        loading.enter_context(temporarily(self.trainer, "_load_optimizer_and_scheduler", _nothing))
+        loading.enter_context(temporarily(resolve("transformers", "trainer"), "deepspeed_load_checkpoint", _nothing))
+        loading.enter_context(temporarily(self.trainer.args, "ignore_data_skip", False))
+        return str(self._entry)
+
+    def _take_over_loader(self, count_steps: Call, args: Any, loader: Any, *more: Any, **kwargs: Any) -> Any:
+        values = count_steps(args, loader, *more, **kwargs)
+        self._batches, self._steps_an_epoch = Batches(self._session, loader), values[1]
+        collator = self.trainer.data_collator
+        if getattr(collator, "seed", None) and getattr(collator, "generator", True) is None:
+            collator.create_rng()  # it must be there from the first batch, to be seeded for each
+        if self._session.resumed:
+            self._loop.write_entry(self._entry, self._batches, self._steps_an_epoch)
+        return values
+
+    def _call_event(self, call: Call, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        session, call = self._session, functools.partial(call, event, args, state, control, **kwargs)
+        if event == "on_train_begin":
+            return self._begin(call, control)
+        if session.is_restoring and (event == "on_epoch_begin" or self._was_finished):
+            return control
+        if event == "on_prediction_step" and self._timer.phase is Phase.VALIDATION:
+            session.exit_if_nothing_is_lost()
+            self._timer.enter(Phase.VALIDATION)
+        elif event == "on_substep_end":
+            self._timer.enter(self._timer.phase)
+        elif event == "on_epoch_begin":
+            self._begin_epoch()
+        elif event == "on_epoch_end":
+            self._end_epoch(control)
+        self._is_step_end |= event == "on_step_end"
+        return call()
+
+    def _begin(self, callbacks: Call, control: Any) -> Any:
+        session, trainer = self._session, self.trainer
+        if session.resumed:
+            self._loading.close()
+            self._loop.put_back_state()
+        else:
+            self._loop.epoch = trainer.state.global_step // self._steps_an_epoch - 1
+        self._rank.record.stop_aware = True
+        session.fix_seeds()
+        session.note_built()
+        self._weights.note_schedule()
+        session.restore(RestoreStage.BEFORE_START_HOOKS)
+        self._curves.name_stage()
+        if self._was_finished:
+            for callback in trainer.callback_handler.callbacks:
+                if "TensorBoardCallback" in class_names(callback):  # it finds its folder, for a later evaluation
+                    callback.on_train_begin(trainer.args, trainer.state, control)
+            self._curves.begin()
+            vars(trainer.state).update(best_model_checkpoint=None, log_history=[])  # the loop is to do nothing
+            control.should_training_stop = True
+            return control
+        session.start()
+        control = callbacks()
+        self._curves.begin()
+        self._fits.progress.batch_size = size = trainer.get_total_train_batch_size(trainer.args)
+        self._rank.say(f"training with {self._rank.layout}; the global batch size is {size}")
+        if session.resumed:
+            self._loading.enter_context(temporarily(trainer.args, "ignore_data_skip", False))
+        else:
+            session.restore(RestoreStage.AFTER_START_HOOKS)
+            session.seed_for_training()
+        return control
+
+    def _begin_epoch(self) -> None:
+        self._timer.enter(Phase.FIRST_BATCH)
+        self._loop.epoch, self._loop.steps_in_epoch = self._loop.epoch + 1, 0
+        self._batches.begin(self._loop.epoch)
+
+    def _skip_batches(self, skip: Call, loader: Any, count: int) -> Any:
+        """The Trainer would make a new loader."""
+        if not self._session.resumed:
+            self._loop.steps_in_epoch = count // self.trainer.args.gradient_accumulation_steps
+            self._batches.begin(self._loop.epoch, count)
+        return loader
+
+    def _get_batches(self, get: Call, _: Any, count: int, *args: Any, **kwargs: Any) -> Any:
+        control, batches, is_first = self.trainer.control, self._batches, self._loop.steps_in_epoch == 0
+        if self._session.is_restoring and not self._was_finished:
+            self._resume()
+            control, is_first = self.trainer.control, True
+        if (length := batches.length) is not None:
+            count = min(count, length - batches.done)
+        has_stopped = self._is_in_resumed_epoch and (control.should_epoch_stop or control.should_training_stop)
+        if count <= 0 or has_stopped or self._was_finished:
+            return [], None
+        self._timer.enter(Phase.FIRST_BATCH if is_first else Phase.STEP)
+        self._step_began = self._rank.now()
+        return get(batches, count, *args, **kwargs)
+
+    def _resume(self) -> None:
+        trainer, pending = self.trainer, self._loop.pending
+        self._loading.close()
+        self._session.restore(RestoreStage.AFTER_START_HOOKS)
+        self._loop.move_schedule()
+        if trainer.state.global_step >= trainer.state.max_steps:
+            trainer.control.should_training_stop = True
+        loss = pending["tr_loss"].to(self.device)
+        given = {"tr_loss": loss, "model": trainer.model_wrapped, "trial": trainer._trial, "start_time": time.time()}
+        self._is_in_resumed_epoch = True
+        trainer._maybe_log_save_evaluate(**{**pending, **given})
+        self._carried_loss, self._stops = loss, trainer.control.should_training_stop
+
+    def _train_batch(self, train: Call, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        session, self._is_in_resumed_epoch = self._session, False
+        if self._rehearser:
+            self._rehearser.note_batch(inputs)
+        loss = train(model, inputs, *args, **kwargs)
+        # A batch with no labels gives NaN and does no harm, so only many in a row count.
+        session.nan_guard.note(loss, session.steps_passed, session.step + 1, is_scaled=True)
+        self._losses.append(loss)
+        carried, self._carried_loss = self._carried_loss, None
+        return loss if carried is None else carried + loss
+
+    def _after_step_or_epoch(self, follow_up: Call, *args: Any, **kwargs: Any) -> None:
+        given = self._follow_up.bind(*args, **kwargs).arguments
+        if self._carried_loss is not None:  # the epoch has ended with no step since the resume
+            given["tr_loss"].add_(self._carried_loss)
+            given.update({name: self._loop.pending.get(name) for name in ("grad_norm", "learning_rate")})
+            self._carried_loss = None
+        is_step_end, self._is_step_end = self._is_step_end, False
+        if is_step_end:
+            self._loop.pending = {name: given[name] for name in given.keys() - {"model", "trial", "start_time"}}
+            self._step_end()
+        control = self.trainer.control
+        if control.should_evaluate or control.should_save:
+            self._timer.enter(Phase.HOOKS)
+        follow_up(**given)
+        if self.trainer.control.should_training_stop:
+            self._timer.enter(Phase.SCRIPT)  # what follows runs once, so nothing is known of how long it may take
+
+    def _step_end(self) -> None:
+        session, trainer, control = self._session, self.trainer, self.trainer.control
+        self.step += 1
+        self._loop.steps_in_epoch += 1
+        session.batch_end(self._rank.now() - self._step_began)
+        self._logged["step_loss"], self._losses = sum(self._losses[1:], self._losses[0]), []
+        self._fits.progress.total_steps = session.step + trainer.state.max_steps - trainer.state.global_step
+        self._report(keep=False)
+        if self._rehearser:
+            self._rehearse(self._rehearser)
+        is_last = self._loop.steps_in_epoch == self._steps_an_epoch or control.should_epoch_stop
+        at_epoch_end = is_last or control.should_training_stop
+        validates = control.should_evaluate or (at_epoch_end and trainer.args.eval_strategy == "epoch")
+        # With a checkpoint of ours from before the script's first, a restart never has to go on from the script's.
+        will_save = control.should_save or (at_epoch_end and trainer.args.save_strategy == "epoch")
+        session.step_end(
+            validates=validates,
+            pauses=validates or will_save or is_last or self._rehearser is not None,
+            must_save=(will_save and not session.has_checkpoint)
+            or trainer.state.global_step >= trainer.state.max_steps,
+        )
+
+    def _rehearse(self, rehearser: rehearsal.Rehearser) -> None:
+        control, steps = self.trainer.control, self._session.steps_passed + 1
+        rehearser.note_loss(self._logged["step_loss"])
+        rehearser.step_end({})
+        control.should_epoch_stop |= self._loop.steps_in_epoch >= rehearsal.STEPS_AN_EPOCH
+        control.should_evaluate |= steps == rehearsal.STEPS_AN_EPOCH and self.trainer.args.eval_strategy == "steps"
+        control.should_training_stop |= steps >= rehearsal.STEPS
+
+    def _end_epoch(self, control: Any) -> None:
+        if self._is_in_resumed_epoch:  # the Trainer takes an epoch in which it saw no batch for the end of the data
+            control.should_training_stop, self._is_in_resumed_epoch = self._stops, False
+        self._session.checks.note_epoch(self._loop.epoch, self._batches.done)
+        self._timer.enter(Phase.HOOKS)
+
+    def _evaluate(self, evaluate: Call, *args: Any, **kwargs: Any) -> Any:
+        if self._session.is_restoring:  # eval_on_start
+            return {}
+        began, seed = self._rank.now(), derive(self._session.seeds().own, "validation", self.step)
+        with rng.fork(seed, gpu=True), self._timer.during(Phase.VALIDATION):
+            metrics = evaluate(*args, **kwargs)
+        vars(self.trainer).pop("_eval_dataloaders", None)  # workers that last would keep a random state of their own
+        self._fits.interval.validation_seconds = self._rank.now() - began
+        return metrics
+
+    def _save_scripts_checkpoint(self, save: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._fits.store.published:
+            self._session.wait_for_save()
+        with self._timer.during(Phase.SAVE):
+            self._checkpoints.before_saving(trial)
+            save(model, trial, *args, **kwargs)
+            self._checkpoints.after_saving()
+
+    def note_logged(self, logs: dict[str, Any]) -> None:
+        if not self._session.is_restoring:
+            self._logged |= logs
+            self._report(keep=True)
+
+    def _report(self, keep: bool) -> None:
+        self._fits.progress.update(self._session.step, self._logged, keep)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass

@@ -1,0 +1,356 @@
+"""One pass through `Loop.epochs`, or through `Loop.steps` by itself, as the `Adapter` of a `Session`.
+
+The place to stop is where the script asks for the next batch, if an optimizer has stepped since the last such place.
+A resume begins with the interrupted epoch. The script's code for that epoch's start runs again, from the state that
+it had then. When it asks for its first batch, all is restored, its variables too.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from types import FrameType, SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.libraries.internals import mismatch
+from hpcjobs.libraries.patching import temporarily
+from hpcjobs.node.shared_state import Phase
+from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.store import CheckpointStore
+from hpcjobs.training.components import rehearsal
+from hpcjobs.training.components.batches import Batches
+from hpcjobs.training.components.curves import Curves
+from hpcjobs.training.components.kept_files import KeptFiles
+from hpcjobs.training.components.weights import Weights, class_names, why_unsupported
+from hpcjobs.training.plain import callers
+from hpcjobs.training.process.cpu_group import CpuGroup
+from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.session.fits import FitSequence, fits_of
+from hpcjobs.training.session.restore_order import RestoreStage
+from hpcjobs.training.session.session import Component, Session
+from hpcjobs.training.state import kinds, rng
+from hpcjobs.training.state.graph import Area, Root, parts_of
+from hpcjobs.training.state.variables import Variables
+
+# A script may change its weights by hand, with no optimizer's step that we could see.
+MOST_BATCHES_A_STEP = 256
+_OF_FABRIC = ("accelerators", "connector", "fabric", "loggers", "plugins", "strategies")
+
+
+def new_fit(rank: Rank, objects: dict[str, Any]) -> "Fit | None":
+    if not any(isinstance(each, torch.nn.Module) for each in objects.values()):
+        raise HpcjobsError("Name the model in the call of loop, as in loop(model=model, optimizer=optimizer).")
+    if rank.world_size > 1 and not torch.distributed.is_initialized():
+        raise HpcjobsError(
+            f"The job has {rank.world_size} ranks, but the script has not joined them before its loop. Call "
+            "torch.distributed.init_process_group and wrap the model in DistributedDataParallel, or use --gpus 1."
+        )
+    if problem := why_unsupported(*objects.values()) or mismatch("torch"):
+        rank.decline("loop", problem)
+        return None
+    if unfinished := Fit.running and Fit.running():  # the script has left it, but a progress bar still holds it
+        if unfinished.gi_running:
+            raise HpcjobsError("A loop cannot begin inside another.")
+        unfinished.close()
+    return Fit(fits_of(rank), objects)
+
+
+class Fit:
+    running: ClassVar[Any] = None  # a weak reference to the outermost iterator
+
+    def __init__(self, fits: FitSequence, objects: dict[str, Any]) -> None:
+        self._fits, self._rank, self._timer, self._objects = fits, fits.rank, fits.rank.timer, objects
+        self.step = 0
+        self._session = session = Session(fits, self, has_start_hooks=False)
+        modules = (each for each in objects.values() if isinstance(each, torch.nn.Module))
+        is_deepspeed = any("DeepSpeedEngine" in class_names(part) for module in modules for part in module.modules())
+        self._weights, self._curves = Weights(session, lambda: objects, is_deepspeed), Curves(session)
+        self._rehearser = rehearsal.Rehearser(session, self._weights) if self._rank.config.rehearsal_pass else None
+        session.register(
+            loop_state=Component(self._place, lambda _: None),
+            training_data=Component(self._position, self._go_to),
+            loggers=self._curves,
+        )
+        kinds.leave_to_framework(*(f"lightning{dot}fabric.{part}" for dot in "._" for part in _OF_FABRIC))
+        self._others, self._variables = SimpleNamespace(**objects, **_scalers(objects)), Variables()
+        self._has_optimizer = any(isinstance(each, torch.optim.Optimizer) for each in objects.values())
+        self._batches: Batches | None = None
+        self._metrics: dict[str, Any] = {}
+        self._epochs = range(1)
+        self._epoch = self._steps_in_epoch = self._batches_since_step = 0
+        self._at_epoch_start: dict[str, Any] | None = None
+        self._has_stepped = self._has_batches = self._is_between_epochs = self.is_in_an_epoch = False
+        self._outer_frames: list[FrameType] = []
+        self._began = self._rank.now()
+
+    # What the session asks.
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._weights.module
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device()) if self._rank.on_gpu else torch.device("cpu")
+
+    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend:
+        return self._weights.backend(store, group)
+
+    def live_objects(self) -> dict[str, Any]:
+        return {}
+
+    def roots(self) -> list[Root]:
+        rest = [Root("loop", self._others, Area.MODEL), Root("__main__", self._variables, Area.MODEL)]
+        return [*(self._batches.roots() if self._batches else ()), *self._weights.roots(), *rest]
+
+    def saved_by_framework(self) -> Iterable[Any]:
+        return (*self._weights.saved_here(), *self._variables.modules())
+
+    def before_save(self) -> None:
+        self._curves.flush()
+
+    def checkpoint(self) -> dict[str, Any]:
+        return self._weights.checkpoint(self.step)
+
+    def step_of(self, checkpoint: dict[str, Any]) -> int:
+        return int(checkpoint["global_step"])
+
+    def after_save(self, checkpoint: Checkpoint) -> None:
+        pass
+
+    def before_exit(self) -> None:
+        self._curves.before_exit()
+
+    def _place(self) -> dict[str, Any]:
+        return {
+            "epoch": self._epoch,
+            "steps_in_epoch": self._steps_in_epoch,
+            "is_between_epochs": self._is_between_epochs,
+            "at_epoch_start": None if self._is_between_epochs else self._at_epoch_start,
+            "metrics": self._metrics,
+        }
+
+    def _position(self) -> dict[str, Any] | None:
+        return None if self._batches is None or self._is_between_epochs else self._batches.position(may_load=True)
+
+    def _go_to(self, position: dict[str, Any] | None) -> None:
+        if position is None or self._batches is None:
+            return self._session.load_script_state()
+        return self._batches.resume(position)
+
+    # The iterators. Each is a generator, so that we learn when the script leaves it.
+
+    def epochs(self, epochs: range) -> Iterator[int]:
+        self._epochs = epochs
+        iterator = self._outermost(self._each_epoch)
+        self._ours = Fit.running = weakref.ref(iterator)  # a strong one would keep `break` from closing it
+        return iterator
+
+    def steps(self, loader: Any) -> Iterator[Any]:
+        each_batch = functools.partial(self._each_batch, loader)
+        iterator = each_batch() if self.is_in_an_epoch else self._outermost(each_batch)
+        self._ours = weakref.ref(iterator)
+        Fit.running = Fit.running if self.is_in_an_epoch else self._ours
+        return iterator
+
+    def _outermost(self, make: Callable[[], Iterator[Any]]) -> Generator[Any, None, None]:
+        session = self._session
+        self._outer_frames = self._variables.frames = callers.scripts_frames()
+        with session.running(), contextlib.ExitStack() as stack:
+            stack.callback(self._end)
+            self._open()
+            if session.resumed and session.resumed.final:
+                self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
+                session.restore(RestoreStage.AFTER_START_HOOKS)
+            else:
+                stack.enter_context(register_optimizer_step_post_hook(lambda *_: setattr(self, "_has_stepped", True)))
+                stack.enter_context(temporarily(torch.Tensor, "backward", self._noting_losses(torch.Tensor.backward)))
+                try:
+                    yield from make()
+                except GeneratorExit:
+                    if not (self._outer_frames and callers.has_left_normally(self._outer_frames[-1])):
+                        return  # a later attempt then goes on from the last periodic checkpoint
+                self.step += self._has_stepped
+                self._is_between_epochs, self._variables.frames = True, self._outer_frames
+                session.finish()
+            self._report(keep=True)
+            KeptFiles(self._fits).link_results(None)
+            if self._rehearser:
+                self._rehearser.record_end()
+
+    def _end(self) -> None:
+        self._curves.end()
+        self._outer_frames, self._variables.frames, self.is_in_an_epoch = [], [], False
+
+    def _open(self) -> None:
+        session = self._session
+        self._weights.note_built()
+        session.open(self._weights.note_loaded)
+        self._weights.note_schedule()
+        self._epoch = self._epochs.start
+        if resumed := session.resumed:
+            place, self.step = resumed.states["loop_state"], resumed.step
+            self._epoch, self._steps_in_epoch, self._metrics = place["epoch"], place["steps_in_epoch"], place["metrics"]
+            self._is_between_epochs, self._at_epoch_start = place["is_between_epochs"], place["at_epoch_start"]
+        self._rank.record.stop_aware = True
+        session.fix_seeds()
+        self._curves.begin()
+        session.restore(RestoreStage.BEFORE_START_HOOKS)
+        if not resumed:
+            session.seed_for_training()
+        if not (resumed and resumed.final):
+            session.start()
+
+    def _each_epoch(self) -> Iterator[int]:
+        session, epochs = self._session, self._epochs
+        if session.is_restoring and self._is_between_epochs:
+            session.restore(RestoreStage.AFTER_START_HOOKS)
+        if session.resumed:
+            self._advance_counters(len(range(epochs.start, self._epoch, epochs.step)))
+        while self._epoch in epochs and not self._rehearsal_is_over():
+            self._begin_epoch()
+            yield self._epoch
+            if session.is_restoring:
+                raise HpcjobsError(
+                    f"The run stopped inside loop.steps in epoch {self._epoch}, but did not get there again."
+                )
+            self._epoch += epochs.step
+            self.is_in_an_epoch, self._variables.frames = False, self._outer_frames
+            if not self._steps_in_epoch and self._is_step_over():  # the epoch is one step, as on a whole graph
+                self._is_between_epochs = True
+                self._step_end()
+
+    def _begin_epoch(self) -> None:
+        session, had_batches = self._session, self._has_batches
+        self._is_between_epochs, self._has_batches, self.is_in_an_epoch = False, False, True
+        self._timer.enter(Phase.HOOKS if had_batches or not self.step else Phase.OWN_LOOP)
+        if session.is_restoring:
+            self._weights.put_back()
+            if self._at_epoch_start:
+                session.script_state.load(self._at_epoch_start["state"])
+                rng.restore(self._at_epoch_start["rng"])
+            return
+        self._steps_in_epoch, self._at_epoch_start = 0, None
+        if had_batches or not self.step:
+            self._at_epoch_start = {"state": session.script_state.capture(for_data=True), "rng": rng.capture()}
+
+    def _each_batch(self, loader: Any) -> Iterator[Any]:
+        session = self._session
+        if self._has_batches:
+            raise HpcjobsError("loop.steps may be used once in an epoch. Iterate over other loaders without it.")
+        self._has_batches, self._variables.frames = True, callers.scripts_frames()
+        if self._batches is None or self._batches.given is not loader:
+            self._batches = Batches(session, loader)
+            if session.script_state.is_new(loader):
+                session.script_state.note_made("train loader", self._batches.roots())
+        batches = self._batches
+        if session.is_restoring:
+            session.restore(RestoreStage.AFTER_START_HOOKS)
+            self._advance_counters(batches.done)
+        else:
+            batches.begin(self._epoch)
+        self._timer.enter(Phase.FIRST_BATCH)
+        self._began = self._rank.now()
+        try:
+            while not self._rehearsal_is_over(in_epoch=True) and (batch := next(batches, self)) is not self:
+                if self._rehearser:
+                    self._rehearser.note_batch(batch)
+                yield batch
+                del batch
+                if self._is_step_over():
+                    self._steps_in_epoch += 1
+                    self._step_end()
+                # The script may evaluate in any step, so no step's length says that another hangs.
+                self._timer.enter(Phase.OWN_LOOP)
+            session.checks.note_epoch(self._epoch, batches.done)
+        finally:
+            self._timer.enter(Phase.HOOKS)
+
+    def _advance_counters(self, count: int) -> None:
+        for kind in callers.advance_counters(self._ours(), count) if count else ():
+            self._rank.notice(
+                f"The script has {kind}() around the loop, which began again from its start. Move it inside, as in "
+                f"loop.steps({kind}(...)).",
+                inexact=True,
+            )
+
+    def _is_step_over(self) -> bool:
+        self._batches_since_step += 1
+        return self._has_stepped or not self._has_optimizer or self._batches_since_step >= MOST_BATCHES_A_STEP
+
+    def _step_end(self) -> None:
+        session, self._has_stepped = self._session, False
+        self.step += 1
+        if not self._rank.record.trained or session.steps_passed == 0:
+            self._let_workers_end()
+        self._estimate_length()
+        self._batches_since_step = 0
+        session.batch_end(self._rank.now() - self._began)
+        self._report(keep=False)
+        if self._rehearser:
+            self._rehearser.step_end(self._metrics)
+        # Whatever follows an epoch's last batch may be long, as a validation is.
+        is_last = bool(self._batches and self._batches.done == self._batches.length) and not self._is_between_epochs
+        is_at_limit = self._epoch == self._epochs[-1] if is_last else self._epoch not in self._epochs
+        session.step_end(validates=False, pauses=is_last or self._rehearser is not None, must_save=is_at_limit)
+        self._began = self._rank.now()
+
+    def _let_workers_end(self) -> None:
+        """Other loaders' persistent workers would keep a random state that no checkpoint holds."""
+        training = set(map(id, parts_of(self._batches.given))) if self._batches else set()
+        for loader in self._session.script_state.find(DataLoader):
+            if loader.persistent_workers and id(loader) not in training:
+                vars(loader).update(persistent_workers=False, _iterator=None)
+
+    def _estimate_length(self) -> None:
+        batches, progress, step = self._batches, self._fits.progress, self._session.step
+        later_epochs = len(range(self._epoch, self._epochs.stop, self._epochs.step))
+        if self._is_between_epochs:
+            progress.total_steps = step + later_epochs
+        elif batches and (length := batches.length):
+            at_once = round(batches.done / self._steps_in_epoch) or 1
+            progress.total_steps = step - (batches.done - length) // at_once - (later_epochs - 1) * (-length // at_once)
+            progress.batch_size = (getattr(batches.loader, "batch_size", 0) or 0) * self._rank.world_size * at_once
+
+    def _rehearsal_is_over(self, in_epoch: bool = False) -> bool:
+        ends_epoch = in_epoch and self.is_in_an_epoch and self._steps_in_epoch >= rehearsal.STEPS_AN_EPOCH
+        is_over = self._session.steps_passed >= rehearsal.STEPS and (in_epoch or not self._session.is_restoring)
+        return self._rehearser is not None and (ends_epoch or is_over)
+
+    def _noting_losses(self, backward: Any) -> Any:
+        session = self._session
+
+        @functools.wraps(backward)
+        def note_and_backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not session.is_restoring:
+                # The script may have a gradient scaler, or skip such steps itself.
+                session.nan_guard.note(loss, session.steps_passed, session.step + 1, is_scaled=True)
+                if self._rehearser:
+                    self._rehearser.note_loss(loss)
+            return backward(loss, *args, **kwargs)
+
+        return note_and_backward
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        if not self._session.is_restoring:
+            self._metrics |= {name: each.detach() if torch.is_tensor(each) else each for name, each in metrics.items()}
+            if self._timer.phase not in (Phase.FIRST_BATCH, Phase.OWN_LOOP):
+                self._report(keep=True)
+            if not self._outer_frames:
+                self._fits.progress.flush()
+
+    def _report(self, keep: bool) -> None:
+        self._fits.progress.update(self._session.step, self._metrics, keep)
+
+
+def _scalers(objects: dict[str, Any]) -> dict[str, Any]:
+    """Accelerate and Fabric make a gradient scaler that the script never sees."""
+    owners = {name: getattr(getattr(each, "_strategy", None), "precision", each) for name, each in objects.items()}
+    is_optimizer = {name: isinstance(each, torch.optim.Optimizer) for name, each in objects.items()}
+    return {f"{name}.scaler": getattr(owner, "scaler", None) for name, owner in owners.items() if is_optimizer[name]}

@@ -1,0 +1,100 @@
+"""`context().loop(...)`, interrupted against uninterrupted. tests/gpu has the cases with several ranks."""
+
+import json
+import re
+import socket
+
+import pytest
+
+from support import forked
+from support.user import ROOT, SCRIPTS
+
+EXAMPLE = ROOT / "examples/gpt/train.py"
+
+
+def run(folder, case, faults=""):
+    """A fault is like `term@3`, for the case's third batch."""
+    faults = faults.replace("@", f"@{case}:")
+    outcome = forked.run(folder, SCRIPTS / "loop_cases.py", [case], faults, ["checkpoint_every=2steps"])
+    assert outcome.digest and outcome.attempts == faults.count("@") + 1, outcome.log[-4000:]
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("case", "faults"),
+    [
+        ("usual", "term@1,term@6,kill@10,term@val1,term@18,kill@end"),
+        ("numbered", "term@1,kill@10,term@17,kill@end"),
+        ("changing", "term@3,term@9,term@12,kill@17"),
+        ("whole_batch", "term@1,kill@10,term@18"),
+        ("two_models", "term@3,kill@10"),
+        ("accelerate", "term@1,term@4,term@6,kill@11"),
+        ("fabric", "term@3,term@6,kill@16"),
+    ],
+)
+def test_an_interrupted_loop_ends_as_a_straight_one(tmp_path, case, faults):
+    if case == "accelerate":
+        pytest.importorskip("accelerate")
+    straight, cut = run(tmp_path / "a", case), run(tmp_path / "b", case, faults)
+    assert json.loads(cut.digest) == json.loads(straight.digest)
+    assert (cut.exactness, cut.notices) == ("bitwise", [])
+
+
+def test_break_saves_a_final_checkpoint_without_the_temporaries(tmp_path):
+    assert "finished in an earlier attempt" in run(tmp_path, "numbered", "kill@end").log
+    [final] = tmp_path.glob("runs/*/checkpoints/fit0-step000000018-final.ckpt")
+    assert final.stat().st_size < 1 << 20
+
+
+def test_an_error_in_the_loop_saves_no_final_checkpoint(tmp_path):
+    outcome = forked.run(
+        tmp_path, SCRIPTS / "loop_cases.py", ["failing"], "raise@failing:4", ["checkpoint_every=2steps"]
+    )
+    assert "a bug at failing:4" in outcome.log
+    assert [path.name for path in tmp_path.glob("runs/*/checkpoints/*.ckpt")] == ["fit0-step000000002.ckpt"]
+
+
+@pytest.mark.parametrize(("case", "named"), [("zipped", "zip()"), ("filtered", "enumerate()")])
+def test_an_iterator_around_the_loop_that_loses_its_place_is_named(tmp_path, case, named):
+    outcome = run(tmp_path, case, "term@3")
+    assert outcome.exactness == "inexact" and named in outcome.notices[0]
+
+
+@pytest.mark.parametrize("limit", ["epochs", "steps"])
+def test_a_continued_run_equals_one_longer_run(tmp_path, limit):
+    script = SCRIPTS / "loop_cases.py"
+    forked.run(tmp_path / "first", script, ["extended", f"{limit}=2"])
+    rest = forked.run(tmp_path / "rest", script, [f"{limit}=4"], continues=tmp_path / "first")
+    whole = forked.run(tmp_path / "whole", script, ["extended", f"{limit}=4"])
+    assert whole.digest and (rest.digest, rest.exactness) == (whole.digest, "bitwise"), rest.log
+
+
+@pytest.mark.thorough
+def test_the_example_learns_under_python_torchrun_and_hpcjobs(user):
+    def held_out(output):
+        return [float(each) for each in re.findall(r"held-out loss ([\d.]+)", output)]
+
+    small = ["--steps", 30, "--width", 32, "--layers", 1]
+    torchrun = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    for output in (user.python(EXAMPLE, *small), user.python("-m", *torchrun, EXAMPLE, *small)):
+        assert held_out(output)[-1] < held_out(output)[0]
+    run = user.submit(EXAMPLE, "--gpus", 1, args=small)
+    status = run.wait()
+    assert (status["step"], status["total_steps"]) == (30, 30) and {"loss", "held_out_loss"} <= status["metrics"].keys()
+    assert " entries" in user.run("export", run.id, "--out", "gpt.pt").stdout
+
+
+@pytest.mark.thorough
+def test_rehearse(user):
+    result = user.run("rehearse", "loop_cases.py", "--local", "--", "usual", env={"OUT": str(user.folder)})
+    assert result.stdout.splitlines()[0] == "exact"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
