@@ -21,7 +21,7 @@ COMMANDS = {
     "status": "Show where runs stand.",
     "logs": "Print a run's output.",
     "why": "Explain why a run failed, restarted or waits.",
-    "report": "Show where the allocation went, and compare runs.",
+    "report": "Show where the time went, or rank a sweep's runs.",
     "shell": "Open a shell on a running run's node.",
     "wait": "Wait until runs have ended.",
     "cancel": "Save and end runs.",

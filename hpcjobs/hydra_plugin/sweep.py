@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.core.utils import JobReturn, JobStatus, configure_log
 from omegaconf import OmegaConf
 
@@ -24,6 +24,7 @@ from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import Returned
 from hpcjobs.runs.history import State
 from hpcjobs.runs.index import IndexEntry
+from hpcjobs.spec.arguments import split_values
 from hpcjobs.spec.groups import Trial
 from hpcjobs.spec.settings import as_assignments
 from hpcjobs.status.observe import observe, watch
@@ -68,14 +69,21 @@ class Sweep:
     def _submit(self, trials: Mapping[int, Sequence[str]], folders: Mapping[int, dict[str, str]]) -> list[IndexEntry]:
         hydra = self._config.hydra
         launcher: Any = OmegaConf.to_container(hydra.launcher, resolve=True)
+        if (host := os.environ.get("HPCJOBS_HOST")) and not launcher["local"]:
+            raise InputError(
+                f"$HPCJOBS_HOST is {host}, but Hydra's launcher submits only where it runs. "
+                "Use `hpcjobs submit SCRIPT --sweep KEY=A,B`, or unset it."
+            )
         typed: Any = OmegaConf.to_container(hydra.overrides)
         options = [word for word in sys.argv[1:] if word not in (*typed["task"], *typed["hydra"], "-m", "--multirun")]
         of_hydra = [word for word in typed["hydra"] if not word.lstrip("+~").startswith(_ONLY_FOR_THE_SWEEP)]
         parsed = OverridesParser.create().parse_overrides(typed["task"])
         fixed = {override.get_key_element() for override in parsed if not override.is_sweep_override()}
+        as_typed = {spelling: text for override in parsed for spelling, text in _spellings(override).items()}
 
         def trial(number: int, overrides: Sequence[str]) -> Trial:
-            swept = {key: text for key, _, text in (each.partition("=") for each in overrides) if key not in fixed}
+            parts = (as_typed.get(each, each).partition("=") for each in overrides)
+            swept = {key: text for key, _, text in parts if key not in fixed}
             return Trial(number, [*options, *overrides, *of_hydra, "hydra.mode=RUN"], swept)
 
         plans = plan(
@@ -121,6 +129,16 @@ def _target() -> str:
     return str(main.__file__) if sys.argv[0].endswith(".py") else os.path.basename(sys.argv[0])
 
 
+def _spellings(override: Override) -> dict[str, str]:
+    """Return, for each of its values as Hydra writes it, how it was typed: `lr=0.001` for `lr=1e-3`."""
+    if override.value_type is not ValueType.SIMPLE_CHOICE_SWEEP:
+        return {}
+    key, typed = override.get_key_element(), split_values(str(override.input_line).partition("=")[2])
+    values = list(override.sweep_string_iterator())
+    pairs = zip(values, typed, strict=True) if len(values) == len(typed) else ()
+    return {f"{key}={value}": f"{key}={text.strip()}" for value, text in pairs}
+
+
 def _folders_of(config: Any) -> dict[str, str]:
     """Return where Hydra's own launcher would have this trial write."""
     before = HydraConfig.instance().cfg
@@ -146,7 +164,8 @@ def _outcome(status: RunStatus) -> tuple[JobStatus, Any]:
 def _tell_submitted(entries: Sequence[IndexEntry], is_first: bool) -> None:
     assert entries[0].group
     sweep = entries[0].group.id
-    _say(f"Submitted {words.count(len(entries), 'run' if is_first else 'more run')} of the sweep {sweep}")
+    place = ", to run on this machine" if entries[0].scheduler == "local" else ""
+    _say(f"Submitted {words.count(len(entries), 'run' if is_first else 'more run')} of the sweep {sweep}{place}")
     for entry in entries[:20]:
         _say(f"  {entry.id} ({entry.label})")
     if entries[20:]:

@@ -84,9 +84,9 @@ def written(folder):
 def test_a_multirun_becomes_a_sweep_and_returns_at_once(person):
     person.write("conf/other.yaml", CONFIG)
     gate = "hydra.launcher.setup=['until test -e go; do sleep 0.1; done']"
-    overrides = ["x=1,13", "tag='a b,$c'", "hydra.sweep.dir='it\\'s here'", "hydra.launcher.name=grid", gate]
+    overrides = ["x=1e0,13", "tag='a b,$c'", "hydra.sweep.dir='it\\'s here'", "hydra.launcher.name=grid", gate]
     python(person, "app.py", "-m", *LAUNCHER, *overrides, "--config-name", "other")
-    assert [run["label"] for run in person.json("status", "grid")] == ["x=1", "x=13"]
+    assert [run["label"] for run in person.json("status", "grid")] == ["x=1e0", "x=13"]
     person.write("go", "")
     person.run("wait", "grid", status=1)
     seen = written(person.project / "it's here")
@@ -95,7 +95,7 @@ def test_a_multirun_becomes_a_sweep_and_returns_at_once(person):
         "1/0-1.json": (13, "a b,$c"),
     }
     assert len({each["stamp"] for each in seen.values()}) == 1, "as under Hydra's own launcher"
-    assert "(x=1), with return_value 1." in person.run("report").stdout
+    assert "(x=1e0), with return_value 1." in person.run("report").stdout
 
 
 def test_a_search_with_optuna_gets_each_result(person):
@@ -122,6 +122,22 @@ def test_a_search_with_optuna_gets_each_result(person):
 def test_mistakes(person, overrides, status, message):
     result = python(person, "-m", "app", "-m", *LAUNCHER, *overrides, status=status)
     assert message in result.stderr and (status == 1 or "Traceback" not in result.stderr)
+
+
+def test_the_launcher_does_not_take_a_laptop_for_its_cluster(person):
+    person.env["HPCJOBS_HOST"] = "cluster"
+    assert "--sweep" in python(person, "app.py", "-m", "hydra/launcher=hpcjobs", "x=1,2", status=2).stderr
+    assert not list(person.home.glob("runs/*"))
+
+
+@pytest.mark.thorough
+def test_a_search_can_itself_be_a_run(person):
+    person.env["PYTHONPATH"] = os.environ.get("OPTUNA_SWEEPER") or pytest.skip("`make test` installs the sweeper")
+    sweeper = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1", "hydra.sweep.dir=search"]
+    driver = person.submit("app.py", "--name", "driver", args=["-m", *LAUNCHER, *sweeper, "x=choice(1,5)"])
+    assert driver.wait()["notices"] == []
+    assert "best_value: 1" in (person.project / "search/optimization_results.yaml").read_text()
+    assert [run["label"] for run in person.json("report", "app", "--sort", "return_value")] == ["x=1", "x=5"]
 
 
 def test_each_run_has_one_output_folder_of_its_own(person):

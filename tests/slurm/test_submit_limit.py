@@ -36,7 +36,9 @@ def complete_unwatched(runs, seen=None):
     assert {each["state"] for each in runs[0].user.json("status", "last")} == {"completed"}
 
 
-@pytest.mark.parametrize(("count", "limit"), [(8, 3), pytest.param(200, 10, marks=[thorough, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize(
+    ("count", "limit"), [(8, 3), pytest.param(200, 10, marks=[thorough, pytest.mark.timeout(1800)])]
+)
 def test_every_run_completes_with_no_process_on_the_login_node(lab, person, count, limit):
     """The first jobs all end at once. A set-up line must not act again in the jobs that one of them queues."""
     person.write("job.yaml", "script: job.py\nsetup: export SEEN=x$SEEN\n")

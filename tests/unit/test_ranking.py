@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from hpcjobs import files
 from hpcjobs.cli.main import main
+from hpcjobs.cli.output import report_queued
 from hpcjobs.cli.views.table import table
 from hpcjobs.control.plan import plan
 from hpcjobs.runs import index
@@ -151,3 +152,10 @@ def test_a_watched_sweep_fits_the_screen(failures):
     assert lines[0].startswith(f"60 runs: {failures} failed, 1 running, 24 pending") and lines[2].startswith(runs[5].id)
     listed = [line.split()[0] for line in lines if line.startswith("grid-")]
     assert runs[35].id in listed and lines[-1].startswith(f"and {60 - len(listed)} more")
+
+
+def test_a_long_submit_counts_the_runs_that_it_does_not_list(capsys):
+    record([f"n={','.join(map(str, range(30)))}"], [{}] * 30)
+    report_queued(index.entries(), index.entries(), "Submitted", wait=False, follow=False, as_json=False)
+    said = capsys.readouterr().out
+    assert said.count("(n=") == 20 and "and 10 more" in said
