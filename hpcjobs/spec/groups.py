@@ -72,11 +72,11 @@ def expand(
     _check_names(stages)
     _check_names(variants)
 
-    points = itertools.product(_or_none(variants), itertools.product(*axes))
+    points = itertools.product(enumerate(_or_none(variants), 1), itertools.product(*axes))
     is_sweep = bool(variants or axes)
     members = []
-    for number, (variant, point) in enumerate(points, 1):
-        named = [variant.name or f"variant{variants.index(variant) + 1}"] if variant else []
+    for number, ((place, variant), point) in enumerate(points, 1):
+        named = [variant.name or f"variant{place}"] if variant else []
         key = (named[0] if named and not point else str(number)) if is_sweep else ""
         label = ",".join([*named, *(value.assignment for value in point)])
         ours = [value.assignment for value in point if not value.is_the_scripts]

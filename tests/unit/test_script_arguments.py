@@ -89,3 +89,8 @@ def test_the_interpreter(line, is_uv_project, expected):
     if is_uv_project:
         Path("uv.lock").touch()
     assert plan("jobs/job.yaml", {}, [], [], local=True)[0].spec.python == expected.format(here=Path.cwd())
+
+
+def test_equal_variants_are_runs_of_their_own():
+    Path("job.yaml").write_text("script: train.py\nvariants: [{}, {}]\n")
+    assert [each.label for each in plan("job.yaml", {}, [], [], local=True)] == ["variant1", "variant2"]
