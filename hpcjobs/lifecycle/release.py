@@ -25,7 +25,7 @@ from hpcjobs.runs.history import History, State
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
 
-# How long the last job of a sweep waits for the others to leave the queue.
+# How long a job that ends waits for those that end with it to leave the queue.
 ROOM_SECONDS = 90
 _REQUEST = ("nodes", "gpus", "gpu_model", "cpus", "mem", "time", "partition", "account", "qos", "constraint", "sbatch")
 
@@ -82,36 +82,36 @@ def release_ready(runs: Iterable[RunFolder]) -> None:
 
 
 def _pass_on(run: RunFolder, spec: JobSpec, group: str) -> None:
-    """See that the group has a job after this one, which itself counts against the limit until it exits.
+    """Fill the queue with the group's runs. This job itself counts against the limit until it exits.
 
-    If several jobs end together and all are refused, one of them stays until the others have made room.
+    So do others that end with it. One of them stays until the rest have left, and fills their places.
     """
     scheduler, environment = scheduler_named(spec.scheduler), _submitted_environment()
     others = [member for member in run.members_of(group) if member != run]
-    claim, has_claim = run.backlog(group) / f"waiting-{time.time() // backlog.CLAIM_SECONDS:.0f}", False
-    deadline, was_alone = time.monotonic() + ROOM_SECONDS, False
-    try:
-        while True:
-            with ignoring(QueueFull):
-                due = {each: own for each, own in _release([*waiters_of(run), run]).items() if own[0].group == group}
-                _queue_all(due, environment)  # what Slurm rejects from here, it may take from the login node
-                return
-            alive = set(scheduler.jobs_in(others))
-            if any(alive.intersection(each.job_ids) and _goes_on(each) for each in map(History.of, others)):
-                return
-            if time.monotonic() > deadline or (was_alone and not alive):
-                raise QueueFull("Slurm's limit on submitted jobs leaves no room")
-            if not (has_claim := has_claim or files.claim(claim, {})):
-                return
-            was_alone = not alive
+    deadline = time.monotonic() + ROOM_SECONDS
+    while True:
+        # Before the try: a job that ends after this look sees this one leave, and stays for it.
+        alive = set(scheduler.jobs_in(others))
+        queued = [history for history in map(History.of, others) if alive.intersection(history.job_ids)]
+        with ignoring(QueueFull):
+            due = {each: own for each, own in _release([*waiters_of(run), run]).items() if own[0].group == group}
+            _queue_all(due, environment)  # what Slurm rejects from here, it may take from the login node
+            return
+        if time.monotonic() > deadline or not any(map(_is_leaving, queued)):
+            break
+        claim = run.backlog(group) / f"waiting-{time.time() // backlog.CLAIM_SECONDS:.0f}"
+        if not files.claim(claim, {}):
+            return
+        try:
             time.sleep(2)
-    finally:
-        if has_claim:
+        finally:
             files.remove(claim)
+    if not scheduler.jobs_in(others):
+        raise QueueFull("Slurm's limit on submitted jobs leaves no room")
 
 
-def _goes_on(history: History) -> bool:
-    return not (history.ending or history.held or backlog.failed_hand_over(history))
+def _is_leaving(history: History) -> bool:
+    return bool(history.ending or backlog.failed_hand_over(history))
 
 
 def _submitted_environment() -> dict[str, str] | None:

@@ -11,7 +11,7 @@ JOB = """
 import hpcjobs, os, pathlib, sys, time
 here = hpcjobs.context()
 print("up")
-while os.path.exists("hold") and not here.should_stop:
+while (os.path.exists("hold") or os.path.exists(f"hold-{sys.argv[2]}")) and not here.should_stop:
     time.sleep(0.05)
 if not here.should_stop:
     pathlib.Path(os.environ["OUT"], f"{sys.argv[2]} {os.environ.get('SEEN')}").touch(exist_ok=False)
@@ -68,6 +68,19 @@ def test_a_cancel_reaches_the_runs_that_have_no_job_and_a_resume_fits_the_limit_
             path.unlink()
         person.run("resume", "job", "--wait", env=runs[0].env)
     complete_unwatched(runs)
+
+
+@thorough
+def test_jobs_that_end_together_have_their_places_filled(lab, person):
+    first, *rest = (person.write(name, "") for name in ("hold", *(f"hold-{n}" for n in range(3, 7))))
+    with lab.submit_limit(4):
+        runs = sweep(person, 7)
+        until(lambda: all("up" in run.logs() for run in runs[:4]), "the first runs")
+        first.unlink()
+        until(lambda: runs[5].events("attempt_started"), "two more runs, while the fourth goes on", timeout=60)
+        for path in rest:
+            path.unlink()
+        complete_unwatched(runs)
 
 
 @thorough
