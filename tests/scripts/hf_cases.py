@@ -79,7 +79,8 @@ class Probe(T.TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         self.steps += 1
         weight = next(each for each in model.parameters() if each.requires_grad)
-        weight.data.mul_(1 - 1e-4 * (self.steps % 3 + len(self.epochs)))
+        if not args.deepspeed:  # whose own copy of the weights is the one that counts
+            weight.data.mul_(1 - 1e-4 * (self.steps % 3 + len(self.epochs)))
         probe.record("batch", at=[CASE, state.global_step, state.epoch])
 
     def on_prediction_step(self, args, state, control, **_):
@@ -254,6 +255,7 @@ zero2, zero3 = functools.partial(zero, 2), functools.partial(zero, 3)
 
 
 def finds_its_checkpoint(trainer):
+    os.makedirs(trainer.args.output_dir, exist_ok=True)
     return trainer.train(resume_from_checkpoint=T.trainer_utils.get_last_checkpoint(trainer.args.output_dir))
 
 
