@@ -55,6 +55,7 @@ def main() -> None:
         lora_dropout=0.05,
     )
     model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), lora)
+    os.environ["TENSORBOARD_LOGGING_DIR"] = str(Path(args.out, "tensorboard"))
     settings = transformers.TrainingArguments(
         output_dir=args.out,
         max_steps=args.steps,

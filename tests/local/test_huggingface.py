@@ -149,7 +149,7 @@ def test_wandb_has_one_curve(run, tmp_path):
 def test_the_finetune_template_beats_its_base_model_without_a_network(user):
     if not (ROOT / ".venv/model").exists():
         pytest.skip("`make test` downloads distilgpt2")
-    user.env |= {**with_transformers(5), "HF_HOME": str(ROOT / ".venv/model")}
+    user.env |= {**with_transformers(5), "HF_HOME": str(ROOT / ".venv/model"), "OMP_NUM_THREADS": "1"}
     small = ["steps=6", "batch_size=2", "context=32", "held_out=8"]
     run = user.submit("finetune", "--seed", 1, *(f"--set={each}" for each in small))
     metrics = run.wait()["metrics"]

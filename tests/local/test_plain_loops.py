@@ -40,6 +40,14 @@ def test_an_interrupted_loop_ends_as_a_straight_one(tmp_path, case, faults):
     assert (cut.exactness, cut.notices) == ("bitwise", [])
 
 
+def test_a_summary_writer_without_a_folder_gets_one_curve(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run(tmp_path, "logged", "term@2,kill@6")
+    [folder] = {path.parent for path in tmp_path.glob("runs/*/events.out.tfevents.*")}
+    assert [each.step for each in EventAccumulator(str(folder)).Reload().Scalars("loss")] == list(range(8))
+
+
 def test_break_saves_a_final_checkpoint_without_the_temporaries(tmp_path):
     assert "finished in an earlier attempt" in run(tmp_path, "numbered", "kill@end").log
     [final] = tmp_path.glob("runs/*/checkpoints/fit0-step000000018-final.ckpt")

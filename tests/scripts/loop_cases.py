@@ -211,6 +211,18 @@ def extended():
     return model, optimizer
 
 
+def logged():
+    from torch.utils.tensorboard import SummaryWriter
+
+    model, writer = network(), SummaryWriter()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for step in context.loop(model=model, optimizer=optimizer).steps(8):
+        update(optimizer, loss := loss_of(model, (torch.randn(2, 8), torch.ones(2, 1)), step + 1))
+        writer.add_scalar("loss", loss, step)
+        writer.flush()
+    return model, optimizer
+
+
 def zipped():
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)

@@ -1,8 +1,11 @@
 """The script's curves: one across all attempts, in which redone steps show once."""
 
 import csv
+import inspect
+import itertools
 import os
 import socket
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -25,9 +28,16 @@ _summary_writers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def note_summary_writers(rank: Rank, tensorboard: ModuleType) -> None:
+    calls = itertools.count()
+
     @around(tensorboard.SummaryWriter, "__init__")
     def note(init: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
-        init(writer, *args, **kwargs)
+        given = inspect.signature(init).bind(writer, *args, **kwargs)
+        if not given.arguments.get("log_dir"):  # torch would name a new folder in each attempt
+            name = f"runs/{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{given.arguments.get('comment', '')}"
+            key = tensorboard.__name__, rank.number, next(calls)
+            given.arguments["log_dir"] = choose_once(rank.state, Choice.LOGGER_VERSION, *key, value=name)
+        init(*given.args, **given.kwargs)
         _summary_writers.add(writer)
 
 

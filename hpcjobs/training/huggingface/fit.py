@@ -134,7 +134,7 @@ class Fit:
                 self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
                 session.restore(RestoreStage.AFTER_START_HOOKS)
                 for logs in self.trainer.state.log_history:
-                    self._logged |= {name: value for name, value in logs.items() if name != "step"}
+                    self._logged |= metrics_in(logs)
                 self._report(keep=False)
             else:
                 self._loop.output, self._loop.pending = output, {}
@@ -371,11 +371,17 @@ class Fit:
 
     def note_logged(self, logs: dict[str, Any]) -> None:
         if not self._session.is_restoring:
-            self._logged |= logs
+            self._logged |= metrics_in(logs)
             self._report(keep=True)
 
     def _report(self, keep: bool) -> None:
         self._fits.progress.update(self._session.step, self._logged, keep)
+
+
+def metrics_in(logs: dict[str, Any]) -> dict[str, Any]:
+    """The Trainer's timings are of one attempt only."""
+    timings = ("_runtime", "_per_second", "_preparation_time")
+    return {name: value for name, value in logs.items() if name != "step" and not name.endswith(timings)}
 
 
 def _nothing(*_: Any, **__: Any) -> None:

@@ -14,7 +14,7 @@ from hpcjobs.libraries.patching import around
 from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.training.components.weights import why_unsupported
 from hpcjobs.training.huggingface import roots
-from hpcjobs.training.huggingface.fit import Fit
+from hpcjobs.training.huggingface.fit import Fit, metrics_in
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import derive
 from hpcjobs.training.session.fits import fits_of
@@ -102,7 +102,7 @@ def adapt_trainer(rank: Rank, module: ModuleType) -> None:
     def report(log: Call, trainer: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         log(trainer, logs, *args, **kwargs)
         if Fit.current is None:
-            fits.progress.update(fits.steps_done, logs, keep=True)
+            fits.progress.update(fits.steps_done, metrics_in(logs), keep=True)
             fits.progress.flush()
         elif Fit.current.trainer is trainer:
             Fit.current.note_logged(logs)
