@@ -28,7 +28,10 @@ def run(folder, case, faults=""):
         ("changing", "term@3,term@9,term@12,kill@17"),
         ("whole_batch", "term@1,kill@10,term@18"),
         ("two_models", "term@3,kill@10"),
-        ("accelerate", "term@1,term@4,term@6,kill@11"),
+        ("phases", "term@3,term@9,kill@end"),
+        ("own_resume", "term@9,term@15"),
+        pytest.param("own_steps", "term@9,term@15", marks=pytest.mark.thorough),
+        ("accelerate", "term@1,term@4,term@6,term@11,kill@15"),
         ("fabric", "term@3,term@6,kill@16"),
     ],
 )
@@ -62,10 +65,24 @@ def test_an_error_in_the_loop_saves_no_final_checkpoint(tmp_path):
     assert [path.name for path in tmp_path.glob("runs/*/checkpoints/*.ckpt")] == ["fit0-step000000002.ckpt"]
 
 
-@pytest.mark.parametrize(("case", "named"), [("zipped", "zip()"), ("filtered", "enumerate()")])
-def test_an_iterator_around_the_loop_that_loses_its_place_is_named(tmp_path, case, named):
-    outcome = run(tmp_path, case, "term@3")
+@pytest.mark.parametrize(
+    ("case", "fault", "named"),
+    [
+        ("zipped", "term@3", "zip()"),
+        ("filtered", "term@3", "enumerate()"),
+        ("asking", "term@3", "next()"),
+        ("returning", "kill@end", "with return"),
+    ],
+)
+def test_a_loop_that_loses_its_place_says_why(tmp_path, case, fault, named):
+    outcome = run(tmp_path, case, fault)
     assert outcome.exactness == "inexact" and named in outcome.notices[0]
+
+
+def test_a_script_whose_own_checkpoint_is_newer_still_trains_to_the_end(tmp_path):
+    straight, cut = run(tmp_path / "a", "own_resume"), run(tmp_path / "b", "own_resume", "kill@7")
+    assert cut.digest == straight.digest
+    assert cut.exactness == "inexact" and "range(0, 3), and now range(1, 3)" in cut.notices[0]
 
 
 @pytest.mark.parametrize("limit", ["epochs", "steps"])

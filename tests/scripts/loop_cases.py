@@ -100,7 +100,7 @@ def numbered():
         return rows[:, :8], rows[:, 8:]
 
     batch, best = draw(), 9.0
-    for step in context.loop(model=model, optimizer=optimizer).steps(1000):
+    for step, _ in enumerate(context.loop(model=model, optimizer=optimizer).steps(1000)):
         optimizer.param_groups[0]["lr"] *= 0.99
         for _ in range(2):
             activations = torch.zeros(1 << 20)
@@ -156,6 +156,50 @@ def two_models():
     return model, optimizer, critic.state_dict()
 
 
+def phases(rate=0.01):
+    """One statement trains and validates, a variable holds `enumerate`, and early stopping ends it."""
+    config = locals()
+    model, step, earlier = network(), 0, 0.0
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    loop, loader = context.loop(model=model, optimizer=optimizer), DataLoader(Points(), 2, shuffle=True)
+    for epoch in loop.epochs(9):
+        for trains in (True, False):
+            total, batches = 0.0, enumerate(loop.steps(loader))
+            for index, batch in batches:
+                step += trains
+                loss = loss_of(model.train(trains), batch, step) * (index + config["rate"])
+                total += loss.item()
+                if trains:
+                    update(optimizer, loss)
+        score = total - earlier
+        if epoch == 1:
+            break
+        earlier = score
+    return model, optimizer, earlier
+
+
+def own_resume():
+    """It also resumes by itself, from a file that it writes every six steps."""
+    model, path = network(), probe.OUT / "own.pt"
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    loop, loader, first = context.loop(model=model, optimizer=optimizer), DataLoader(Points(), 2, shuffle=True), 0
+    if path.exists():
+        model.load_state_dict(torch.load(path)[0])
+        first = torch.load(path)[1]
+    for epoch in loop.epochs(range(first // 6, 3)) if CASE == "own_resume" else ():
+        for step, batch in enumerate(loop.steps(loader), 6 * epoch + 1):
+            update(optimizer, loss_of(model, batch, step))
+        torch.save([model.state_dict(), step], path)
+    for step in loop.steps(range(first, 18)) if CASE == "own_steps" else ():
+        update(optimizer, loss_of(model, next(iter(loader)), step + 1))
+        if step % 6 == 5:
+            torch.save([model.state_dict(), step + 1], path)
+    return model, optimizer
+
+
+own_steps = own_resume
+
+
 def accelerate():
     import accelerate
 
@@ -174,6 +218,8 @@ def accelerate():
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+            if step == 10:
+                break
     assert accelerator.num_processes == context.world_size
     return model, optimizer, scheduler.get_last_lr()
 
@@ -237,6 +283,26 @@ def filtered():
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     steps = context.loop(model=model, optimizer=optimizer).steps(DataLoader(Points(), 2))
     for step, batch in enumerate((each for each in steps if each[0].sum() < 99), 1):
+        update(optimizer, loss_of(model, batch, step) * step)
+    return model, optimizer
+
+
+def returning():
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for batch in context.loop(model=model, optimizer=optimizer).steps(DataLoader(Points(), 2)):
+        update(optimizer, loss_of(model, batch, 0))
+        return model, optimizer, "converged"
+    return model, optimizer
+
+
+def asking():
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    batches = iter(context.loop(model=model, optimizer=optimizer).steps(DataLoader(Points(), 2)))
+    for step in range(1, 99):
+        if (batch := next(batches, None)) is None:
+            break
         update(optimizer, loss_of(model, batch, step) * step)
     return model, optimizer
 

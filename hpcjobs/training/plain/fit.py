@@ -86,7 +86,8 @@ class Fit:
         self._epoch = self._steps_in_epoch = self._batches_since_step = 0
         self._at_epoch_start: dict[str, Any] | None = None
         self._has_stepped = self._has_batches = self._is_between_epochs = self.is_in_an_epoch = False
-        self._outer_frames: list[FrameType] = []
+        self._outer_frames: dict[FrameType, int] = {}
+        self._skips_what_follows = False
         self._began = self._rank.now()
 
     # What the session asks.
@@ -134,6 +135,9 @@ class Fit:
             "is_between_epochs": self._is_between_epochs,
             "at_epoch_start": None if self._is_between_epochs else self._at_epoch_start,
             "metrics": self._metrics,
+            "epochs": self._epochs,
+            "steps": self._batches.given if self._batches and isinstance(self._batches.given, range) else None,
+            "skips_what_follows": self._skips_what_follows,
         }
 
     def _position(self) -> dict[str, Any] | None:
@@ -153,6 +157,10 @@ class Fit:
         return iterator
 
     def steps(self, loader: Any) -> Iterator[Any]:
+        if (
+            self.is_in_an_epoch and self._has_batches
+        ):  # a second pass, as for validation, is code that follows the first
+            return iter(loader)
         each_batch = functools.partial(self._each_batch, loader)
         iterator = each_batch() if self.is_in_an_epoch else self._outermost(each_batch)
         self._ours = weakref.ref(iterator)
@@ -161,12 +169,18 @@ class Fit:
 
     def _outermost(self, make: Callable[[], Iterator[Any]]) -> Generator[Any, None, None]:
         session = self._session
-        self._outer_frames = self._variables.frames = callers.scripts_frames()
+        self._outer_frames = self._note_frames()
         with session.running(), contextlib.ExitStack() as stack:
             stack.callback(self._end)
             self._open()
             if session.resumed and session.resumed.final:
                 self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
+                if session.resumed.states["loop_state"]["skips_what_follows"]:
+                    self._rank.notice(
+                        "The script had left its loop with return, or past an else. It now ran the code that it had "
+                        "skipped. Leave the loop with break, and keep the reason in a variable.",
+                        inexact=True,
+                    )
                 session.restore(RestoreStage.AFTER_START_HOOKS)
             else:
                 stack.enter_context(register_optimizer_step_post_hook(lambda *_: setattr(self, "_has_stepped", True)))
@@ -174,19 +188,29 @@ class Fit:
                 try:
                     yield from make()
                 except GeneratorExit:
-                    if not (self._outer_frames and callers.has_left_normally(self._outer_frames[-1])):
+                    if not (self._outer_frames and callers.has_left_normally(next(reversed(self._outer_frames)))):
                         return  # a later attempt then goes on from the last periodic checkpoint
+                    self._skips_what_follows = callers.skips_what_follows(self._outer_frames)
                 self.step += self._has_stepped
                 self._is_between_epochs, self._variables.frames = True, self._outer_frames
+                if session.is_restoring:
+                    self._rank.notice("The loop ended before the place where it had stopped.", inexact=True)
+                    session.restore(RestoreStage.AFTER_START_HOOKS)
                 session.finish()
             self._report(keep=True)
             KeptFiles(self._fits).link_results(None)
             if self._rehearser:
                 self._rehearser.record_end()
 
+    def _note_frames(self) -> dict[FrameType, int]:
+        variables = self._variables
+        variables.frames = callers.scripts_frames()
+        variables.left_out |= callers.names_around(id(self._ours()), variables.read())
+        return variables.frames
+
     def _end(self) -> None:
         self._curves.end()
-        self._outer_frames, self._variables.frames, self.is_in_an_epoch = [], [], False
+        self._outer_frames, self._variables.frames, self.is_in_an_epoch = {}, {}, False
 
     def _open(self) -> None:
         session = self._session
@@ -198,6 +222,9 @@ class Fit:
             place, self.step = resumed.states["loop_state"], resumed.step
             self._epoch, self._steps_in_epoch, self._metrics = place["epoch"], place["steps_in_epoch"], place["metrics"]
             self._is_between_epochs, self._at_epoch_start = place["is_between_epochs"], place["at_epoch_start"]
+            if not resumed.final:
+                done = len(range(place["epochs"].start, self._epoch, place["epochs"].step))
+                self._epochs = self._with_first_start(self._epochs, place["epochs"], done)
         self._rank.record.stop_aware = True
         session.fix_seeds()
         self._curves.begin()
@@ -206,6 +233,18 @@ class Fit:
             session.seed_for_training()
         if not (resumed and resumed.final):
             session.start()
+
+    def _with_first_start(self, now: range, then: range, done: int) -> range:
+        """A script that also resumes by itself takes its range from a checkpoint of its own."""
+        is_ahead = len(range(then.start, now.start, then.step)) > done
+        is_shorter = len(whole := range(then.start, now.stop, now.step)) < len(then)
+        if is_ahead or (is_shorter and not self._session.continuation.origin):
+            self._rank.notice(
+                f"The loop was given {then}, and now {now}. hpcjobs went on from its checkpoint, but the script may "
+                "have loaded another one. Turn off the script's own resume.",
+                inexact=True,
+            )
+        return whole
 
     def _each_epoch(self) -> Iterator[int]:
         session, epochs = self._session, self._epochs
@@ -243,8 +282,14 @@ class Fit:
     def _each_batch(self, loader: Any) -> Iterator[Any]:
         session = self._session
         if self._has_batches:
-            raise HpcjobsError("loop.steps may be used once in an epoch. Iterate over other loaders without it.")
-        self._has_batches, self._variables.frames = True, callers.scripts_frames()
+            raise HpcjobsError("Two calls of loop.steps cannot run together. Write loop.steps(zip(a, b)).")
+        # A step that `break` ended, or that came after the last batch, must not make the next batch look like one.
+        self._has_batches, self._has_stepped = True, False
+        self._note_frames()
+        if session.is_restoring and isinstance(loader, range):
+            states = session.resume_point.states
+            if then := states["loop_state"]["steps"]:
+                loader = self._with_first_start(loader, then, states["training_data"]["done"])
         if self._batches is None or self._batches.given is not loader:
             self._batches = Batches(session, loader)
             if session.script_state.is_new(loader):
@@ -273,7 +318,13 @@ class Fit:
             self._timer.enter(Phase.HOOKS)
 
     def _advance_counters(self, count: int) -> None:
-        for kind in callers.advance_counters(self._ours(), count) if count else ():
+        if count and not callers.for_statement(callers.scripts_frames()):
+            self._rank.notice(
+                "The script takes the loop's items with next(), or hands the loop to a library, so what counts them "
+                "may have begun again. Iterate over it with for.",
+                inexact=True,
+            )
+        for kind in callers.advance_counters(id(self._ours()), count) if count else ():
             self._rank.notice(
                 f"The script has {kind}() around the loop, which began again from its start. Move it inside, as in "
                 f"loop.steps({kind}(...)).",

@@ -21,7 +21,8 @@ class Variables:
     """A function's variable is named like `main.step`. Temporaries are left out."""
 
     def __init__(self) -> None:
-        self.frames: list[FrameType] = []
+        self.frames: dict[FrameType, int] = {}  # each with the line from which a resume goes on
+        self.left_out: set[str] = set()
 
     def _by_prefix(self) -> dict[str, FrameType]:
         frames: dict[str, FrameType] = {}
@@ -37,8 +38,9 @@ class Variables:
     def read(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for prefix, frame in self._by_prefix().items():
-            unused, held = temporaries(frame.f_code, frame.f_lineno), frame.f_locals
-            found |= {prefix + name: each for name, each in list(held.items()) if name not in unused}
+            unused, held = temporaries(frame.f_code, self.frames[frame]), frame.f_locals
+            used = (name for name in list(held) if name not in unused and held[name] is not held)
+            found |= {prefix + name: held[name] for name in used if prefix + name not in self.left_out}
             _drop_copy(frame, held)
         return found
 
@@ -56,8 +58,8 @@ def _is_function(frame: FrameType) -> bool:
 
 
 def _drop_copy(frame: FrameType, held: dict[str, Any]) -> None:
-    """It would keep this step's activations in memory."""
-    if _IS_A_COPY and _is_function(frame):
+    """It would keep this step's activations in memory. But it is also what `locals()` has given the script."""
+    if _IS_A_COPY and _is_function(frame) and "locals" not in frame.f_code.co_names:
         held.clear()
 
 
