@@ -55,6 +55,7 @@ def result(outcome):
         pytest.param("hub_stream", "term@5,term@12,term@14", marks=thorough),
         ("early_stopping", "term@3,kill@saved8,term@14,kill@end"),
         pytest.param("subclass", "term@4,kill@11", marks=thorough),
+        pytest.param("second_stage", "term@9", marks=thorough),
         ("seq2seq", "term@6,kill@11"),
         pytest.param("lora", "term@4,kill@11", marks=thorough),
         ("sft", "term@4,kill@11"),
@@ -112,6 +113,12 @@ def test_frozen_weights_stay_out_of_the_checkpoints(run, tmp_path):
 def test_a_subclass_with_its_own_loop_says_so(run):
     outcome = run("a", "own_loop")
     assert outcome.exactness != "bitwise" and "its own _inner_training_loop" in outcome.notices[0]
+
+
+@thorough
+def test_a_resumed_trial_of_a_search_says_that_it_is_not_exact(run):
+    outcome = run("a", "searching", "term@2")
+    assert outcome.exactness == "inexact" and "hyperparameter_search" in outcome.notices[0]
 
 
 def test_tensorboard_has_one_curve(run, tmp_path):

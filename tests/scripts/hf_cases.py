@@ -175,6 +175,27 @@ def subclass():
     return masked(kind=Annealed)
 
 
+def second_stage():
+    """It has been trained and evaluated before, and goes on from its own checkpoint."""
+
+    class Forwarding(T.Trainer):
+        def _maybe_log_save_evaluate(self, loss, *args, **kwargs):
+            super()._maybe_log_save_evaluate(loss, *args, **kwargs)
+
+    workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    trainer = masked(kind=Forwarding, num_train_epochs=1, eval_strategy="steps", eval_steps=4, **workers)
+    trainer.train()
+    trainer.evaluate()
+    trainer.args.num_train_epochs = 2
+    return trainer
+
+
+def searching():
+    trainer = masked(num_train_epochs=1)
+    trainer.train = functools.partial(trainer.train, trial={})
+    return trainer
+
+
 def own_loop():
     class Own(T.Trainer):
         def _inner_training_loop(self, *args, **kwargs):

@@ -148,8 +148,9 @@ def point(link: Path, target: Path | None) -> None:
         files.link(link, target)
 
 
-def written_by_this_run(rank: Rank) -> set[str]:
-    return {os.path.realpath(event["path"]) for event in of_kind(read_events(rank.run), ScriptCheckpoint)}
+def written_by_this_run(rank: Rank, fit: int | None = None) -> set[str]:
+    events = of_kind(read_events(rank.run), ScriptCheckpoint)
+    return {os.path.realpath(event["path"]) for event in events if fit is None or event["fit"] == fit}
 
 
 def moved(path: Any, moves: dict[str, str]) -> Any:

@@ -6,7 +6,6 @@ step's epoch by the Trainer's own resume. When it asks for its first batch, all 
 
 import contextlib
 import functools
-import inspect
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +36,8 @@ from hpcjobs.training.state import rng
 from hpcjobs.training.state.graph import Root
 
 Call = Callable[..., Any]
+# The Trainer passes these to `_maybe_log_save_evaluate` by position. A subclass may have other names for them.
+_BY_POSITION = ("tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
 
 
 class Fit:
@@ -161,7 +162,6 @@ class Fit:
                 (trainer, "_save_checkpoint", self._save_scripts_checkpoint),
             ):
                 stack.enter_context(temporarily(owner, name, functools.partial(method, getattr(owner, name))))
-            self._follow_up = inspect.signature(type(trainer)._maybe_log_save_evaluate.__get__(trainer))
             Fit.current = self
             stack.callback(setattr, Fit, "current", None)
             yield stack
@@ -180,6 +180,12 @@ class Fit:
         """The folder holds only a place in the loop, so the Trainer finds nothing else to load."""
         self.step = self._session.resume_point.step
         self._loop.read()
+        if self.trainer._trial is not None:
+            self._rank.notice(
+                "hyperparameter_search began again, and no checkpoint holds its trials' values or scores. Submit a "
+                "sweep instead.",
+                inexact=True,
+            )
         self._entry = Path(patches.enter_context(tempfile.TemporaryDirectory()))
         self._loading = loading = patches.enter_context(contextlib.ExitStack())
         loading.enter_context(temporarily(self.trainer, "_load_optimizer_and_scheduler", _nothing))
@@ -299,7 +305,7 @@ class Fit:
         return loss if carried is None else carried + loss
 
     def _after_step_or_epoch(self, follow_up: Call, *args: Any, **kwargs: Any) -> None:
-        given = self._follow_up.bind(*args, **kwargs).arguments
+        given = dict(zip(_BY_POSITION, args, strict=False), **kwargs)
         if self._carried_loss is not None:  # the epoch has ended with no step since the resume
             given["tr_loss"].add_(self._carried_loss)
             given.update({name: self._loop.pending.get(name) for name in ("grad_norm", "learning_rate")})
@@ -311,7 +317,7 @@ class Fit:
         control = self.trainer.control
         if control.should_evaluate or control.should_save:
             self._timer.enter(Phase.HOOKS)
-        follow_up(**given)
+        follow_up(*[given.pop(name) for name in _BY_POSITION], **given)
         if self.trainer.control.should_training_stop:
             self._timer.enter(Phase.SCRIPT)  # what follows runs once, so nothing is known of how long it may take
 
@@ -355,9 +361,11 @@ class Fit:
         if self._session.is_restoring:  # eval_on_start
             return {}
         began, seed = self._rank.now(), derive(self._session.seeds().own, "validation", self.step)
+        # Workers that last would keep a random state of their own, also from or for the script's call of `evaluate`.
+        vars(self.trainer).pop("_eval_dataloaders", None)
         with rng.fork(seed, gpu=True), self._timer.during(Phase.VALIDATION):
             metrics = evaluate(*args, **kwargs)
-        vars(self.trainer).pop("_eval_dataloaders", None)  # workers that last would keep a random state of their own
+        vars(self.trainer).pop("_eval_dataloaders", None)
         self._fits.interval.validation_seconds = self._rank.now() - began
         return metrics
 

@@ -33,7 +33,9 @@ class ScriptCheckpoints(KeptFiles):
             folder = self._trainer.args.output_dir
             if not (given := resolve("transformers", "trainer_utils.get_last_checkpoint")(folder)):
                 raise ValueError(f"resume_from_checkpoint=True, but there is no checkpoint in {folder}")
-        if given and self._rank.number == 0 and os.path.realpath(given) in written_by_this_run(self._rank):
+        # An earlier fit's folder is also where an uninterrupted run goes on from.
+        is_looking = given and self._rank.number == 0
+        if is_looking and os.path.realpath(given) in written_by_this_run(self._rank, self._fits.latest):
             self._rank.notice(
                 f"hpcjobs had no checkpoint of its own, so the script resumed from {given}. The Trainer's own resume "
                 "does not restore all of the state.",
