@@ -98,10 +98,11 @@ def test_runs_that_could_queue_no_successor_are_queued_by_those_that_end(lab, pe
 
 @thorough
 def test_at_once_holds_and_a_request_that_slurm_rejects_late_fails_only_its_run(lab, person):
-    variants = "variants: [{}, {}, {sbatch: {licenses: none-such}}, {}, {}]"
+    variants = "variants: [{}, {}, {}, {sbatch: {licenses: none-such}}, {}]"
     person.write("job.yaml", f"script: job.py\nargs: [n, '{{{{ run_id }}}}']\n{variants}\n")
     with lab.submit_limit(2):
-        *good, bad = (runs := person.submit_group("job.yaml", "--at-once", 1))[:2] + runs[3:] + [runs[2]]
+        good = person.submit_group("job.yaml", "--at-once", 1)
+        bad = good.pop(3)
         until(lambda: good[-1].events("ended"), "the last run")
         bad.wait("failed")
     assert bad.why()["cause"] == "rejected" and "license" in bad.status()["reason"]
