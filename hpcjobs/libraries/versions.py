@@ -37,7 +37,7 @@ LIBRARIES = {
     "torchmetrics": Library("torchmetrics", (1, 0), (1, 9)),
     "torchdata": Library("torchdata", (0, 11), (0, 11)),
     "wandb": Library("wandb", (0, 31, 3), (0, 32), False, (0, 19), "wandb.init fails", r"wandb\.init\b|WandbLogger\b"),
-    "hydra": Library("Hydra", (1, 3), (1, 4)),
+    "hydra": Library("Hydra", (1, 3), (1, 3)),
     "submitit": Library("submitit", (1, 5), (1, 5)),
     "webdataset": Library("webdataset", (0, 2, 100), (1, 0)),
 }

@@ -20,7 +20,8 @@ _OF_A_STEP = (
     *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_GPUS", "SLURM_GRES", "SLURM_PTY"),
     *("SLURM_CPUS_PER_", "SLURM_NTASKS_PER_", "SLURM_DISTRIBUTION", "SRUN_"),
 )
-_REQUEUED_BY_HAND = re.compile(rb"\*\*\* (?:JOB|STEP) .* DUE TO JOB REQUEUE")
+_ENDED_DUE_TO = re.compile(rb"\*\*\* (?:JOB|STEP) .* DUE TO (JOB REQUEUE|NODE FAILURE)")
+_BY_LOG = {b"JOB REQUEUE": Cause.REQUEUED, b"NODE FAILURE": Cause.NODE_LOST}
 
 
 def _is_being_preempted(job: Mapping[str, str]) -> bool:
@@ -122,15 +123,17 @@ class SlurmAllocation:
             # With no answer to go by, leave it to a following job to find out what happened.
             return JobState(Cause.PREEMPTED if terminated else None, ended=terminated, answered=False)
         job_state = read_job_state(job, self._restarts)
-        is_by_hand = job_state.requeued and job_state.cause is Cause.PREEMPTED and self._log_says(_REQUEUED_BY_HAND)
-        return JobState(Cause.REQUEUED, requeued=True) if is_by_hand else job_state
+        if job_state.requeued and job_state.cause is Cause.PREEMPTED:
+            return JobState(self._cause_in_log() or Cause.PREEMPTED, requeued=True)
+        return job_state
 
-    def _log_says(self, pattern: re.Pattern[bytes]) -> bool:
-        """The controller shows a preemption without grace just as it shows `scontrol requeue`. The log does not."""
+    def _cause_in_log(self) -> Cause | None:
+        """The controller shows a dead node, `scontrol requeue` and a preemption alike. The log does not."""
         with ignoring(OSError), self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - (1 << 20)))
-            return bool(pattern.search(log.read()))
-        return False
+            if found := _ENDED_DUE_TO.search(log.read()):
+                return _BY_LOG[found[1]]
+        return None
 
     def nodes_answer(self) -> bool:
         try:

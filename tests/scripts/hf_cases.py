@@ -289,7 +289,10 @@ def weights_of(trainer):
 
 
 def without_times(logs):
-    return {name: value for name, value in logs.items() if not name.endswith(("runtime", "per_second", "_time"))}
+    left_out = ("runtime", "per_second", "_time")
+    if CASE == "zero3":  # the Trainer estimates it from the parameters that happen to be gathered
+        left_out += ("total_flos",)
+    return {name: value for name, value in logs.items() if not name.endswith(left_out)}
 
 
 results, OPTIONS = {}, dict(word.split("=") for word in sys.argv[1:] if "=" in word)
