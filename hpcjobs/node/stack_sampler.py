@@ -50,6 +50,8 @@ class Sampler:
         helpers = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
         with _without_garbage_collection():
             frames = sys._current_frames()
+            # With this frame in it, it would be a cycle that keeps the other threads' variables until a collection.
+            del frames[threading.get_ident()]
             return [_place(frames.get(ident)) for ident in (self._thread, *sorted(frames.keys() - helpers))]
 
     def _sample(self) -> None:

@@ -166,3 +166,31 @@ gc.callbacks.clear()
 
 def test_sampling_a_stack_is_safe_while_garbage_is_collected():
     assert subprocess.run([sys.executable, "-c", COLLECTING_IN_THE_SAMPLER], timeout=60).returncode == 0
+
+
+SAMPLED_FUNCTION = """
+import gc, threading, types, weakref
+from hpcjobs.node import stack_sampler
+
+samples = threading.Semaphore(0)
+
+def wait_for_samples():
+    while samples.acquire(blocking=False):
+        pass
+    samples.acquire(), samples.acquire()
+
+def step():
+    activations = set()
+    wait_for_samples()
+    return weakref.ref(activations)
+
+gc.disable()
+stack_sampler.Sampler(types.SimpleNamespace(now=lambda: samples.release() or 0, phase=None))
+activations = step()
+wait_for_samples()
+assert activations() is None
+"""
+
+
+def test_sampling_keeps_no_variable_alive():
+    assert subprocess.run([sys.executable, "-c", SAMPLED_FUNCTION], timeout=60).returncode == 0
