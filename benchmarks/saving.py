@@ -20,7 +20,7 @@ DATA = {
     "tensors": "100,000 tensors, 2 GiB in all",
     "parts": "2,000 data sets of 5,000 items each",
 }
-ASYNCHRONOUS = ("AsyncCheckpointIO", "async_save")
+ASYNCHRONOUS = ("AsyncCheckpointIO", "async_save", "async_save in a thread")
 
 
 def train(way, lab, user):
