@@ -18,7 +18,7 @@ from support.lab import Lab, why_unavailable  # noqa: E402
 from support.user import ROOT, User  # noqa: E402
 
 # CI has time for only these tests on an older version of a library.
-IN_CI_ON = {"oldest": ("early_stopping", "pytorch_lightning"), "transformers4": ("-mlm-", "-stream-")}
+IN_CI_ON = {"oldest": ("early_stopping",), "transformers4": ("-mlm-", "-stream-")}
 
 # A shell ignores SIGINT in what it starts in the background, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

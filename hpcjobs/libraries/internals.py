@@ -49,7 +49,7 @@ _LIGHTNING = [
         fields="_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx",
     ),
     Owner("core.hooks.DataHooks", patched="__init_subclass__ prepare_data"),
-    Owner("LightningModule", patched="strict_loading"),
+    Owner("LightningModule", fields="_strict_loading"),
     Owner("loops.loop._Loop", fields="_restarting"),
     Owner("loops.loop._Loop", fields="_loaded_from_state_dict _resuming_from_checkpoint", since=(2, 6)),
     Owner("loops.fit_loop", members="_set_sampler_epoch"),

@@ -28,7 +28,7 @@ def both_ways(person, cases, ranks, script="gpu_cases.py", place="batch:"):
     ("case", "ranks"),
     [
         ("fp16", 1),
-        ("script_state", 2),
+        pytest.param("script_state", 2, marks=thorough),
         pytest.param("bf16", 1, marks=thorough),
         pytest.param("fused_adamw", 1, marks=thorough),
         pytest.param("compile", 1, marks=thorough),

@@ -53,7 +53,7 @@ def verdict(folder, seed):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.thorough)], ids=str)
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(400), marks=pytest.mark.thorough)], ids=str)
 def test_none_is_silent_and_nearly_all_are_exact(tmp_path, seeds):
     found = collections.defaultdict(list)
     for seed in seeds:

@@ -95,6 +95,6 @@ def test_export_passes_over_damaged_files_and_keeps_only_plain_values(tmp_path):
     new.write_bytes(old.read_bytes().replace(b"extra", b"extrb"))
 
     outcome = export.export(out, [tmp_path / "dropped.ckpt", new, old])
-    assert outcome == {"source": str(old), "entries": 4, "left_out": ["odd"]}
+    assert outcome == {"source": str(old), "entries": 4, "left_out": ["odd"], "frozen": 0}
     plain = torch.load(out, weights_only=True)
     assert plain["one"].data_ptr() == plain["other"].data_ptr() and plain["part"].untyped_storage().nbytes() == 8

@@ -16,7 +16,8 @@ KINDS = [
     (1, "shuffle unseeded early_stopping epoch_hooks"),
     (4, "shuffle persistent accumulate one_cycle"),
     (3, "weighted workers pytorch_lightning plateau unseeded"),
-    (2, "batch_sampler manual"),
+    (1, "batch_sampler manual"),
+    pytest.param(2, "batch_sampler manual", marks=pytest.mark.thorough),
     (1, "generator persistent scaler max_steps ema"),
     (2, "several validate_often own_saving"),
     (1, "shuffle reload swa"),
@@ -79,15 +80,9 @@ def drawn_case(seed):
     return draw.randint(1, 4), " ".join([loader, *filter(None, traits)]), faults
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("ranks", "kind", "faults"),
-    [
-        drawn_case(1),
-        *(
-            pytest.param(*case, marks=pytest.mark.thorough)
-            for case in (drawn_case(0), drawn_case(2), (8, "shards", "term@batch:2,term@val:2"))
-        ),
-    ],
+    ("ranks", "kind", "faults"), [*map(drawn_case, range(3)), (8, "shards", "term@batch:2,term@val:2")]
 )
 def test_any_script_ranks_and_stop_points(user, ranks, kind, faults):
     run, straight = both_ways(user, ranks, kind, faults, "--checkpoint-every", "3steps")

@@ -110,6 +110,7 @@ def test_a_loss_that_is_not_finite_and_unused_parameters(user):
     assert unused.why()["cause"] == "unused_parameters"
 
 
+@pytest.mark.thorough
 def test_a_slow_but_healthy_run_is_left_alone_and_its_slow_rank_is_named(user):
     run = user.submit("troubled.py", "--gpus", 2, "--hang-timeout", "4s", args=["slow"])
     run.until(lambda: any("slow_rank" in event for event in run.events("notice")), "a slow rank")

@@ -22,7 +22,7 @@ def test_a_sound_script_is_exact_and_its_outputs_go_elsewhere(user):
 def test_state_that_no_resume_can_see_is_caught(user):
     said, _ = rehearse(user, "resume_cases/habits.py", "--", "state_in_a_library", status=1)
     assert said.startswith("differs after a resume")
-    assert "the loss at step 2" in said and "on_save_checkpoint" in said
+    assert "the loss at step 2" in said and "Keep it in an attribute" in said and "Also different" not in said
 
 
 def test_it_says_what_a_real_resume_would(user):

@@ -49,7 +49,7 @@ def test_ranks_with_no_data_or_less_are_diagnosed(user, sizes, traits, message):
     assert message in run.wait("failed")["reason"]
 
 
-@pytest.mark.parametrize("traits", [[], ["resampled", "persistent"]], ids=str)
+@pytest.mark.parametrize("traits", [[], pytest.param(["resampled", "persistent"], marks=pytest.mark.thorough)], ids=str)
 def test_webdatasets_unseeded_stages_follow_the_runs_seed(user, traits):
     write_shards(user.project / "data", [30, 30])
     command, arguments = ["habits/webdataset_script.py", "--gpus", 2], ["data/part-{0..1}.tar", *traits]

@@ -14,10 +14,8 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize(
-    "habit",
-    [pytest.param(name, marks=[] if name == "top_level" else pytest.mark.thorough) for name in HABITS],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("habit", HABITS)
 def test_habit(lab, researcher, tmp_path, habit):
     (tmp_path / "elsewhere").mkdir()
     at_home = User(tmp_path / "elsewhere")

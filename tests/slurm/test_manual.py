@@ -1,6 +1,7 @@
 """Every `hpcjobs` command in the docs, run on the lab cluster with a script that does next to nothing."""
 
 import shlex
+import shutil
 
 import pytest
 
@@ -10,7 +11,7 @@ from support.user import ROOT
 
 TRAIN = "import os\nassert not os.path.exists('bug')\n"
 # These need a script that really trains, and have tests of their own. Here they must only get past their arguments.
-NEED_A_MODEL = {"rehearse": "cannot tell", "export": "checkpoint"}
+NEED_A_MODEL = {"rehearse": "cannot tell", "export": "checkpoint", "shell": "has no node"}
 
 
 def commands(page):
@@ -24,12 +25,17 @@ def test_commands(researcher, page):
     user.write("train.py", TRAIN)
     user.write("job.yaml", "script: train.py\nparams: {lr: 1}\n")
     user.write("PATH/data", "")
+    for module in ("chemprop.py", "some_package/train.py"):
+        user.write(f"../installed/{module}", "")
+    user.env["PYTHONPATH"] = str(user.folder / "installed")
     for words in commands(page):
         if "RUN" in words or ("last" in words and not user.json("status")):
             bug = user.write("bug", "")
             user.submit("train.py").wait("failed")
             bug.unlink()
         words = ["last" if word == "RUN" else word for word in words]
+        if words[0] == "why" and words[-1].startswith("./"):
+            shutil.copytree(user.json("status", "last")[0]["dir"], user.project / words[-1], symlinks=True)
         if words[0] == "submit" and words[1] in templates():
             words.append("--dry-run")
         words = [*words, "--no-job"] if words[0] == "doctor" else words  # its job has a test of its own

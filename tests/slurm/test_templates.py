@@ -1,5 +1,6 @@
 """The other four templates, on real data."""
 
+import pytest
 import torch
 
 from support.user import real_data
@@ -9,6 +10,7 @@ def with_data(name, *options):
     return ["--set", f"data={real_data(name)}", "--seed", 1, "--cpus", 1, *options]
 
 
+@pytest.mark.thorough
 def test_mnist_and_the_scaling_study(researcher):
     mnist = researcher.submit("mnist", *with_data("mnist", "--gpus", 2))
     variants = researcher.submit_group("resnet", *with_data("mnist"))
@@ -25,6 +27,7 @@ def test_mnist_and_the_scaling_study(researcher):
     assert all(run["best"]["val/accuracy"] > 0.9 for run in report)
 
 
+@pytest.mark.thorough
 def test_audio_on_zero_2_over_two_nodes_through_a_preemption(lab, researcher):
     run = researcher.submit("audio", *with_data("spoken-digits", "--nodes", 2, "--strategy", "deepspeed_stage_2"))
     run.until(lambda: run.events("fit_started"), "training")

@@ -52,7 +52,7 @@ def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
             process.kill()
         if process.exitcode not in (0, -9):
             break
-    history = History.of(RunFolder(next(folder.glob("runs/*"))))
+    history = History.of(_run_in(folder))
     digest = (folder / "out/digest-0.txt").read_text() if process.exitcode == FINISHED else None
     log = (folder / "log").read_text()
     return Outcome(digest, attempt, history.exactness, history.notices, history.all(ResumeChecked), log)
@@ -70,6 +70,11 @@ def in_another_environment(preload, **env):
             return Outcome(*json.loads(next(line for line in server.stdout if line.startswith("["))))
 
         yield run_there
+
+
+def _run_in(folder):
+    """TensorBoard's default folder is `runs`, too."""
+    return RunFolder(next(Path(folder).glob("runs/*/spec.json")).parent)
 
 
 def _serve(preload):
@@ -94,7 +99,7 @@ def _attempt(folder, script, args, settings, continues, attempt, env):
     os.environ.update(HPCJOBS_ATTEMPT=str(attempt), HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
     os.chdir(folder)
     if attempt == 1 and continues:
-        earlier = RunFolder(next(Path(continues).glob("runs/*")))
+        earlier = _run_in(continues)
         planned = plan_rerun(earlier, {}, settings, args, continues=True, current_code=False, local=True)
         files.make_folder(planned.run.path)
         planned.run.write_spec(dataclasses.replace(planned.spec, workdir=str(folder)))
@@ -106,7 +111,7 @@ def _attempt(folder, script, args, settings, continues, attempt, env):
         planned.run.write_spec(planned.spec)
         files.write_json(planned.run.code_record, {"files": take_snapshot(planned.spec, planned.run.code, folder)})
     shared = SharedState.create(1)
-    run_rank(RankConfig(str(next(folder.glob("runs/*"))), attempt, "cpu", False, [], 30, None, shared.descriptor))
+    run_rank(RankConfig(str(_run_in(folder).path), attempt, "cpu", False, [], 30, None, shared.descriptor))
     sys.stdout.flush(), sys.stderr.flush()
     for child in multiprocessing.active_children():
         child.kill()

@@ -14,7 +14,7 @@ from hpcjobs.libraries.patching import assign
 from support.user import ROOT
 
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_exit", "_current_frames", "_SimpleCData", "_abc_", "_struct"}
-KEYS_IN_DATA = {"_step", "_target_"}  # of wandb's rows and Hydra's configs
+KEYS_IN_DATA = {"_step", "_target_", "_per_second", "_preparation_time"}  # of wandb, Hydra and the Trainer's logs
 
 
 @pytest.mark.parametrize("package", [package for package in internals.TABLE if package != "deepspeed"])

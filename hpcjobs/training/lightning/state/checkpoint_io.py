@@ -76,7 +76,7 @@ def _loading_ours(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     if saves_itself(trainer) or not trainer.lightning_module.strict_loading:
         return contextlib.nullcontext()
     # Start-up hooks may yet add modules. `Weights` checks after them.
-    return temporarily(trainer.lightning_module, "strict_loading", False)
+    return temporarily(trainer.lightning_module, "_strict_loading", False)
 
 
 def as_in_first_attempt(rank: Rank, fit: int, path: Any) -> Any:
