@@ -10,7 +10,7 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
 
@@ -75,7 +75,7 @@ def release_behind(run: RunFolder, spec: JobSpec) -> None:
 def release_ready(runs: Iterable[RunFolder]) -> None:
     """On the login node: release or queue those of `runs`, and of their groups, whose turn has come."""
     with ignoring(QueueFull):
-        for run, error in _queue_all(_release(runs)).items():
+        for run, error in _queue_due(list(runs)):
             history = History.of(run)
             events = EventWriter(run, "release", generation=history.generation)
             events.write(EndObserved, state=State.FAILED, reason=f"no job could be queued for it. {error}")
@@ -94,8 +94,8 @@ def _pass_on(run: RunFolder, spec: JobSpec, group: str) -> None:
         alive = set(scheduler.jobs_in(others))
         queued = [history for history in map(History.of, others) if alive.intersection(history.job_ids)]
         with ignoring(QueueFull):
-            due = {each: own for each, own in _release([*waiters_of(run), run]).items() if own[0].group == group}
-            _queue_all(due, environment)  # what Slurm rejects from here, it may take from the login node
+            # What Slurm rejects from here, it may take from the login node.
+            list(_queue_due([*waiters_of(run), run], group, environment))
             return
         if time.monotonic() > deadline or not any(map(_is_leaving, queued)):
             break
@@ -127,14 +127,29 @@ def _submitted_environment() -> dict[str, str] | None:
     return None
 
 
-def _release(runs: Iterable[RunFolder]) -> dict[RunFolder, tuple[JobSpec, History]]:
+def _queue_due(
+    runs: Sequence[RunFolder], group: str | None = None, environment: Mapping[str, str] | None = None
+) -> Iterator[tuple[RunFolder, InputError]]:
+    """Yield the runs whose request Slurm rejects. Under `at_once`, their places go to the next ones."""
+    rejected: set[RunFolder] = set()
+    while True:
+        due = {run: own for run, own in _release(runs, rejected).items() if group in (None, own[0].group)}
+        if not (errors := _queue_all(due, environment)):
+            return
+        rejected.update(errors)
+        yield from errors.items()
+
+
+def _release(runs: Iterable[RunFolder], without: Container[RunFolder] = ()) -> dict[RunFolder, tuple[JobSpec, History]]:
     """Release the held jobs whose turn has come. Return the runs that lack only a job, those that have begun first."""
     specs = _specs(runs)
     capped = {spec.group for spec in specs.values() if spec.at_once}
     for group, run in {spec.group: run for run, spec in specs.items()}.items():
         if group and (group in capped or run.backlog(group).exists()):
             specs |= _specs(member for member in run.members_of(group) if member not in specs)
-    histories = {run: History.of(run) for run in sorted(specs, key=lambda run: specs[run].position)}
+    histories = {
+        run: History.of(run) for run in sorted(specs, key=lambda run: specs[run].position) if run not in without
+    }
     live = {run: each for run, each in histories.items() if not each.ending and (each.job_ids or each.deferred)}
     places_taken = Counter(specs[run].group for run, history in live.items() if not history.held)
     ready = []
