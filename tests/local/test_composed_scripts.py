@@ -62,3 +62,9 @@ def test_none_is_silent_and_nearly_all_are_exact(tmp_path, seeds):
     print({name: len(each) for name, each in found.items()})
     assert not found["silent"] + found["broken"]
     assert len(found["exact"]) >= 0.95 * len(seeds), found["inexact"] + found["equal, but called inexact"]
+
+
+def test_a_loader_that_is_made_again_from_a_class_that_was_imported_late(tmp_path):
+    case = [json.dumps({"loader": "torchdata", "traits": ["reload"], "state": []})]
+    straight, cut = (forked.run(tmp_path / str(n), SCRIPT, case, each) for n, each in enumerate(("", "term@18")))
+    assert (cut.attempts, cut.exactness, cut.digest) == (2, "bitwise", straight.digest)

@@ -82,6 +82,16 @@ def test_a_restore_that_is_disturbed_shows():
     assert sorted(later.differences(snapshot)) == [("script.sums", "restored"), ("script.table", "built")]
 
 
+def test_a_stream_that_this_attempts_loader_does_not_have_shows():
+    (_, earlier), (_, later) = attempt(), attempt()
+    loaders = SimpleNamespace(stream=SimpleNamespace(passes=0)), SimpleNamespace(other=SimpleNamespace(passes=0))
+    for state, loader in zip((earlier, later), loaders, strict=True):
+        state._modules = [Root("loader", loader, Area.ORDER)]
+        state.note_made("train loader", state._modules)
+    loaders[0].stream.passes = 1
+    assert ("loader.stream.passes", "absent") in resume(earlier, later)
+
+
 def test_what_the_script_drops_is_not_kept_alive():
     script, state = attempt(shadow={"weight": torch.ones(3)})
     dropped, script.shadow = weakref.ref(script.shadow["weight"]), None

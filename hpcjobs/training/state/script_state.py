@@ -183,8 +183,7 @@ class ScriptState:
         kept = {place for place, _, _ in snapshot["places"]} | snapshot["unsaved"].keys()
         is_skipped = {name for name, area in areas.items() if area is Area.ORDER and not with_order}
         closed = self._with_something_closed(snapshot)
-        absent = (place for place, area, _ in snapshot["places"] if place[0] not in objects and area != Area.ORDER.name)
-        self._not_loaded += [Difference(label_of(place), "absent") for place in absent if place[0].startswith("built:")]
+        self._not_loaded += [Difference(label_of(place), "absent") for place in self._without_an_owner(snapshot)]
         for (name, key), area, by_start_hooks in snapshot["places"]:
             if name in objects and (name, key) in values and (with_order or area != Area.ORDER.name):
                 value = values[name, key]
@@ -199,6 +198,15 @@ class ScriptState:
                 if name not in is_skipped and (name, None) not in kept:
                     with self._noting_failure((name, None)):
                         self._put_back(name, held, kept)
+
+    def _without_an_owner(self, snapshot: Snapshot) -> Iterator[Place]:
+        """Yield what was saved of objects that this attempt should have made by now, under the same names."""
+        objects = self._objects or {}
+        made = {node.stage for node in self._graph.nodes() if node.is_built} - {"built"}
+        for place, area, _ in snapshot["places"]:
+            stage = place[0].partition(":")[0]
+            if place[0] not in objects and (stage in made or (stage == "built" and area != Area.ORDER.name)):
+                yield place
 
     def _keep_as_built(self, name: str, key: str | None, area: Area) -> None:
         """A loader may yet have to go back to a time before its data had changed."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a, package_of, scripts_callbacks
 from hpcjobs.training.lightning.types import Trainer
@@ -31,6 +33,8 @@ def install(package: str) -> None:
     kinds.hide(module, vars(module()).keys() - {"training", "_automatic_optimization"} | {"_hparams_initial"})
     kinds.hide(data, vars(data()).keys() | {"_hparams_initial"})
     kinds.hide(resolve(package, "Callback"), ["log", "log_dict"])
+    # It notes a loader's arguments only if its class was imported before, and an object's name must not depend on that.
+    kinds.hide(DataLoader, ["__pl_saved_args", "__pl_saved_kwargs", "__dataset"])
     # It makes this list anew for every pass.
     kinds.hide(resolve(package, "overrides.distributed._DatasetSamplerWrapper"), ["_sampler_list"])
 
