@@ -51,4 +51,5 @@ SamplerProxy.__iter__ = counted_items(SamplerProxy.__iter__, +1)
 BatchSampler.__iter__ = counted_items(BatchSampler.__iter__, -1)
 
 runpy.run_path(str(Path(__file__).with_name("train.py")))
-Path(os.environ["BENCH_OUT"], f"hooks-{os.environ['RANK']}.json").write_text(json.dumps(steps[SETTLING_STEPS:-1]))
+del steps[-2:]  # the last step has a save, and nothing follows it
+Path(os.environ["BENCH_OUT"], f"hooks-{os.environ['RANK']}.json").write_text(json.dumps(steps[SETTLING_STEPS:]))
