@@ -42,6 +42,7 @@ def test_audio_on_zero_2_over_two_nodes_through_a_preemption(lab, researcher):
     )
 
 
+@pytest.mark.thorough
 def test_the_motion_pipeline_through_a_preemption(lab, researcher):
     vqvae, tokens, pretrain, tune = researcher.submit_group("motion", *with_data("motion"))
     vqvae.until(lambda: vqvae.step > 0, "training")

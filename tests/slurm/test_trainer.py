@@ -8,7 +8,7 @@ import pytest
 from support.user import User, assert_identical, with_transformers
 
 LONG = ["hf_cases.py", "--nodes", 2, "--gpus", 2, "--seed", 7, "--cpus", 1]
-thorough = pytest.mark.thorough
+pytestmark = pytest.mark.thorough
 
 
 @pytest.fixture(scope="module")
@@ -37,20 +37,18 @@ def assert_unharmed(run, straight, causes, most_redone=0):
     assert_identical(run, straight, ranks=4, every_batch=most_redone == 0)
 
 
-@pytest.mark.parametrize("partition", ["batch", pytest.param("spot", marks=thorough)])
+@pytest.mark.parametrize("partition", ["batch", "spot"])
 def test_preemption(lab, start, straight, partition):
     run = start("--partition", partition, slow_attempts=1)
     lab.preempt()
     assert_unharmed(run, straight, ["preempted"])
 
 
-@thorough
 def test_the_time_limit(lab, start, straight):
     run = start("--time", "2m", slow_attempts=1, slow_step=3)
     assert_unharmed(run, straight, ["time_limit"])
 
 
-@thorough
 def test_a_killed_rank_and_a_dead_node(lab, start, straight):
     run = start("--checkpoint-every", "5steps", slow_attempts=2)
     run.until_training(1, batches=8)
