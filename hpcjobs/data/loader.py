@@ -114,11 +114,12 @@ class _Batches(Dataset):
         self._starts = np.concatenate([[0], np.cumsum(self.counts)])
 
     @functools.cached_property
-    def _open(self) -> Callable[[str, Path], _OpenShard]:
+    def _file_cache(self) -> Callable[[str, Path], _OpenShard]:
+        # "cache" in the name tells a resume that it may do without it.
         return functools.lru_cache(2 * SHARDS_MIXED)(_OpenShard)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_open"}
+        return {name: value for name, value in vars(self).items() if name != "_file_cache"}
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -129,7 +130,7 @@ class _Batches(Dataset):
 
     def _sample(self, shard_number: int, number: int) -> Any:
         path = self._paths[shard_number]
-        shard = self._open(path, self._cache)
+        shard = self._file_cache(path, self._cache)
         sample = {
             "__url__": path,
             **shard.index.read(shard.file.fileno(), number - self._starts[shard_number]),

@@ -31,7 +31,7 @@ def test_onset_on_eight_ranks_through_both_kinds_of_preemption(lab, ordinary_res
 
     status = run.wait()
     assert run.causes() == ["preempted", "preempted", "finished"]
-    assert status["step"] == 180
+    assert (status["step"], status["exactness"], status["notices"]) == (180, "bitwise", [])
     assert status["metrics"]["val/p_error_s"] <= 0.10 and status["metrics"]["val/s_error_s"] <= 0.15
     started = run.events("attempt_started")[-1]
     assert (started["world_size"], len(set(started["hosts"]))) == (8, 2)

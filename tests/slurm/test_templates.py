@@ -34,6 +34,7 @@ def test_audio_on_zero_2_over_two_nodes_through_a_preemption(lab, researcher):
     lab.preempt()
     status = run.wait()
     assert run.causes() == ["preempted", "finished"] and status["steps_redone"] == 0
+    assert status["exactness"] == "bitwise", status["notices"]
     assert status["metrics"]["val/accuracy"] >= 0.80
     assert (run.folder / "final.ckpt").is_dir(), "it is sharded"
     researcher.run("export", run.id, "--out", "weights.pt")
@@ -47,7 +48,9 @@ def test_the_motion_pipeline_through_a_preemption(lab, researcher):
     vqvae, tokens, pretrain, tune = researcher.submit_group("motion", *with_data("motion"))
     vqvae.until(lambda: vqvae.step > 0, "training")
     lab.preempt()
-    metrics = vqvae.wait()["metrics"]
+    status = vqvae.wait()
+    assert status["exactness"] == "bitwise", status["notices"]
+    metrics = status["metrics"]
     assert vqvae.causes() == ["preempted", "finished"]
     assert metrics["val/error"] < metrics["val/mean_pose_error"] / 2
     assert tokens.wait()["attempts"] == 1
