@@ -10,14 +10,14 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
-from hpcjobs.runs.checkpoints import checkpoints_to_continue, list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import checkpoints_to_continue, list_checkpoints
+from hpcjobs.runs.checkpointing.pins import paths_named_by
 from hpcjobs.runs.choices import Choice, chosen_value
 from hpcjobs.runs.event_types import FitCalled, ScriptCheckpoint
 from hpcjobs.runs.events import of_kind, read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
-from hpcjobs.runs.pins import paths_named_by
 from hpcjobs.status.observe import observe
 from hpcjobs.status.run_status import RunStatus
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.runs import index
-from hpcjobs.runs.checkpoints import checkpoint_at, list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import checkpoint_at, list_checkpoints
 from hpcjobs.runs.event_types import CheckpointSaved
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History

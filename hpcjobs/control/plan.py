@@ -14,12 +14,13 @@ from hpcjobs.runs.index import Group
 from hpcjobs.schedulers import enclosing_job, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec import arguments, places
+from hpcjobs.spec import places
 from hpcjobs.spec.groups import Expansion, Member, Trial, expand
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resolve import random_seed, resolve, scratch_of, with_script_values
 from hpcjobs.spec.resources import check_request, in_partition, with_defaults
-from hpcjobs.spec.sources import sources_of
+from hpcjobs.spec.target import arguments
+from hpcjobs.spec.target.sources import sources_of
 
 REHEARSAL_TIME = 15 * 60
 

@@ -18,21 +18,21 @@ from hpcjobs.control.resume import FIXED
 from hpcjobs.control.submit import snapshot_code
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.runs.checkpoints import Checkpoint, checkpoints_to_continue
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, checkpoints_to_continue
+from hpcjobs.runs.checkpointing.origin import Origin
 from hpcjobs.runs.choices import Choice, chosen_value
 from hpcjobs.runs.event_types import FitCalled, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
-from hpcjobs.runs.origin import Origin
 from hpcjobs.schedulers import enclosing_job, scheduler_named
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec.arguments import with_more
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
 from hpcjobs.spec.resolve import amended
 from hpcjobs.spec.settings import Settings, command_line_entries
-from hpcjobs.spec.sources import sources_of
+from hpcjobs.spec.target.arguments import with_more
+from hpcjobs.spec.target.sources import sources_of
 from hpcjobs.spec.yaml_file import Entry
 
 

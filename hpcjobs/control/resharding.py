@@ -1,7 +1,7 @@
 """Refuse, before it queues, a resume that could not load the run's checkpoints."""
 
 from hpcjobs.errors import InputError
-from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec.job import JobSpec
 

@@ -17,10 +17,10 @@ from hpcjobs.errors import HpcjobsError, InputError, QueueFull
 from hpcjobs.lifecycle.backlog import defer
 from hpcjobs.lifecycle.release import register_as_dependent, release_ready
 from hpcjobs.runs import index
+from hpcjobs.runs.checkpointing.pins import pin_checkpoints
 from hpcjobs.runs.event_types import Submitted, Submitting
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.pins import pin_checkpoints
 from hpcjobs.runs.provenance import record_code
 from hpcjobs.runs.snapshot import take_snapshot
 from hpcjobs.schedulers import scheduler_named

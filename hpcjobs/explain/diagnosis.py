@@ -11,7 +11,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.explain import rules
 from hpcjobs.explain.rules import Explanation
-from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import AttemptEnded, CancelRequested, Decided, Ended, FitCalled, FitStarted, Resumed
 from hpcjobs.runs.history import Attempt, Cause, State
 from hpcjobs.runs.logs.reading import last_lines

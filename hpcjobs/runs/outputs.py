@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.runs import own_checkpoints
+from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.event_types import CurvesOpened, ScriptCheckpoint
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History

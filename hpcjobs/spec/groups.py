@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.spec.arguments import split_values
 from hpcjobs.spec.job import MAX_RUNS
 from hpcjobs.spec.options import OPTIONS, canonical
 from hpcjobs.spec.settings import Gathered, Settings, gather
+from hpcjobs.spec.target.arguments import split_values
 from hpcjobs.spec.yaml_file import Part
 
 

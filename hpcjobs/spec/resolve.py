@@ -11,10 +11,11 @@ from typing import Any
 
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.redaction import Redactor, is_secret_name
-from hpcjobs.spec import arguments, interpreter, places, staging, values
+from hpcjobs.spec import places, staging, values
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 from hpcjobs.spec.resources import RESOURCES
 from hpcjobs.spec.settings import Settings
+from hpcjobs.spec.target import arguments, interpreter
 
 _PLACEHOLDER = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
 MAX_VALUE_LENGTH = 100_000  # Linux takes no argument or variable much longer

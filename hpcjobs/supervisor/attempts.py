@@ -9,8 +9,8 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, HpcjobsError
 from hpcjobs.node.error_kinds import is_missing_checkpoint
 from hpcjobs.node.protocol import FaultKind
-from hpcjobs.runs import own_checkpoints
-from hpcjobs.runs.checkpoints import progress_mark
+from hpcjobs.runs.checkpointing import own_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import progress_mark
 from hpcjobs.runs.event_types import AttemptEnded, AttemptStarted, Notice, Warned
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder

@@ -11,7 +11,7 @@ from hpcjobs.errors import HpcjobsError, InputError, SchedulerError
 from hpcjobs.lifecycle.job_chain import JobChain
 from hpcjobs.lifecycle.notify import notify
 from hpcjobs.lifecycle.release import release_behind, release_ready, unfinished_before
-from hpcjobs.runs.checkpoints import drop_script_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import drop_script_checkpoints
 from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, HandOverFailed, NodeExcluded, Notice, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
@@ -22,7 +22,7 @@ from hpcjobs.schedulers.base import JobPhase, JobState
 from hpcjobs.supervisor.attempts import Attempts, say
 from hpcjobs.supervisor.causes import RootCause, with_usual_detail
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
-from hpcjobs.supervisor.keeping import Interrupted, keep_newest
+from hpcjobs.supervisor.own_checkpoints.keeping import Interrupted, keep_newest
 from hpcjobs.supervisor.signals import Signals
 
 # Never 0 for an unfinished run: that would release `afterok` dependants on half-trained weights.

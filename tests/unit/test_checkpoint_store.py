@@ -8,11 +8,11 @@ import torch
 
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import InputError
-from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.checkpointing.pins import pin_checkpoints
 from hpcjobs.runs.event_types import Ended
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import History
-from hpcjobs.runs.pins import pin_checkpoints
 from hpcjobs.training.checkpoint import formats
 from hpcjobs.training.checkpoint.single_file import SingleFile
 from hpcjobs.training.checkpoint.store import CheckpointStore

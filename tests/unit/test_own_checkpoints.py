@@ -9,11 +9,11 @@ import pytest
 
 from hpcjobs import files
 from hpcjobs.control.plan import plan
-from hpcjobs.runs import own_checkpoints
+from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.event_types import AttemptEnded, AttemptStarted, FitStarted, Notice, OwnLoopBegan
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import Attempt, History
-from hpcjobs.supervisor.keeping import Interrupted, keep_newest, superseded
+from hpcjobs.supervisor.own_checkpoints.keeping import Interrupted, keep_newest, superseded
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from hpcjobs.cli.output import report_queued
 from hpcjobs.cli.views.table import table
 from hpcjobs.control.plan import plan
 from hpcjobs.runs import index
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.runs.event_types import AttemptStarted, Ended, ScriptCheckpoint, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.status.observe import observe

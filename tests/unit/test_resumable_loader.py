@@ -14,7 +14,7 @@ from hpcjobs.training.dataloading.map_style import MapLoader
 from hpcjobs.training.dataloading.streams import StatefulLoader, StreamLoader
 from hpcjobs.training.process.seeds import Seeds
 from hpcjobs.training.state.graph import Area, Root
-from hpcjobs.training.state.script_state import ScriptState
+from hpcjobs.training.state.script.script_state import ScriptState
 
 
 class Noisy(Dataset):

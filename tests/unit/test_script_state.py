@@ -13,7 +13,7 @@ import torch
 from hpcjobs.training.state.graph import Area, Root
 from hpcjobs.training.state.kinds import is_scripts_module
 from hpcjobs.training.state.packing import key_by_content, pack, unpack
-from hpcjobs.training.state.script_state import ScriptState
+from hpcjobs.training.state.script.script_state import ScriptState
 
 
 def attempt(area=Area.MODEL, **held):

@@ -10,7 +10,7 @@ from hpcjobs import words
 from hpcjobs.cli.output import labelled, next_step
 from hpcjobs.cli.views.table import bar, remark
 from hpcjobs.errors import HpcjobsError
-from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import OwnCheckpointsKept
 from hpcjobs.runs.history import Attempt
 from hpcjobs.runs.metrics import Curve, loss_name, sample_curve

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 
 
 class Backend(Protocol):

@@ -9,7 +9,7 @@ import torch
 
 from hpcjobs import files
 from hpcjobs.libraries.patching import temporarily
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.integrity import is_intact, keep_checksums, write_manifest
 from hpcjobs.training.checkpoint.store import CheckpointStore, reason_of

@@ -9,7 +9,7 @@ import torch
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.integrity import is_intact, keep_checksums
 from hpcjobs.training.checkpoint.staging import StagingBuffers
 from hpcjobs.training.checkpoint.store import CheckpointStore, reason_of

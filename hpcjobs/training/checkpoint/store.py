@@ -7,9 +7,9 @@ from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.checkpointing.pins import is_pinned
 from hpcjobs.runs.event_types import CheckpointSaved
-from hpcjobs.runs.pins import is_pinned
 from hpcjobs.training.process.rank import Rank
 
 

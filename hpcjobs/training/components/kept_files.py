@@ -13,7 +13,7 @@ from typing import Any
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
 from hpcjobs.runs.event_types import ScriptCheckpoint
 from hpcjobs.runs.events import of_kind, read_events
 from hpcjobs.training.process.rank import Rank

@@ -9,7 +9,7 @@ import torch
 
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
-from hpcjobs.training.state.comparing import Difference
+from hpcjobs.training.state.script.comparing import Difference
 from hpcjobs.training.state.tensors import is_dense, samples_of
 
 

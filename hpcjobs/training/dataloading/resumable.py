@@ -16,8 +16,8 @@ from hpcjobs.training.dataloading.shard_seeds import seed_webdataset
 from hpcjobs.training.process.seeds import Seeds, derive
 from hpcjobs.training.state.digests import digest
 from hpcjobs.training.state.graph import parts_of
-from hpcjobs.training.state.script_state import ScriptState
-from hpcjobs.training.state.snapshot import Snapshot
+from hpcjobs.training.state.script.script_state import ScriptState
+from hpcjobs.training.state.script.snapshot import Snapshot
 
 Position = dict[str, Any]
 FIRST_INDEX = 0  # among the fingerprints

@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hpcjobs.node.shared_state import Phase
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.store import CheckpointStore

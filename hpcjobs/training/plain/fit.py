@@ -20,7 +20,7 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.internals import mismatch
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.components import rehearsal

@@ -11,7 +11,7 @@ from typing import Any
 
 from hpcjobs.debug import ignoring
 from hpcjobs.libraries.patching import around, assign
-from hpcjobs.runs import own_checkpoints
+from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.event_types import Notice, OwnCheckpointLoaded, OwnLoopBegan
 from hpcjobs.runs.history import History
 from hpcjobs.training.process.rank import Place, Rank

@@ -13,7 +13,7 @@ from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.event_types import ResumeChecked
 from hpcjobs.training.process.rank import Rank
-from hpcjobs.training.state.comparing import Difference
+from hpcjobs.training.state.script.comparing import Difference
 
 _OWN_STATE = "give its owner state_dict and load_state_dict"
 _SEED_IT = "draw from torch's, NumPy's or Python's global generator, or be given a seed="

@@ -11,9 +11,9 @@ from typing import Any
 
 from hpcjobs import words
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.origin import Origin
 from hpcjobs.runs.choices import Choice, choose_once
-from hpcjobs.runs.origin import Origin
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session import inputs

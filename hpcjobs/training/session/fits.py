@@ -4,11 +4,11 @@ import functools
 
 import torch
 
-from hpcjobs.runs.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpointing.origin import Origin
 from hpcjobs.runs.event_types import FitCalled
 from hpcjobs.runs.events import E
 from hpcjobs.runs.history import History
-from hpcjobs.runs.origin import Origin
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.process.call_identity import choose_number
 from hpcjobs.training.process.rank import Rank

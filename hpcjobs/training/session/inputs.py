@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from hpcjobs.debug import ignoring
 from hpcjobs.training.process.call_identity import statement_at
 from hpcjobs.training.state import kinds
-from hpcjobs.training.state.comparing import is_clock_reading
+from hpcjobs.training.state.script.comparing import is_clock_reading
 
 MOST_OBJECTS, MOST_ITEMS = 20_000, 64
 # Properties of frameworks, and the attributes that they read.

@@ -17,7 +17,7 @@ import torch
 from hpcjobs.debug import debug
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.node.shared_state import Phase
-from hpcjobs.runs.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.runs.event_types import FitStarted
 from hpcjobs.training.checkpoint import formats
 from hpcjobs.training.checkpoint.backend import Backend
@@ -34,12 +34,12 @@ from hpcjobs.training.session.replay import Replay
 from hpcjobs.training.session.restore_order import RESTORE_ORDER, RestoreStage
 from hpcjobs.training.session.stop_vote import StopVote
 from hpcjobs.training.state import rng
-from hpcjobs.training.state.comparing import Difference
 from hpcjobs.training.state.graph import Root
 from hpcjobs.training.state.nan_guard import NanGuard
 from hpcjobs.training.state.packing import key_by_content, pack, unpack
-from hpcjobs.training.state.script_state import ScriptState
-from hpcjobs.training.state.snapshot import Snapshot
+from hpcjobs.training.state.script.comparing import Difference
+from hpcjobs.training.state.script.script_state import ScriptState
+from hpcjobs.training.state.script.snapshot import Snapshot
 
 
 class Stateful(Protocol):

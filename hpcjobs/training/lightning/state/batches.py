@@ -25,7 +25,7 @@ from hpcjobs.training.session.replay import Replay
 from hpcjobs.training.session.session import Session
 from hpcjobs.training.state.digests import digest
 from hpcjobs.training.state.graph import parts_of
-from hpcjobs.training.state.snapshot import Snapshot
+from hpcjobs.training.state.script.snapshot import Snapshot
 
 _UNEQUAL_ADVICE = (
     "With DDP every rank must run the same number of batches, or the others wait for ever. Give each rank "

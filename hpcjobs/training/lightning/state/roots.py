@@ -12,7 +12,7 @@ from hpcjobs.training.session.session import Session
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.digests import digest
 from hpcjobs.training.state.graph import Area, Root
-from hpcjobs.training.state.snapshot import Snapshot
+from hpcjobs.training.state.script.snapshot import Snapshot
 
 _LIGHTNINGS_OWN = "accelerators callbacks cli core.optimizer loggers loops plugins profilers strategies trainer"
 # What hooks may change of the Trainer's settings.

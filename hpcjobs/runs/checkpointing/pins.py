@@ -7,7 +7,7 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError
-from hpcjobs.runs.checkpoints import checkpoint_at, list_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import checkpoint_at, list_checkpoints
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.snapshot import CodeSnapshot

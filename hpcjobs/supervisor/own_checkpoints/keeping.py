@@ -9,13 +9,13 @@ from pathlib import Path
 from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.node.copying import Copier, files_below
-from hpcjobs.runs import own_checkpoints
+from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.event_types import Notice, OwnCheckpointsKept
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Attempt, History
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.supervisor.checkpoint_search import written_so_far
+from hpcjobs.supervisor.own_checkpoints.checkpoint_search import written_so_far
 
 # Weights in these formats are of little use without the small files beside them.
 _WITH_SIDE_FILES = (".safetensors", ".bin")

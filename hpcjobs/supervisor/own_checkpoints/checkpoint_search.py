@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterator
 
 from hpcjobs.debug import ignoring
-from hpcjobs.runs import own_checkpoints
+from hpcjobs.runs.checkpointing import own_checkpoints
+from hpcjobs.runs.checkpointing.own_checkpoints import Noted
 from hpcjobs.runs.event_types import OwnLoopBegan
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
-from hpcjobs.runs.own_checkpoints import Noted
 from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec.job import JobSpec
 

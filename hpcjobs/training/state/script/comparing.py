@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.graph import Area, Graph, Visit, label
 from hpcjobs.training.state.kinds import ABSENT, Kind
-from hpcjobs.training.state.snapshot import Place, Snapshot, fingerprint, saves_itself
+from hpcjobs.training.state.script.snapshot import Place, Snapshot, fingerprint, saves_itself
 
 _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic)}
 _START_UP_SECONDS = 600  # the script may have read a clock before this module was imported

@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from hpcjobs.control.starters import quoted
+from hpcjobs.control.scaffolding.starters import quoted
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, SchedulerError
 from hpcjobs.schedulers.slurm import Slurm

@@ -16,14 +16,15 @@ from typing import Any, TypeVar
 import torch
 
 from hpcjobs.debug import debug
-from hpcjobs.training.state import comparing, kinds
+from hpcjobs.training.state import kinds
 from hpcjobs.training.state.advancing import advance
-from hpcjobs.training.state.comparing import Difference, is_clock_reading
 from hpcjobs.training.state.digests import PLAIN, Reading, digest
 from hpcjobs.training.state.graph import Area, Graph, Root, Visit, label, parts_of, scripts_modules
 from hpcjobs.training.state.kinds import ABSENT, Kind, kind_of
 from hpcjobs.training.state.pickling import CLOSED, Reader
-from hpcjobs.training.state.snapshot import (
+from hpcjobs.training.state.script import comparing
+from hpcjobs.training.state.script.comparing import Difference, is_clock_reading
+from hpcjobs.training.state.script.snapshot import (
     OWN_STATE,
     Capture,
     Place,

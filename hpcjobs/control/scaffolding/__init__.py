@@ -1,0 +1,1 @@
+"""Write files for a user to start from: job files, templates and site profiles."""

@@ -1,0 +1,1 @@
+"""What is known of a run's checkpoints without loading them."""

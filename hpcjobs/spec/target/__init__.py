@@ -1,0 +1,1 @@
+"""What a job runs: the script's source, its arguments and its interpreter."""
