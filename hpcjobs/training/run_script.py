@@ -112,6 +112,7 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     when_imported("torch", lambda _: _set_up_torch(rank, given, sampler, own))
     when_imported("safetensors.torch", own.watch_safetensors)
     when_imported("torchdata.stateful_dataloader", lambda _: _check_internals(rank, "torchdata"))
+    when_imported("deepspeed", lambda _: _check_internals(rank, "deepspeed"))
     when_imported("hydra", lambda _: hydra.install(rank))
     when_imported("wandb", tracking(rank).install)
     for name, adapter in _ADAPTERS.items():

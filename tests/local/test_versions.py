@@ -65,6 +65,13 @@ def test_a_renamed_private_attribute_that_we_only_assign_gets_one_clear_message(
     assert status["exactness"] is None and "Traceback" not in run.logs() and run.why()["cause"] == "library_version"
 
 
+def test_a_deepspeed_that_no_longer_fits_gets_a_notice_outside_lightning_too(user):
+    user.without_torch().write("deepspeed/__init__.py", "__version__ = '0.20.0'\n")
+    user.write("job.py", "import deepspeed\n")
+    notices = user.submit("job.py").wait()["notices"]
+    assert [text for text in notices if "DeepSpeed 0.20.0 has no deepspeed.initialize" in text]
+
+
 def test_the_debug_log_shows_what_is_otherwise_ignored(user):
     user.without_torch().write("job.py", "from hpcjobs.debug import ignoring\nwith ignoring(KeyError):\n    {}['x']\n")
     quiet, verbose = user.submit("job.py"), user.submit("job.py", hpcjobs_debug=1)

@@ -38,7 +38,7 @@ def _adapt_deepspeed(rank: Rank, deepspeed: Any) -> None:
     # Under ZeRO-3, a newer torch repeats this at every step, and no script can act on it.
     stale_call = r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
     warnings.filterwarnings("ignore", stale_call, FutureWarning)
-    if rank.on_gpu or mismatch("deepspeed"):  # a Trainer that uses it is refused
+    if rank.on_gpu or mismatch("deepspeed"):  # run_script.py reports a mismatch
         return
     # Its shared-memory collectives take minutes to compile, and serve one node only. gloo does without them.
     assign(resolve("deepspeed", "comm.torch"), "build_shm_op", lambda: None)
