@@ -11,6 +11,7 @@ from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault
 from hpcjobs.launcher import checks, environment, forking
 from hpcjobs.launcher.devices import choose_devices
 from hpcjobs.launcher.local_disk import LocalDisk
+from hpcjobs.launcher.memory import NodeMemory
 from hpcjobs.launcher.node_metrics import ActivityMeter, UsageMeter
 from hpcjobs.launcher.pipe import SupervisorPipe
 from hpcjobs.launcher.ranks import Ranks
@@ -56,6 +57,7 @@ class Launcher:
         self._pipe = SupervisorPipe(self._layout.node)
         self._disk: LocalDisk | None = None
         self._next_heartbeat = 0.0
+        self._memory = NodeMemory(run, ranks_per_node, self._still_busy)
         processes.adopt_orphans()
         processes.raise_open_files_limit()
         if self._layout.emulated:
@@ -76,8 +78,9 @@ class Launcher:
                 start = self._await_start()
                 if _installation() != self._installation:
                     # Ranks would mix our modules with newer ones. The supervisor starts new launchers.
+                    self._memory.release()
                     sys.exit("hpcjobs: hpcjobs was upgraded, so this launcher makes way for a new one")
-                ranks = Ranks(self._run, self._layout, self._pipe.report)
+                ranks = Ranks(self._run, self._layout, lambda report: self._pipe.report(self._memory.judge(report)))
                 ranks_env = environment.torchrun_variables(self._run, self._spec, self._layout, start)
                 config = RankConfig(
                     run_dir=str(self._run.path),
@@ -89,11 +92,13 @@ class Launcher:
                     rehearsal_pass=start["rehearsal_pass"],
                     with_restart_args=start.get("with_restart_args", False),
                     shared_state=ranks.shared_state.descriptor,
+                    memory_slots=self._memory.descriptors,
+                    memory_ran_out=self._memory.ran_out,
                 )
                 if own := ranks.start(config, ranks_env, self._fork, cores_near(self._devices.pci_addresses)):
                     self._pipe.close()
                     return own
-                self._watch(ranks)
+                self._watch(ranks, start["attempt"])
 
     def _prepare(self) -> None:
         checks.check_folder(self._run)
@@ -142,7 +147,7 @@ class Launcher:
         else:
             self._pipe.report(Status(kind="checked"))
 
-    def _watch(self, ranks: Ranks) -> None:
+    def _watch(self, ranks: Ranks, attempt: int) -> None:
         activity, began = ActivityMeter(ranks.shared_state.records[0].now), time.monotonic()
         reported_as_stop_aware, self._next_heartbeat, next_usage = False, 0.0, began + 1
         while ranks.poll():
@@ -160,7 +165,11 @@ class Launcher:
         summary, finished = ranks.shared_state.summary(), ranks.all_finished
         finished = self._wind_up(ranks) and finished
         self._signalled = False
-        self._pipe.report(Done(kind="done", finished=finished, step=summary["step"], trained=summary["trained"]))
+        done = Done(kind="done", finished=finished, step=summary["step"], trained=summary["trained"])
+        done["saved_in_memory"] = self._memory.has_checkpoint_of(attempt)
+        if self._memory.ran_out:
+            self._memory.release()
+        self._pipe.report(done)
 
     def _obey(self, command: Command | None, ranks: Ranks) -> None:
         if (self._signalled or ranks.shared_state.signalled) and not ranks.shared_state.stop:
@@ -202,6 +211,8 @@ class Launcher:
         return not problems
 
     def _exit(self) -> NoReturn:
+        self._next_heartbeat = 0.0
+        self._memory.release()
         if self._disk:
             self._disk.remove()
         with ignoring(OSError):

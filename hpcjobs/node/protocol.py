@@ -136,7 +136,11 @@ class NotSaved(_FromNode):
     detail: str
 
 
-class Done(_FromNode):
+class _DoneDetails(_FromNode, total=False):
+    saved_in_memory: bool
+
+
+class Done(_DoneDetails):
     kind: Literal["done"]
     finished: bool
     step: int

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # torch prefers the last two on ROCm.
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -20,6 +20,8 @@ class RankConfig:
     shared_state: int  # a file descriptor
     stack_file: int = 2  # the descriptor to which it dumps its stack
     with_restart_args: bool = False
+    memory_slots: list[list[int]] = field(default_factory=list)  # each one's descriptors, by local rank
+    memory_ran_out: bool = False  # in an earlier attempt on this node
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -160,6 +160,7 @@ class FitStarted(Event, total=False):
     fit: int
     step: int
     deterministic: bool
+    from_memory: bool  # it resumed from a memory checkpoint
 
 
 class ResumeChecked(Event, total=False):
@@ -180,6 +181,7 @@ class CheckpointSaved(Event, total=False):
     name: str
     seconds: float
     stall_seconds: float
+    from_memory: bool  # a launcher wrote it as it left
 
 
 class ScriptCheckpoint(Event, total=False):

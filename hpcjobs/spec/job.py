@@ -46,6 +46,7 @@ class JobSpec:
     deterministic: bool = False
     checkpoint_every: str = "auto"
     keep_checkpoints: int = 3
+    memory_checkpoints: str = "auto"
     restart: bool = True
     restart_args: list[str] = field(default_factory=list)
     copy_checkpoints: bool = True

@@ -250,6 +250,13 @@ _ALL = [
         "auto, a time like 10m, or a count like 50steps. Default: {default}.",
         flag="INTERVAL",
     ),
+    Option(
+        "memory_checkpoints",
+        values.interval_or_off,
+        "How often to checkpoint to the nodes' memory: auto, off, a time like 30s, or a count like 10steps. "
+        "Default: {default}.",
+        added_later=True,
+    ),
     Option("keep_checkpoints", values.whole_number(2), "Checkpoints to keep for resuming. Default: {default}."),
     Option(
         "hang_timeout",

@@ -155,6 +155,15 @@ def interval(text: str) -> Interval:
     raise ValueError(f"must be auto, a time like 10m, or a count like 50steps, not {text!r}")
 
 
+def interval_or_off(text: str) -> str:
+    if text.strip().lower() in ("off", "false", "no"):
+        return "off"
+    try:
+        return interval_text(text)
+    except ValueError:
+        raise ValueError(f"must be auto, off, a time like 30s, or a count like 10steps, not {text!r}") from None
+
+
 def interval_text(text: str) -> str:
     interval(text)
     return text

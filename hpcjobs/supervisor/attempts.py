@@ -26,6 +26,9 @@ from hpcjobs.supervisor.rehearsal import Rehearsal
 from hpcjobs.supervisor.signals import Signals
 from hpcjobs.supervisor.watch import SLOW_NODE_SECONDS, AttemptLimits, AttemptWatcher, Outcome
 
+# Launchers get this long to write a memory checkpoint as they leave, but the job must have time left to requeue.
+WRITE_SECONDS, REQUEUE_SECONDS = 600, 15
+
 
 def say(text: str) -> None:
     with ignoring(OSError):
@@ -184,6 +187,8 @@ class Attempts:
     def _record_end(self, attempt: Attempt, root: RootCause, outcome: Outcome, last_seen: float | None = None) -> None:
         say(f"attempt {attempt.number} ended: {root.detail}")
         got_further = self._got_further_by_itself(attempt, root.cause)
+        # The next attempt loads it from launchers that are still there, or from the disk once they have left.
+        got_further |= outcome.saved_in_memory and self._launchers is not None and root.cause is not Cause.TIME_LIMIT
         self._events.write(
             AttemptEnded,
             attempt=attempt.number,
@@ -199,5 +204,6 @@ class Attempts:
     def stop_launchers(self, timeout: float | None = None) -> None:
         if self._launchers:
             # Launchers remove what they staged as they leave.
-            self._launchers.stop((60 if self._spec.stage_in else 2) if timeout is None else timeout)
+            timeout = (60 if self._spec.stage_in else 2) if timeout is None else timeout
+            self._launchers.stop(timeout, min(WRITE_SECONDS, self._allocation.seconds_left() - REQUEUE_SECONDS))
             self._launchers = None

@@ -7,7 +7,7 @@ import time
 from typing import IO, cast
 
 from hpcjobs.debug import ignoring
-from hpcjobs.node.protocol import Command, Ready, Report, decode, encode
+from hpcjobs.node.protocol import Command, Ready, Report, decode, encode, heartbeat_seconds
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.schedulers.base import Allocation
 from hpcjobs.schedulers.container import launcher_command
@@ -67,10 +67,15 @@ class LauncherGroup:
         self.stop(0)
         return heard
 
-    def stop(self, timeout: float) -> None:
-        """End the launchers. They leave when their input ends."""
+    def stop(self, timeout: float, while_busy: float = 0) -> None:
+        """End the launchers. They leave when their input ends, once their memory checkpoint is on the disk."""
         for process in self._processes:
             cast(IO[bytes], process.stdin).close()
+        deadline, latest = time.monotonic() + timeout, time.monotonic() + while_busy
+        while self._selector.get_map() and time.monotonic() < deadline:
+            if any(message["kind"] == "busy" for message in self.receive(0.1)):
+                deadline = max(deadline, min(time.monotonic() + 5 + 3 * heartbeat_seconds(self.size), latest))
+        timeout = max(deadline - time.monotonic(), 0)
         for process in self._processes:
             # srun takes its tasks with it when it is terminated, but not when it is killed.
             for end in (process.terminate, process.kill):

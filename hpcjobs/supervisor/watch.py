@@ -42,6 +42,7 @@ class Outcome:
     silent_nodes: list[int] = field(default_factory=list)
     step: int = 0
     trained: bool = False
+    saved_in_memory: bool = False
     hung_for: float | None = None
     stacks: list[Stack] = field(default_factory=list)
     not_saved: str | None = None  # what the result needs and the shared disk lacks
@@ -221,6 +222,7 @@ class AttemptWatcher:
                     self._abort_within(0)
             case "done":
                 self._done[node] = message["finished"]
+                outcome.saved_in_memory |= message.get("saved_in_memory", False)
 
     def _lead(self) -> float:
         return stop_lead_seconds(self._limits.time_limit, self._stop_seconds)

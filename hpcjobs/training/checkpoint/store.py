@@ -8,7 +8,7 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
-from hpcjobs.runs.checkpointing.pins import is_pinned
+from hpcjobs.runs.checkpointing.publishing import drop_older, publish
 from hpcjobs.runs.event_types import CheckpointSaved
 from hpcjobs.training.process.rank import Rank
 
@@ -50,13 +50,8 @@ class CheckpointStore:
 
     def publish(self, checkpoint: Checkpoint, temporary: Path, began: float, stall: float | None = None) -> None:
         """Flush a file or folder that is completely written, make it visible, and drop old ones."""
-        for written in (*temporary.rglob("*"), temporary):
-            files.flush_to_disk(written)
+        publish(self._run, checkpoint, temporary)
         path = checkpoint.path(self._run)
-        if path.is_dir():
-            files.remove(path)
-        temporary.replace(path)
-        files.flush_to_disk(path.parent)
         self.published = checkpoint
         seconds = self._rank.now() - began
         stall = seconds if stall is None else stall
@@ -64,12 +59,7 @@ class CheckpointStore:
             CheckpointSaved, **vars(checkpoint), name=path.name, seconds=seconds, stall_seconds=stall
         )
         self._on_saved(stall, seconds)
-        # A finished fit's last checkpoint stays: every later attempt takes that fit's result from it.
-        periodic = [other for other in list_checkpoints(self._run) if not other.final and other <= checkpoint]
-        for old in periodic[: -self._rank.spec.keep_checkpoints]:
-            with ignoring(OSError):  # the new one is safe all the same
-                if not is_pinned(self._run, old.path(self._run)):
-                    files.remove(old.path(self._run))
+        drop_older(self._run, checkpoint, self._rank.spec.keep_checkpoints)
 
 
 def reason_of(error: BaseException) -> str:
