@@ -139,6 +139,8 @@ TABLE = {
         Owner("serialization", patched="save"),
         Owner("utils.tensorboard.SummaryWriter", patched="__init__"),
         Owner("_dynamo.eval_frame.OptimizedModule", fields="_orig_mod"),
+        Owner("TypedStorage", members="_pickle_storage_type", fields="_untyped_storage"),
+        Owner("UntypedStorage", members="_cdata"),
         Owner("Tensor", patched="backward", members="_backward_hooks _version"),
         Owner("optim.Optimizer", fields="_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
         Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),

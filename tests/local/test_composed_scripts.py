@@ -39,8 +39,10 @@ def draw_case(seed):
 
 def verdict(folder, seed):
     case, faults = draw_case(seed)
+    in_memory = ["checkpoint_every=1h", "memory_checkpoints=3steps"]
+    settings = in_memory if seed % 4 >= 2 else ["checkpoint_every=3steps"]
     straight, cut = (
-        forked.run(folder / f"{seed}-{name}", SCRIPT, [json.dumps(case)], each, ["checkpoint_every=3steps"])
+        forked.run(folder / f"{seed}-{name}", SCRIPT, [json.dumps(case)], each, settings)
         for name, each in (("straight", ""), ("cut", faults))
     )
     about = f"seed {seed}: {faults} {json.dumps(case)} {cut.notices}"

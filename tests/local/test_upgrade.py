@@ -17,6 +17,7 @@ PARTS = ["hpcjobs", "job_templates"]
 @pytest.fixture
 def upgrade(user):
     """Install the first release for the user. Calling this replaces its files, as pip would."""
+    user.only_on_disk = []  # that release has no such setting
     archive = subprocess.run(["git", "archive", FIRST_RELEASE, *PARTS], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"commit {FIRST_RELEASE} is not in this clone; run `git fetch --unshallow`")

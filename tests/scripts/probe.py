@@ -3,6 +3,7 @@
 OUT            the folder for records
 FAULTS         like "term@start,term@batch:3,kill@batch:9,term@val:2"; each strikes once, on the last rank. A `bug`
                strikes every time; `stop` freezes the rank, `sleep` puts it to sleep, and `fill` fills the runs' disk
+FAULTY_RANK    the rank that meets them, if not the last
 SLOW_ATTEMPTS  this many attempts train slowly, so that a test has time to act on them
 SLOW_DISK      in those attempts, flushing a file takes this many seconds
 """
@@ -61,7 +62,7 @@ def fill_disk():
 
 
 def meet_faults(place):
-    if int(os.environ.get("WORLD_SIZE", 1)) - 1 != RANK:
+    if int(os.environ.get("FAULTY_RANK", int(os.environ.get("WORLD_SIZE", 1)) - 1)) != RANK:
         return
     for number, fault in enumerate(os.environ.get("FAULTS", "").split(",")):
         kind, _, where = fault.partition("@")

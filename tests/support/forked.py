@@ -17,7 +17,7 @@ from hpcjobs import files
 from hpcjobs.control.plan import plan
 from hpcjobs.control.rerun import plan_rerun
 from hpcjobs.node.rank_config import RankConfig
-from hpcjobs.node.shared_state import Ending, SharedState
+from hpcjobs.node.shared_state import Ending, SharedState, anonymous_file
 from hpcjobs.runs.event_types import ResumeChecked
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
@@ -43,8 +43,11 @@ def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
     files.make_folder(folder / "out")
     env = {name.upper(): str(value) for name, value in env.items()}
     env |= {"OUT": str(folder / "out"), "FAULTS": faults, "HPCJOBS_HOME": str(folder), "HPCJOBS_LOCAL_DIR": str(folder)}
+    settings = ["memory_checkpoints=off", *settings]  # by default, they go by the clock
+    slots = [anonymous_file(), anonymous_file()]
     for attempt in range(1, faults.count("@") + 3):
-        given = (folder, str(script), list(args), list(settings), continues, attempt, env)
+        paths = [f"/proc/{os.getpid()}/fd/{slot}" for slot in slots]
+        given = (folder, str(script), list(args), settings, continues, attempt, env, paths)
         process = SERVER.Process(target=_attempt, args=given)
         process.start()
         process.join(300)
@@ -52,6 +55,8 @@ def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
             process.kill()
         if process.exitcode not in (0, -9):
             break
+    for slot in slots:
+        os.close(slot)
     history = History.of(_run_in(folder))
     digest = (folder / "out/digest-0.txt").read_text() if process.exitcode == FINISHED else None
     log = (folder / "log").read_text()
@@ -84,7 +89,7 @@ def _serve(preload):
         print(json.dumps(run(*args, **kwargs)), flush=True)
 
 
-def _attempt(folder, script, args, settings, continues, attempt, env):
+def _attempt(folder, script, args, settings, continues, attempt, env, slots):
     import torch
 
     from hpcjobs.training.run_script import run_rank
@@ -111,7 +116,8 @@ def _attempt(folder, script, args, settings, continues, attempt, env):
         planned.run.write_spec(planned.spec)
         files.write_json(planned.run.code_record, {"files": take_snapshot(planned.spec, planned.run.code, folder)})
     shared = SharedState.create(1)
-    run_rank(RankConfig(str(_run_in(folder).path), attempt, "cpu", False, [], 30, None, shared.descriptor))
+    config = RankConfig(str(_run_in(folder).path), attempt, "cpu", False, [], 30, None, shared.descriptor)
+    run_rank(dataclasses.replace(config, memory_slots=[[os.open(path, os.O_RDWR)] for path in slots]))
     sys.stdout.flush(), sys.stderr.flush()
     for child in multiprocessing.active_children():
         child.kill()

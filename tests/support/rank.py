@@ -2,6 +2,7 @@
 
 from hpcjobs import files
 from hpcjobs.control.plan import plan
+from hpcjobs.node.memory_slots import Slot
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import SharedState
 from hpcjobs.training.process.rank import Rank
@@ -14,4 +15,5 @@ def make_rank(monkeypatch, *settings, world_size=1):
     for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": world_size, "GROUP_WORLD_SIZE": 1}.items():
         monkeypatch.setenv(name, str(value))
     config = RankConfig(str(planned.run.path), 1, "cpu", False, [], 30, None, SharedState.create(1).descriptor)
+    config.memory_slots.extend(Slot.create(1).descriptors for _ in range(2))
     return Rank(config, planned.run)

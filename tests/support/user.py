@@ -61,6 +61,7 @@ class User:
         # Local runs give way to the lab's, which have only seconds to save when they are preempted.
         self.command = [*([] if self.on_slurm else ["nice"]), sys.executable, "-m", "hpcjobs"]
         self._outs = 0
+        self.only_on_disk = ["--set", "memory_checkpoints=off"]
         self.account = {}  # Popen's arguments for acting as someone else
 
     def without_torch(self):
@@ -107,6 +108,10 @@ class User:
         self._outs += 1
         out = self.folder / f"out-{self._outs}"
         out.mkdir()
+        # Tests that count the steps that are redone go by the disk, as copies to memory go by the clock.
+        every = options[options.index("--checkpoint-every") + 1] if "--checkpoint-every" in options else None
+        if (every.endswith("steps") if every else "faults" in env) and "memory_checkpoints" not in str(options):
+            options = (*options, *self.only_on_disk)
         place = [] if self.on_slurm else ["--local"]
         env = {"OUT": str(out), **{name.upper(): str(value) for name, value in env.items()}}
         runs = json.loads(self.run("submit", target, *place, "--json", *options, "--", *args, env=env).stdout)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hpcjobs.training.session.interval import CheckpointInterval
+from hpcjobs.training.session.interval import CheckpointInterval, MemoryInterval
 from hpcjobs.training.session.stop_vote import MOST_STEPS_A_VOTE, SETTLING_STEPS, StopVote
 from support.rank import make_rank
 
@@ -41,7 +41,7 @@ def train(monkeypatch, *, asked_at, step_seconds, every="100000steps", pauses=()
     def run(number):
         rank, group, saves = ranks[number], Group(votes, arrived), []
         interval = CheckpointInterval(rank, None)
-        vote = StopVote(rank, group, interval)
+        vote = StopVote(rank, group, interval, MemoryInterval(rank), lambda: False)
         for step in range(1, 1000):
             rank.record.signalled = number == RANKS - 1 and step >= asked_at
             interval.measured_step(step_seconds * (1 + number / 10))

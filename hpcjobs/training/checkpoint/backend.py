@@ -1,26 +1,46 @@
 """How a checkpoint gets to the disk and back. The `CheckpointStore` decides which checkpoints count."""
 
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
 
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 
 
+class Save(Enum):
+    TO_MEMORY = auto()
+    IN_BACKGROUND = auto()  # to memory, and from there to the disk while training goes on
+    IN_FOREGROUND = auto()
+
+
 class Backend(Protocol):
-    def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, background: bool) -> None:
-        """Every rank calls this, with the same content but for the ranks' own states, which only rank 0 has.
+    """Every rank makes the same calls. A backend that inherits from this has no memory checkpoints by default."""
+
+    def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, how: Save) -> None:
+        """The content is the same on all ranks, but for the ranks' own states, which only rank 0 has.
 
         A save that fails raises nothing: the store is told. `began` is when training paused for it.
         """
 
-    def wait(self) -> None:
-        """Return once no save is under way."""
-
     def load(self, path: Path) -> dict[str, Any]:
-        """Every rank calls this. Sharded tensors go straight into the model; all else is returned."""
-
-    def verify(self, path: Path) -> bool:
-        """Return whether a checkpoint is complete and undamaged."""
+        """Sharded tensors go straight into the model; all else is returned."""
 
     def can_reshard(self, path: Path) -> bool:
         """Return whether it can be loaded by another number of ranks."""
+
+    @property
+    def is_writing(self) -> bool:
+        return False
+
+    def wait(self) -> None:
+        """Return once no save is under way."""
+        return
+
+    @property
+    def uses_memory(self) -> bool:
+        """Whether it can save `TO_MEMORY`, where the nodes have room."""
+        return False
+
+    def find_in_memory(self, fit: int, on_disk: Checkpoint | None) -> Checkpoint | None:
+        """Return a newer checkpoint that every rank can load from memory. `load` then takes the path it would have."""
+        return None

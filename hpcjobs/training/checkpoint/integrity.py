@@ -3,6 +3,7 @@
 import errno
 import zipfile
 import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -17,23 +18,29 @@ def keep_checksums() -> None:
     getattr(torch.serialization, "set_crc32_options", lambda _: None)(True)
 
 
-def write_manifest(folder: Path) -> None:
-    """List a folder's files. torch's archives carry their own checksums, so they need not be read back."""
-    listed = {
+def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, int | None]:
+    """torch's archives carry their own, so they need not be read back."""
+    return {
         str(path.relative_to(folder)): None if path.suffix == ".pt" and zipfile.is_zipfile(path) else _crc(path)
-        for path in sorted(folder.rglob("*"))
+        for path in sorted(paths)
         if path.is_file()
     }
-    files.write_json(folder / MANIFEST, listed)
 
 
-def is_intact(path: Path) -> bool:
+def write_manifest(folder: Path, known: Mapping[str, int | None] | None = None) -> None:
+    """List a folder's files. `known` has the checksums that other ranks took of what they wrote."""
+    others = (path for path in folder.rglob("*") if str(path.relative_to(folder)) not in (known or {}))
+    files.write_json(folder / MANIFEST, {**(known or {}), **checksums(folder, others)})
+
+
+def is_intact(path: Path, rank: int = 0, ranks: int = 1) -> bool:
+    """Each of several ranks checks only its share of a folder's files."""
     if not path.is_dir():
-        return _is_intact_archive(path)
+        return rank != 0 or _is_intact_archive(path)
     listed = files.read_json(path / MANIFEST)
     return isinstance(listed, dict) and all(
         (path / name).is_file() and (_is_intact_archive(path / name) if crc is None else _crc(path / name) == crc)
-        for name, crc in listed.items()
+        for name, crc in sorted(listed.items())[rank::ranks]
     )
 
 

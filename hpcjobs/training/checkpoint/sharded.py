@@ -1,4 +1,4 @@
-"""The backend for strategies that save with all ranks, as FSDP and DeepSpeed do. It saves in the foreground."""
+"""The backend for strategies that save with all ranks in their own way, as DeepSpeed does. Training waits for it."""
 
 import os
 from collections.abc import Callable
@@ -10,8 +10,9 @@ import torch
 from hpcjobs import files
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
+from hpcjobs.training.checkpoint.backend import Backend, Save
 from hpcjobs.training.checkpoint.formats import KEY
-from hpcjobs.training.checkpoint.integrity import is_intact, keep_checksums, write_manifest
+from hpcjobs.training.checkpoint.integrity import keep_checksums, write_manifest
 from hpcjobs.training.checkpoint.store import CheckpointStore, reason_of
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
@@ -19,8 +20,8 @@ from hpcjobs.training.process.rank import Rank
 _FULL_LOAD = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 
 
-class Sharded:
-    """See `Backend`. The framework does the reading and writing; a checkpoint counts only if every shard is on disk."""
+class Sharded(Backend):
+    """The framework does the reading and writing; a checkpoint counts only if every shard is on disk."""
 
     def __init__(
         self,
@@ -32,7 +33,7 @@ class Sharded:
     ) -> None:
         self._rank, self._store, self._group, self._write, self._read = rank, store, group, write, read
 
-    def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, background: bool) -> None:
+    def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, how: Save) -> None:
         is_first = self._rank.number == 0
         self._rank.record.saving = True
         # Any rank may be the one that writes what is not sharded.
@@ -76,9 +77,6 @@ class Sharded:
             self._write(content, str(path))
         return problems
 
-    def wait(self) -> None:
-        pass
-
     def load(self, path: Path) -> dict[str, Any]:
         was_set, os.environ[_FULL_LOAD] = os.environ.get(_FULL_LOAD), "1"
         try:
@@ -86,9 +84,6 @@ class Sharded:
         finally:
             if was_set is None:
                 del os.environ[_FULL_LOAD]
-
-    def verify(self, path: Path) -> bool:
-        return is_intact(path)
 
     def can_reshard(self, path: Path) -> bool:
         return not path.is_dir()

@@ -2,90 +2,94 @@
 
 import os
 import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 import torch
 
 from hpcjobs import files
-from hpcjobs.debug import ignoring
+from hpcjobs.node.archive_writer import write_archives
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
-from hpcjobs.training.checkpoint.integrity import is_intact, keep_checksums
-from hpcjobs.training.checkpoint.staging import StagingBuffers
+from hpcjobs.training.checkpoint.backend import Backend, Save
+from hpcjobs.training.checkpoint.integrity import keep_checksums
+from hpcjobs.training.checkpoint.memory import RankMemory
+from hpcjobs.training.checkpoint.node_copies import NodeCopies
 from hpcjobs.training.checkpoint.store import CheckpointStore, reason_of
+from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
 
 
-class SingleFile:
-    """See `Backend`."""
-
-    def __init__(self, rank: Rank, store: CheckpointStore) -> None:
-        self._rank, self._store = rank, store
-        self._staging = StagingBuffers()
+class SingleFile(Backend):
+    def __init__(
+        self,
+        rank: Rank,
+        store: CheckpointStore,
+        group: CpuGroup,
+        memory: RankMemory,
+        weights: Callable[[], Iterable[torch.Tensor]],
+    ) -> None:
+        """`weights` returns the model's parameters."""
+        self._rank, self._store, self._memory = rank, store, memory
+        self._copies = NodeCopies(rank, group, memory, weights)
         self._writer: threading.Thread | None = None
+        self._in_memory: Path | None = None
 
-    def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, background: bool) -> None:
-        if self._rank.number != 0:
+    def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, how: Save) -> None:
+        records, self._in_memory = None, None
+        if how is not Save.IN_FOREGROUND and self._memory.is_usable:
+            records = self._copies.take(checkpoint, content, is_for_disk=how is Save.IN_BACKGROUND)
+        if how is Save.TO_MEMORY or self._rank.number != 0:
             return
-        self.wait()
         self._rank.record.saving = True
-        copy = None
-        if background and self._staging.has_room_for(content):
-            with ignoring(Exception):  # whatever cannot be copied can still be saved where it is
-                copy = self._staging.copy_of(content)
-        if copy is None:
-            self._write(checkpoint, content, began, None)
+        if records is None:
+            self._write(checkpoint, lambda path: _torch_save(content, path), began, None)
         else:
-            stall = self._rank.now() - began
-            self._writer = threading.Thread(target=self._write, args=(checkpoint, copy, began, stall))
+            self._memory.being_written = self._memory.newest
+            arguments = checkpoint, lambda path: write_archives(path, [records]), began, self._rank.now() - began
+            self._writer = threading.Thread(target=self._write, args=arguments)
             self._writer.start()
 
-    def _write(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, stall: float | None) -> None:
+    def _write(self, checkpoint: Checkpoint, write: Callable[[Path], Any], began: float, stall: float | None) -> None:
         temporary = self._store.temporary_for(checkpoint)
         try:
             files.make_folder(temporary.parent)
-            _torch_save(content, temporary)
+            write(temporary)
             self._store.publish(checkpoint, temporary, began, stall)
         except Exception as error:
             self._store.give_up(checkpoint, temporary, reason_of(error))
         finally:
-            self._rank.record.saving = False
+            self._rank.record.saving, self._memory.being_written = False, None
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
 
     def wait(self) -> None:
         if self._writer:
             self._writer.join()
 
+    @property
+    def uses_memory(self) -> bool:
+        return True
+
+    def find_in_memory(self, fit: int, on_disk: Checkpoint | None) -> Checkpoint | None:
+        found = self._copies.find(fit, on_disk)
+        self._in_memory = found.path(self._rank.state) if found else None
+        return found
+
     def load(self, path: Path) -> dict[str, Any]:
+        if path == self._in_memory:
+            return self._copies.load()
         # The file is the run's own, and `weights_only` refuses ordinary hyper-parameters.
         return dict(torch.load(path, map_location="cpu", weights_only=False))
-
-    def verify(self, path: Path) -> bool:
-        return is_intact(path)
 
     def can_reshard(self, path: Path) -> bool:
         return True
 
 
-class _Unbuffered:
-    """A loader worker that is forked during a save must not inherit a buffer that it could flush."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(self._descriptor, rest) :]
-        return len(data)
-
-    def flush(self) -> None:
-        pass
-
-
 def _torch_save(content: dict[str, Any], path: Path) -> None:
     keep_checksums()
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-    try:
-        torch.save(content, cast(BinaryIO, _Unbuffered(descriptor)))
-    finally:
-        os.close(descriptor)
+    # Given a path, torch would hide the errno.
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+        torch.save(content, file)

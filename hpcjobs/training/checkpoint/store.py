@@ -10,6 +10,8 @@ from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
 from hpcjobs.runs.checkpointing.publishing import drop_older, publish
 from hpcjobs.runs.event_types import CheckpointSaved
+from hpcjobs.training.checkpoint.integrity import is_intact
+from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
 
 
@@ -21,17 +23,21 @@ class CheckpointStore:
         self._rank, self._run, self._on_saved = rank, rank.state, on_saved
         self.published: Checkpoint | None = None  # the last save that reached the disk
 
-    def newest_intact(self, fit: int, verify: Callable[[Path], bool]) -> Checkpoint | None:
-        """Return the checkpoint for a fit to go on from. Damaged ones are set aside."""
-        for leftover in self._run.checkpoints.glob(".fit*.tmp"):
-            files.remove(leftover)
-        candidates = [checkpoint for checkpoint in list_checkpoints(self._run) if checkpoint.fit == fit]
+    def newest_intact(self, fit: int, group: CpuGroup) -> Checkpoint | None:
+        """Return, on every rank, the checkpoint for a fit to go on from. Damaged ones are set aside."""
+        is_first, candidates = self._rank.number == 0, []
+        if is_first:
+            for leftover in self._run.checkpoints.glob(".fit*.tmp"):
+                files.remove(leftover)
+            candidates = [checkpoint for checkpoint in list_checkpoints(self._run) if checkpoint.fit == fit]
+        candidates = group.broadcast(candidates)
         while candidates:
             path = (checkpoint := candidates.pop()).path(self._run)
-            if verify(path):
+            if not group.vote(not is_intact(path, self._rank.number, group.size)).result()[0]:
                 return checkpoint
-            files.remove(path.with_suffix(".damaged"))
-            path.rename(path.with_suffix(".damaged"))
+            if is_first:
+                files.remove(path.with_suffix(".damaged"))
+                path.rename(path.with_suffix(".damaged"))
             instead = f"step {candidates[-1].step}" if candidates else "the start of the fit"
             self._rank.notice(f"The checkpoint of step {checkpoint.step} is damaged; going back to {instead}.")
         return None

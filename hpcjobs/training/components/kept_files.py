@@ -27,6 +27,7 @@ class KeptFiles:
         self._fits, self._rank = fits, fits.rank
         self._written: dict[str, str | None] = {}  # each path, and the name under which it is kept
         self._at_saves: deque[tuple[Checkpoint | None, set[str | None]]] = deque()
+        self._in_memory: deque[set[str | None]] = deque(maxlen=2)  # what the two memory slots may name
 
     @property
     def _folder(self) -> Path:
@@ -69,6 +70,7 @@ class KeptFiles:
                     if path in named:
                         self._rank.notice(f"No copy of {path} could be kept for a resume: {error.strerror}.")
         needed = {*self._written.values(), *(name for _, names in self._at_saves for name in names)}
+        needed.update(*self._in_memory)
         with ignoring(OSError):
             for unneeded in [each for each in self._folder.iterdir() if each.name not in needed]:
                 files.remove(unneeded)
@@ -79,7 +81,10 @@ class KeptFiles:
             self._keep()  # a file that is written in the background is there only now
         return {path: kept for path, kept in self._written.items() if kept or os.path.exists(path)}
 
-    def after_save(self, checkpoint: Checkpoint) -> None:
+    def after_save(self, checkpoint: Checkpoint, to_disk: bool) -> None:
+        self._in_memory.append(set(self._written.values()))
+        if not to_disk:
+            return
         self._at_saves.append((checkpoint, set(self._written.values())))
         # The run goes back to the last save that reached the disk or, if that is damaged, to the one before.
         published = self._fits.store.published
@@ -87,6 +92,7 @@ class KeptFiles:
             self._at_saves.popleft()
         if checkpoint.final and published == checkpoint:
             self._at_saves.clear()
+            self._in_memory.clear()
         if self._written:
             self._keep()
 
@@ -104,7 +110,9 @@ class KeptFiles:
                     continue
                 kept = None
             self._put_back(path, moved(path, moves), kept)
-        self._at_saves.append((None, set(self._written.values())))
+        # After a resume from memory, the disk's checkpoint may name others.
+        earlier = {os.path.basename(each) for each in files.paths_in(self._folder) if self._rank.number == 0}
+        self._at_saves.append((None, {*self._written.values(), *earlier}))
 
     def _put_back(self, earlier: str, path: str, kept: str | None) -> None:
         source = self._folder / kept if kept else Path(earlier)

@@ -12,6 +12,7 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.patching import assign
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.formats import KEY, OURS_IN_A_FOLDER
+from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.sharded import Sharded
 from hpcjobs.training.checkpoint.single_file import SingleFile
 from hpcjobs.training.checkpoint.store import CheckpointStore
@@ -134,7 +135,7 @@ class Weights:
         return {name: checksum for name, checksum in now.items() if checksum == as_built[name]}
 
     def checkpoint(self, step: int) -> dict[str, Any]:
-        if self._is_deepspeed or self._rank.number != 0:
+        if self._is_deepspeed:
             return {"global_step": step, KEY: {}}
         tensors, unchanged = self.tensors(), self._unchanged()
         left_out = {id(tensors[name]) for name in unchanged}  # tied weights have several names
@@ -177,9 +178,9 @@ class Weights:
         gradients = {} if self._is_deepspeed else self._gradients()
         return {**found, "The gradient": samples_of(filter(is_dense, gradients.values()))}
 
-    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend:
+    def backend(self, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend:
         if not self._is_deepspeed:
-            return SingleFile(self._rank, store)
+            return SingleFile(self._rank, store, group, memory, lambda: self.module.parameters())
 
         def write(content: dict[str, Any], path: str) -> None:
             self._parts("DeepSpeedEngine")[0].save_checkpoint(path, tag="checkpoint")

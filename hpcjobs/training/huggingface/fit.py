@@ -19,6 +19,7 @@ from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.components import rehearsal
 from hpcjobs.training.components.batches import Batches
@@ -77,8 +78,8 @@ class Fit:
     def _trained(self) -> dict[str, Any]:
         return {"model": self.trainer.model_wrapped, "optimizer": self.trainer.optimizer}
 
-    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend:
-        return self._weights.backend(store, group)
+    def backend(self, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend:
+        return self._weights.backend(store, group, memory)
 
     def live_objects(self) -> dict[str, Any]:
         return {}
@@ -98,8 +99,8 @@ class Fit:
     def step_of(self, checkpoint: dict[str, Any]) -> int:
         return int(checkpoint["global_step"])
 
-    def after_save(self, checkpoint: Checkpoint) -> None:
-        self._checkpoints.after_save(checkpoint)
+    def after_save(self, checkpoint: Checkpoint, to_disk: bool) -> None:
+        self._checkpoints.after_save(checkpoint, to_disk)
 
     def before_exit(self) -> None:
         self._curves.before_exit()

@@ -17,6 +17,7 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.formats import KEY
+from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.lightning.callback import callback
 from hpcjobs.training.lightning.rehearsal import Rehearser
@@ -96,8 +97,8 @@ class Fit:
     def device(self) -> torch.device:
         return self.trainer.strategy.root_device
 
-    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend:
-        return checkpoint_io.backend_for(self._rank, self.trainer, store, group)
+    def backend(self, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend:
+        return checkpoint_io.backend_for(self._rank, self.trainer, store, group, memory)
 
     def live_objects(self) -> dict[str, Any]:
         return live_objects(self.trainer)
@@ -120,8 +121,8 @@ class Fit:
     def step_of(self, checkpoint: dict[str, Any]) -> int:
         return int(checkpoint["global_step"] + checkpoint[KEY].get("uncounted_steps", 0))
 
-    def after_save(self, checkpoint: Checkpoint) -> None:
-        self.script_checkpoints.after_save(checkpoint)
+    def after_save(self, checkpoint: Checkpoint, to_disk: bool) -> None:
+        self.script_checkpoints.after_save(checkpoint, to_disk)
 
     def before_exit(self) -> None:
         self._loggers.before_exit()

@@ -22,6 +22,7 @@ from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.components import rehearsal
 from hpcjobs.training.components.batches import Batches
@@ -100,8 +101,8 @@ class Fit:
     def device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device()) if self._rank.on_gpu else torch.device("cpu")
 
-    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend:
-        return self._weights.backend(store, group)
+    def backend(self, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend:
+        return self._weights.backend(store, group, memory)
 
     def live_objects(self) -> dict[str, Any]:
         return {}
@@ -122,7 +123,7 @@ class Fit:
     def step_of(self, checkpoint: dict[str, Any]) -> int:
         return int(checkpoint["global_step"])
 
-    def after_save(self, checkpoint: Checkpoint) -> None:
+    def after_save(self, checkpoint: Checkpoint, to_disk: bool) -> None:
         pass
 
     def before_exit(self) -> None:

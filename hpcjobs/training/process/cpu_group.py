@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,14 +32,27 @@ class Vote:
 class CpuGroup:
     """Every rank must make the same calls in the same order."""
 
-    _groups: tuple[Any, Any] = (None, None)  # the default group, and ours beside it
+    _groups: ClassVar[dict[str, tuple[Any, Any]]] = {}  # by purpose: the default group, and ours beside it
 
-    def __init__(self) -> None:
-        self._group = None
+    def __init__(self, purpose: str = "training") -> None:
+        """Threads that talk at the same time each need a group of their own."""
+        self._group, self.size = None, 1
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            if CpuGroup._groups[0] is not dist.group.WORLD:
-                CpuGroup._groups = (dist.group.WORLD, dist.new_group(backend="gloo", timeout=TIMEOUT))
-            self._group = CpuGroup._groups[1]
+            if self._groups.get(purpose, (None,))[0] is not dist.group.WORLD:
+                self._groups[purpose] = (dist.group.WORLD, dist.new_group(backend="gloo", timeout=TIMEOUT))
+            self._group, self.size = self._groups[purpose][1], dist.get_world_size()
+
+    @property
+    def process_group(self) -> Any:
+        """None for a single rank."""
+        return self._group
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        dist.send(tensor, peer, self._group)
+
+    def receive(self, length: int, dtype: torch.dtype, peer: int) -> torch.Tensor:
+        dist.recv(tensor := torch.empty(length, dtype=dtype, device="cpu"), peer, self._group)
+        return tensor
 
     def vote(self, *values: int) -> Vote:
         return Vote(values, self._group)

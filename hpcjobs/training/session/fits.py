@@ -13,7 +13,7 @@ from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.process.call_identity import choose_number
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import script_seed
-from hpcjobs.training.session.interval import CheckpointInterval
+from hpcjobs.training.session.interval import CheckpointInterval, MemoryInterval
 from hpcjobs.training.session.progress import Progress
 from hpcjobs.training.state import rng
 
@@ -32,6 +32,7 @@ class FitSequence:
             origin = Origin.of(rank.run)
             self.code_version = self._history.code_version + (origin.code_version if origin else 0)
         self.interval = CheckpointInterval(rank, self._history)
+        self.memory_interval = MemoryInterval(rank)
         self.store = CheckpointStore(rank, self.interval.measured_save)
 
     @functools.cached_property

@@ -20,7 +20,8 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.runs.event_types import FitStarted
 from hpcjobs.training.checkpoint import formats
-from hpcjobs.training.checkpoint.backend import Backend
+from hpcjobs.training.checkpoint.backend import Backend, Save
+from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.process import failures
 from hpcjobs.training.process.call_identity import identify_call
@@ -69,7 +70,7 @@ class Adapter(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def backend(self, store: CheckpointStore, group: CpuGroup) -> Backend: ...
+    def backend(self, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend: ...
 
     def live_objects(self) -> Mapping[str, Any]:
         """Return what states may refer to, but the next process makes anew."""
@@ -87,7 +88,7 @@ class Adapter(Protocol):
 
     def step_of(self, checkpoint: dict[str, Any]) -> int: ...
 
-    def after_save(self, checkpoint: Checkpoint) -> None: ...
+    def after_save(self, checkpoint: Checkpoint, to_disk: bool) -> None: ...
 
     def before_exit(self) -> None: ...
 
@@ -101,6 +102,7 @@ class ResumePoint:
     step: int  # by the framework's count
     world_size: int
     resized: bool
+    from_memory: bool
     states: dict[str, Any]  # by component; rank 0's, after a change of world size
 
 
@@ -124,11 +126,12 @@ class Session:
             "rng": _GlobalRng(self),
         }
         self._differences: list[Difference] | None = None
-        self.is_restoring = self._has_checkpoint = False
+        self.is_restoring = self._has_checkpoint = self._disk_is_due = False
         self._backend: Backend | None = None
+        self._memory: RankMemory | None = None
         self._seed: tuple[int, bool] | None = None
         self._step_seconds = 0.0
-        self._is_saved = False  # no batch has been trained since the last checkpoint
+        self._is_saved = False  # no batch has been trained since the last checkpoint on the disk
         self.nan_guard = NanGuard(self.rank.spec.stop_on_nan, self.checks.note_loss)
         self.resumed: ResumePoint | None = None
         self.steps_passed = 0
@@ -216,7 +219,9 @@ class Session:
                 signal.signal(number, handler)
             self._fits.steps_done = self.step
             self.wait_for_save()
-            self._backend = None  # its buffers are as large as a checkpoint
+            if self._memory:
+                self._memory.close()
+            self._backend = self._memory = None
             self.checks.close()
             rank.timer.enter(Phase.SCRIPT)
             self._fits.progress.flush()
@@ -232,11 +237,13 @@ class Session:
         """
         fits, rank, adapter = self._fits, self.rank, self._adapter
         self.group = group = CpuGroup()
-        self._backend = backend = adapter.backend(fits.store, group)
+        self._memory = memory = RankMemory(rank, group)
+        self._backend = backend = adapter.backend(fits.store, group, memory)
         fits.latest, steps_before = group.broadcast(fits.place_of(self._call) if rank.number == 0 else (0, 0))
         self._steps_before = steps_before - adapter.step
         self._code_version = group.broadcast(fits.code_version)
-        newest = group.broadcast(fits.store.newest_intact(self.number, backend.verify) if rank.number == 0 else None)
+        on_disk = fits.store.newest_intact(self.number, group)
+        newest = (backend.find_in_memory(self.number, on_disk) if memory.keeps else None) or on_disk
         self._has_checkpoint = newest is not None
         self.continuation = Continuation(rank, group, self.number, self._code_version, newest)
         if is_built:
@@ -255,7 +262,10 @@ class Session:
         states = formats.migrated(states, ours["format"])
         self.is_restoring, self.script_state.is_resized = True, resized
         self.script_state.code_is_new = states["session"]["code_version"] != self._code_version
-        self.resumed = ResumePoint(path, newest.final, adapter.step_of(content), world_size, resized, states)
+        step = adapter.step_of(content)
+        self.resumed = ResumePoint(path, newest.final, step, world_size, resized, newest != on_disk, states)
+        # Faults that come more often than the disk's interval must not keep the disk from ever getting a checkpoint.
+        self._disk_is_due = self.resumed.from_memory
 
     def note_built(self) -> None:
         self.script_state.note_built()
@@ -320,16 +330,20 @@ class Session:
         """Begin to train, unless a stop has been asked for already."""
         rank = self.rank
         self._fits.interval.restart_from(self.step)
-        self._vote = StopVote(rank, self.group, self._fits.interval)
+        self._fits.memory_interval.restart_from(self.step)
+        self._vote = StopVote(rank, self.group, self._fits.interval, self._fits.memory_interval, self._is_writing)
         if self._vote.stop_before_starting():
             self.exit()
+        from_memory = self.resumed is not None and self.resumed.from_memory
         if self.resumed:
-            self._is_saved = True
-            rank.say(f"resuming at step {self.step}")
+            self._is_saved = not from_memory
+            rank.say(f"resuming at step {self.step}{', from memory' * from_memory}")
         deterministic = not rank.on_gpu or torch.are_deterministic_algorithms_enabled()
         self.checks.begin(self.number, self._code_version, self.steps_passed, deterministic)
         if rank.number == 0:
-            rank.events.write(FitStarted, fit=self.number, step=self.step, deterministic=deterministic)
+            rank.events.write(
+                FitStarted, fit=self.number, step=self.step, deterministic=deterministic, from_memory=from_memory
+            )
         rank.record.step = self.step
 
     def batch_end(self, seconds: float) -> None:
@@ -349,11 +363,17 @@ class Session:
         self._step_seconds = 0.0
         plan = self._vote.plan(self.step, validates=validates, can_wait=pauses)
         if plan.stop:
-            self._save()
+            self._save(Save.IN_FOREGROUND)
             self.exit()
-        if plan.save or must_save:
-            self._save(background=True)
+        assert self._backend and self._memory
+        if plan.save or must_save or self._disk_is_due:
+            self._save(Save.IN_BACKGROUND)
+        elif plan.save_to_memory and self._backend.uses_memory and self._memory.keeps:
+            self._save(Save.TO_MEMORY)
         self._vote.vote_ahead()
+
+    def _is_writing(self) -> bool:
+        return self._backend is not None and self._backend.is_writing
 
     def exit_if_nothing_is_lost(self) -> None:
         """For validation, which each rank leaves by itself, as ranks may have unequal numbers of batches."""
@@ -363,15 +383,19 @@ class Session:
     def finish(self) -> None:
         self._vote.close()
         self.is_final = True
-        self._save()
+        self._save(Save.IN_FOREGROUND)
+        assert self._memory
+        self._memory.free()
 
-    def _save(self, background: bool = False) -> None:
+    def _save(self, how: Save) -> None:
         rank, adapter, checkpoint = self.rank, self._adapter, Checkpoint(self.number, self.step, self.is_final)
-        assert self._backend is not None
+        assert self._backend and self._memory
+        to_disk = how is not Save.TO_MEMORY
         with rank.timer.during(Phase.SAVE):
+            if to_disk:
+                self._backend.wait()
+            began, set_up = rank.now(), self._memory.set_up_seconds
             self.nan_guard.check_before_saving(adapter.model, self.step)
-            self._backend.wait()
-            began = rank.now()
             states = {
                 name: self._components[name].state_dict() for _, name in RESTORE_ORDER if name in self._components
             }
@@ -382,12 +406,17 @@ class Session:
             ours = self._gather(states)
             content = adapter.checkpoint()
             content[formats.KEY] = {**content.get(formats.KEY, {}), "format": formats.FORMAT, **ours}
-            self._backend.save(checkpoint, content, began, background)
-            self.group.barrier()
-            adapter.after_save(checkpoint)
-            self.checks.after_save(self.steps_passed, self.is_final)
-        self._is_saved = self._has_checkpoint = True
-        self._fits.interval.restart_from(self.step)
+            self._backend.save(checkpoint, content, began, how)
+            if to_disk:
+                self.group.barrier()
+                self.checks.after_save(self.steps_passed, self.is_final)
+            adapter.after_save(checkpoint, to_disk)
+        if not to_disk:
+            self._fits.memory_interval.measured(rank.now() - began - (self._memory.set_up_seconds - set_up))
+        self._fits.memory_interval.restart_from(self.step)
+        if to_disk:
+            self._is_saved, self._has_checkpoint, self._disk_is_due = True, True, False
+            self._fits.interval.restart_from(self.step)
 
     def _gather(self, states: dict[str, Any]) -> dict[str, Any]:
         """Return, on rank 0, all ranks' states. A large tensor that is the same as rank 0's is not sent."""

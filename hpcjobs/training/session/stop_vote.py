@@ -1,10 +1,11 @@
 """How ranks agree on the step at which to stop or save."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hpcjobs.training.process.cpu_group import CpuGroup, Vote
 from hpcjobs.training.process.rank import Rank
-from hpcjobs.training.session.interval import VOTE_SECONDS, CheckpointInterval
+from hpcjobs.training.session.interval import VOTE_SECONDS, CheckpointInterval, MemoryInterval
 
 # The first steps say little about how long later ones take, so each has a vote.
 SETTLING_STEPS = 100
@@ -17,6 +18,7 @@ SLOW_STEP_SECONDS_A_RANK = 100 * 2 * 30e-6
 class StepPlan(NamedTuple):
     stop: bool
     save: bool
+    save_to_memory: bool
 
 
 class StopVote:
@@ -26,7 +28,15 @@ class StopVote:
     well, which stops a step sooner.
     """
 
-    def __init__(self, rank: Rank, group: CpuGroup, interval: CheckpointInterval) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        group: CpuGroup,
+        interval: CheckpointInterval,
+        memory_interval: MemoryInterval,
+        is_writing: Callable[[], bool],
+    ) -> None:
+        self._memory_interval, self._is_writing = memory_interval, is_writing
         self._rank, self._group, self._interval = rank, group, interval
         self._slow_step_ms = 1000 * max(VOTE_SECONDS, SLOW_STEP_SECONDS_A_RANK * rank.world_size)
         self._ahead, self._is_read = self._vote(), False
@@ -34,9 +44,11 @@ class StopVote:
 
     def _vote(self) -> Vote:
         interval = self._interval
-        save = interval.due_by_clock() and not self._rank.record.saving
+        save = interval.due_by_clock() and not self._is_writing()
         step_ms = round(1000 * interval.step_seconds) if interval.step_seconds else int(self._slow_step_ms) + 1
-        return self._group.vote(self._rank.asked_to_stop, save, interval.validation_is_long, step_ms)
+        return self._group.vote(
+            self._rank.asked_to_stop, save, self._memory_interval.due_by_clock(), interval.validation_is_long, step_ms
+        )
 
     def stop_before_starting(self) -> bool:
         return bool(self._ahead.result()[0])
@@ -45,17 +57,16 @@ class StopVote:
         self._steps += 1
         can_wait = can_wait or self._rank.world_size == 1
         if self._steps < self._next_reading and not can_wait:
-            return StepPlan(False, self._interval.due_by_steps(step))
-        stop, save, validation_is_long, step_ms = self._ahead.result()
+            return StepPlan(False, self._interval.due_by_steps(step), self._memory_interval.due_by_steps(step))
+        stop, save, to_memory, validation_is_long, step_ms = self._ahead.result()
         self._is_read = True
         if self._steps >= SETTLING_STEPS:
             self._next_reading = self._steps + min(int(1000 * VOTE_SECONDS) // max(step_ms, 1), MOST_STEPS_A_VOTE)
         if not stop and (can_wait or step_ms > self._slow_step_ms):
-            stop, save, validation_is_long, _ = self._vote().result()
+            stop, save, to_memory, validation_is_long, _ = self._vote().result()
         # With a checkpoint from just before it, a long validation can be left at any batch.
-        return StepPlan(
-            bool(stop), bool(save or self._interval.due_by_steps(step) or (validates and validation_is_long))
-        )
+        save = save or self._interval.due_by_steps(step) or (validates and validation_is_long)
+        return StepPlan(bool(stop), bool(save), bool(to_memory or self._memory_interval.due_by_steps(step)))
 
     def vote_ahead(self) -> None:
         if self._is_read:

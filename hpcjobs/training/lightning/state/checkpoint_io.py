@@ -13,6 +13,7 @@ from hpcjobs.libraries.patching import temporarily
 from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.formats import KEY
+from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.sharded import Sharded
 from hpcjobs.training.checkpoint.single_file import SingleFile
 from hpcjobs.training.checkpoint.store import CheckpointStore
@@ -31,14 +32,14 @@ def saves_itself(trainer: Trainer) -> bool:
     )
 
 
-def backend_for(rank: Rank, trainer: Trainer, store: CheckpointStore, group: CpuGroup) -> Backend:
+def backend_for(rank: Rank, trainer: Trainer, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend:
     def read(path: str) -> dict[str, Any]:
         with _loading_ours(trainer):
             return trainer.strategy.load_checkpoint(path)
 
     if saves_itself(trainer):
         return Sharded(rank, store, group, trainer.strategy.save_checkpoint, read)
-    return SingleFile(rank, store)
+    return SingleFile(rank, store, group, memory, trainer.lightning_module.parameters)
 
 
 def dump(trainer: Trainer, **ours: Any) -> dict[str, Any]:
