@@ -92,6 +92,13 @@ _LIGHTNING = [
     Owner("cli.SaveConfigCallback", patched="__init__"),
     Owner("strategies.Strategy", patched="load_checkpoint"),
     Owner("strategies.DDPStrategy", fields="_process_group_backend _start_method"),
+    Owner("strategies.FSDPStrategy", fields="_state_dict_type"),
+    Owner(
+        "strategies.ModelParallelStrategy",
+        patched="lightning_module_state_dict optimizer_state",
+        fields="_save_distributed_checkpoint",
+        since=(2, 3),
+    ),
     Owner("strategies.DeepSpeedStrategy", patched="save_checkpoint", fields="load_full_weights"),
     Owner("strategies.deepspeed", patched="CUDAAccelerator"),
     Owner("strategies.deepspeed", patched="_validate_device_index_selection", since=(2, 6)),
@@ -119,7 +126,12 @@ _TRANSFORMERS = [
 ]
 
 # These are slow to import.
-_UNCHECKED = ("cli.SaveConfigCallback", "utils.tensorboard.SummaryWriter", "_dynamo.eval_frame.OptimizedModule")
+_UNCHECKED = (
+    "distributed.checkpoint.filesystem",
+    "cli.SaveConfigCallback",
+    "utils.tensorboard.SummaryWriter",
+    "_dynamo.eval_frame.OptimizedModule",
+)
 
 # By package.
 TABLE = {
@@ -146,6 +158,8 @@ TABLE = {
         Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),
         Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
         Owner("distributed", patched="is_initialized"),
+        Owner("distributed.checkpoint.filesystem", members="_StorageInfo", since=(2, 7)),
+        Owner("distributed.fsdp._fully_shard._fully_shard", fields="_is_fsdp_managed_module", since=(2, 7)),
         Owner("distributed.Reducer", members="_push_all_rebuilt_params _rebuild_buckets"),
         Owner(
             "nn.parallel.DistributedDataParallel",

@@ -79,6 +79,9 @@ class Buffer:
                 raise EOFError("the copy in memory was cut short")
             target, offset = target[done:], offset + done
 
+    def close(self) -> None:
+        os.close(self.descriptor)
+
     def free(self) -> None:
         self.erase_label()
         os.ftruncate(self.descriptor, 0)

@@ -53,10 +53,14 @@ def fingerprint(value):
     return hashlib.sha256(repr(flat(value)).encode()).hexdigest()[:16]
 
 
-def fill_disk():
+def await_saves():
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():
-            thread.join()  # a save that is under way
+            thread.join()
+
+
+def fill_disk():
+    await_saves()
     with contextlib.suppress(OSError), open(f"{os.environ['HPCJOBS_HOME']}/filler", "wb", 0) as filler:
         filler.writelines([b"x" * 4096] * 9999)
 

@@ -3,6 +3,7 @@
 See probe.py for OUT and FAULTS. Besides its places there is `copy:N`, in the middle of the copy to memory after step N.
 """
 
+import errno
 import os
 import sys
 
@@ -58,6 +59,12 @@ class Model(L.LightningModule):
     def on_train_start(self):
         if has("start_hook"):
             nn.init.constant_(self.head.weight, 0.01)
+        if has("average"):
+            self.average = {"bias": self.block[0].bias.detach().clone()}
+
+    def on_train_batch_end(self, *_):
+        if has("average"):
+            self.average["bias"].lerp_(self.block[0].bias.detach(), 0.1)
 
     def forward(self, inputs):
         hidden = self.block(self.first(inputs))
@@ -65,7 +72,8 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, index):
         self.counts[1] += batch[0][0, 0]
-        loss = nn.functional.cross_entropy(self(batch[0]) * (1 + self.counts[1] / 100), batch[1])
+        self.head.calls = getattr(self.head, "calls", 0) + 1
+        loss = nn.functional.cross_entropy(self(batch[0]) * (1 + (self.counts[1] + self.head.calls) / 100), batch[1])
         if has("manual"):  # gradients are carried across a save
             self.manual_backward(loss)
             self.optimizers().step()
@@ -82,11 +90,13 @@ class Model(L.LightningModule):
 
     def state(self):
         moments = dict(enumerate(self.trainer.optimizers[0].state.get(each, {}) for each in self.parameters()))
-        own = {"weights": self.state_dict(), "moments": moments}
+        own = {"weights": dict(self.named_parameters()) if has("fsdp") else self.state_dict(), "moments": moments, "average": getattr(self, "average", None)}
         shared = {"weights": dict(self.named_parameters()), "moments": moments}
         return probe.fingerprint(whole(own)), probe.fingerprint(whole(shared))
 
     def on_train_batch_start(self, batch, index):
+        if "NO_ROOM_AFTER" in os.environ and self.global_step == int(os.environ["NO_ROOM_AFTER"]) - 1:
+            probe.await_saves()
         if has("states"):
             probe.record("state", step=self.global_step, shared=self.state()[1])
 
@@ -103,9 +113,27 @@ def copy_with_faults(target, source, *args, copy=torch.Tensor.copy_, **kwargs):
     return target
 
 
+def flush_or_fail(descriptor, flush=os.fsync):
+    if probe.RANK == 1 and trainer.global_step > int(os.environ["NO_ROOM_AFTER"]):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    flush(descriptor)
+
+
+class FsdpOnCpus(L.pytorch.strategies.FSDPStrategy):
+    """Lightning refuses its own class without a GPU, and torch must be told the device."""
+
+    def _setup_model(self, model):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+
 def strategy():
     if has("fsdp"):
-        return L.pytorch.strategies.FSDPStrategy(auto_wrap_policy={nn.Sequential}, use_orig_params=True)
+        if torch.cuda.is_available():
+            return L.pytorch.strategies.FSDPStrategy(auto_wrap_policy={nn.Sequential})
+        # On CPUs, torch crashes as it gathers the weights for one file.
+        return FsdpOnCpus(auto_wrap_policy={nn.Sequential}, state_dict_type="sharded")
     if not IS_SHARDED:
         return "auto"
     parallel = 2 if has("tensor_parallel") else 1
@@ -118,10 +146,14 @@ def strategy():
 
 if "copy:" in os.environ.get("FAULTS", "") or has("long"):
     torch.Tensor.copy_ = copy_with_faults
+if "NO_ROOM_AFTER" in os.environ:
+    os.fsync = flush_or_fail
 model = Model()
 trainer = L.Trainer(
     max_steps=int(os.environ.get("STEPS", 20)),
     strategy=strategy(),
+    devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+    num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
     callbacks=[probe.callback(L)],
     logger=False,
     enable_checkpointing=False,
@@ -130,5 +162,10 @@ trainer = L.Trainer(
     limit_val_batches=2 * has("validates"),
 )
 workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"} if has("workers") else {}
-trainer.fit(model, DataLoader(Noisy(), 4, shuffle=True, **workers), DataLoader(Noisy(), 4))
+trainer.fit(
+    model,
+    DataLoader(Noisy(), 4, shuffle=True, **workers),
+    DataLoader(Noisy(), 4),
+    ckpt_path=os.environ.get("START_FROM"),
+)
 probe.record("result", name="fit", state={"step": trainer.global_step, "all": model.state()[0]})

@@ -117,7 +117,7 @@ class RankMemory:
         """Copy each second tensor to the first. Training could change them, so this waits for the device."""
         devices = set()
         for target, source in pairs:
-            target.copy_(source, non_blocking=source.is_cuda)
+            target.copy_(source.detach(), non_blocking=source.is_cuda)
             devices.add(source.device)
         for device in (device for device in devices if device.type == "cuda"):
             torch.cuda.current_stream(device).synchronize()

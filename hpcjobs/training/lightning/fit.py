@@ -4,6 +4,7 @@ A resumed fit re-enters Lightning's loops right after the saved batch, so no hoo
 Lightning's own restart logic differs between versions, and is not used.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -22,7 +23,7 @@ from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.lightning.callback import callback
 from hpcjobs.training.lightning.rehearsal import Rehearser
 from hpcjobs.training.lightning.resume_loop import forget_restart, reenter
-from hpcjobs.training.lightning.setup import deepspeed, devices
+from hpcjobs.training.lightning.setup import deepspeed, devices, fsdp
 from hpcjobs.training.lightning.state import checkpoint_io, loggers, model, model_checkpoint, optimizers, roots
 from hpcjobs.training.lightning.state.loaders import Loaders, TrainingData, ValidationData
 from hpcjobs.training.lightning.state.loop_state import LoopState, live_objects
@@ -53,7 +54,8 @@ class Fit:
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._uncounted_steps = 0  # Lightning counts only the steps of the optimizers that it has wrapped
         self._batches_without_step, self._optimizer_has_stepped = 0, False
-        self._session = session = Session(fits, self)
+        self._session = session = Session(fits, self, data_rank=functools.cache(lambda: fsdp.data_rank(trainer)))
+        self._shards = fsdp.shards_of(trainer)
         self._rehearser: Rehearser | None = None
         self._is_open = self._is_described = False
         self._is_training = False  # Lightning's Tuner runs trial loops, which are not the fit itself
@@ -98,7 +100,7 @@ class Fit:
         return self.trainer.strategy.root_device
 
     def backend(self, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend:
-        return checkpoint_io.backend_for(self._rank, self.trainer, store, group, memory)
+        return checkpoint_io.backend_for(self._rank, self.trainer, store, group, memory, self._shards)
 
     def live_objects(self) -> dict[str, Any]:
         return live_objects(self.trainer)
@@ -114,7 +116,9 @@ class Fit:
 
     def checkpoint(self) -> dict[str, Any]:
         ours = {"uncounted_steps": self._uncounted_steps, "new_weights": self._weights.new_weights()}
-        content = checkpoint_io.dump(self.trainer, **ours)
+        shards = None if self._shards and self._shards.wants_one_file and self._session.is_final else self._shards
+        with shards.dumping() if shards else contextlib.nullcontext():
+            content = checkpoint_io.dump(self.trainer, **ours)
         content[KEY]["true_weights"] = self._weights.left_out_of(content)
         return content
 
@@ -176,6 +180,8 @@ class Fit:
         self._session.restore(RestoreStage.BEFORE_OPTIMIZERS)
         if not (self._session.is_restoring and self._optimizers.were_replaced):
             with keeping_groups(self.trainer.optimizers if self._session.is_restoring else ()):
+                if self._shards:
+                    self._shards.load_optimizers()
                 restore()
 
     def train(self, run_stage: Call) -> None:

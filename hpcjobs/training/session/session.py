@@ -113,7 +113,15 @@ class Session:
     all inside `running`.
     """
 
-    def __init__(self, fits: FitSequence, adapter: Adapter, has_start_hooks: bool = True) -> None:
+    def __init__(
+        self,
+        fits: FitSequence,
+        adapter: Adapter,
+        has_start_hooks: bool = True,
+        data_rank: Callable[[], int] | None = None,
+    ) -> None:
+        """Ranks with the same `data_rank` split a layer between them, and must get the same batches and dropout."""
+        self._data_rank = data_rank or (lambda: fits.rank.number)
         self._has_start_hooks = has_start_hooks
         self._fits, self.rank, self._adapter = fits, fits.rank, adapter
         self._call = identify_call(self.rank.run.code)
@@ -172,7 +180,8 @@ class Session:
 
     def seeds(self) -> Seeds:
         shared, by_script = self._shared_seed()
-        return Seeds(shared, shared if by_script else derive(shared, self.rank.number), self.rank.number)
+        number = self._data_rank()
+        return Seeds(shared, shared if by_script else derive(shared, number), number)
 
     def fix_seeds(self) -> None:
         """From now on, the script's own seeding no longer changes `seeds`."""

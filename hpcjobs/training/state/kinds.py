@@ -127,7 +127,7 @@ def _installed_in(folder: str) -> set[str]:
 
 
 def is_scripts(value: Any) -> bool:
-    return is_scripts_module(type(value).__module__)
+    return is_scripts_module(_as_written(type(value)).__module__)
 
 
 @functools.lru_cache(4096)
@@ -234,7 +234,12 @@ def _slots_of(cls: type) -> dict[str, Any]:
 
 @functools.lru_cache(4096)
 def _is_wrapper(cls: type) -> bool:
-    return any(_comes_from(base, _OF_THE_PROCESS) for base in cls.__mro__)
+    return any(_comes_from(base, _OF_THE_PROCESS) for base in _as_written(cls).__mro__)
+
+
+def _as_written(cls: type) -> type:
+    """FSDP2 does not wrap a module. It gives it a new class, which inherits from its own."""
+    return cls.__bases__[-1] if cls.__bases__ and cls.__bases__[0].__name__ == "FSDPModule" else cls
 
 
 def own_dict(value: Any) -> dict[str, Any]:
@@ -269,7 +274,11 @@ def attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, torch.nn.Module) and "_modules" in own:
         if _is_wrapper(cls):  # FSDP's, or a compiled module's
             return dict(own["_modules"].items())
-        found |= {**own["_modules"], **dict(own["_parameters"].items()), **own["_buffers"]}
+        weights = dict(own["_parameters"].items())
+        if own.get("_is_fsdp_managed_module"):
+            # FSDP swaps its weights as it gathers them, and keeps its own state under names that are random.
+            weights, found = {}, {name: each for name, each in found.items() if not name.startswith("__composable_api")}
+        found |= {**own["_modules"], **weights, **own["_buffers"]}
         if own["_buffers"] or own["_parameters"]:
             unsaved = tuple(sorted(own["_non_persistent_buffers_set"]))
             found[_TABLES] = tuple(own["_parameters"]), tuple(own["_buffers"]), unsaved

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hpcjobs.errors import NonFiniteLoss
-from hpcjobs.training.state.tensors import is_dense
+from hpcjobs.training.state.tensors import is_dense, local_part
 
 # A gradient scaler skips such steps. If this many in a row do not help, the scale is not the trouble.
 SKIPS_IN_A_ROW = 30
@@ -56,8 +56,8 @@ class NanGuard:
 
 def has_nan(module: torch.nn.Module) -> bool:
     """A step whose loss was finite may still have had gradients that were not."""
-    trained = [p.detach() for p in module.parameters() if p.requires_grad and p.numel() and p.is_floating_point()]
-    dense = [p for p in trained if is_dense(p)]
+    trained = [local_part(p) for p in module.parameters() if p.requires_grad and p.is_floating_point()]
+    dense = [p.detach() for p in trained if is_dense(p) and p.numel()]
     # NaN gradients spread through whole rows and layers, so a sample of each tensor shows them.
     samples = [p.view(-1)[:: max(p.numel() // 61, 1) | 1] if p.is_contiguous() else p for p in dense]
     return any(bool(flag) for flag in [sample.isnan().any() for sample in samples])

@@ -1,7 +1,7 @@
 """Which tensors can be copied and compared element by element."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,27 @@ def is_dense(value: Any) -> bool:
     if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
         return False
     return value.untyped_storage().nbytes() > 0 or value.numel() == 0
+
+
+def local_part(value: Any) -> Any:
+    """Return this rank's share of a tensor that is split over the ranks, uncopied. Anything else stays as it is."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter) or not isinstance(value, torch.Tensor):
+        return value
+    if hasattr(value, "to_local"):
+        with torch.no_grad():
+            return value.to_local()
+    if hasattr(value, "local_shards"):  # FSDP gives a rank one at most
+        return next((each.tensor for each in value.local_shards()), torch.empty(0, dtype=value.dtype))
+    return value
+
+
+def replace_leaves(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """Return nested dicts, lists and tuples anew."""
+    if isinstance(value, dict):
+        return {key: replace_leaves(item, replace) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(replace_leaves(item, replace) for item in value)
+    return replace(value)
 
 
 def samples_of(tensors: Iterable[torch.Tensor]) -> list[str]:

@@ -19,6 +19,7 @@ from hpcjobs.training.checkpoint.single_file import SingleFile
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.components.kept_files import written_by_this_run
 from hpcjobs.training.lightning.setup import deepspeed
+from hpcjobs.training.lightning.setup.fsdp import Fsdp
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
@@ -32,7 +33,16 @@ def saves_itself(trainer: Trainer) -> bool:
     )
 
 
-def backend_for(rank: Rank, trainer: Trainer, store: CheckpointStore, group: CpuGroup, memory: RankMemory) -> Backend:
+def backend_for(
+    rank: Rank, trainer: Trainer, store: CheckpointStore, group: CpuGroup, memory: RankMemory, shards: Fsdp | None
+) -> Backend:
+    if shards:
+        # It is slow to import, and older versions of torch lack what it needs.
+        from hpcjobs.training.checkpoint.distributed import Distributed
+
+        own = Sharded(rank, store, group, trainer.strategy.save_checkpoint, trainer.strategy.load_checkpoint)
+        return Distributed(rank, store, group, memory, shards, own)
+
     def read(path: str) -> dict[str, Any]:
         with _loading_ours(trainer):
             return trainer.strategy.load_checkpoint(path)

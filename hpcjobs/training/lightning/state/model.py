@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hpcjobs.errors import HpcjobsError
+from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a, scripts_callbacks
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.components.structure import report_cudnn_dropout
@@ -15,7 +16,7 @@ from hpcjobs.training.lightning.state.roots import run_scripts_hooks
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
-from hpcjobs.training.state.tensors import is_dense, samples_of, statistics_of
+from hpcjobs.training.state.tensors import is_dense, local_part, samples_of, statistics_of
 
 
 class Weights:
@@ -76,6 +77,9 @@ class Weights:
         self._has_grown = bool(checkpoint[KEY].get("new_weights"))
         if deepspeed.is_used_by(self._trainer):
             self._weights = deepspeed.whole_weights(module)
+        elif is_a(self._trainer.strategy, "ModelParallelStrategy"):
+            held = ((name, local_part(each)) for name, each in module.state_dict().items())
+            self._weights = {name: each.to("cpu", copy=True) if is_dense(each) else None for name, each in held}
         elif not checkpoint_io.saves_itself(self._trainer):
             self._weights = dict(checkpoint["state_dict"])
             self._true_weights = checkpoint[KEY].get("true_weights", {})
@@ -85,12 +89,16 @@ class Weights:
                 if is_dense(held) and is_dense(stored) and not torch.equal(held.cpu(), stored.to(held.dtype)):
                     self._weights[name] = held.to("cpu", copy=True)
 
-    def state_dict(self) -> None:
-        return None
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return own_shards(self._session, self._trainer)
 
-    def load_state_dict(self, state: None) -> None:
+    def load_state_dict(self, state: dict[str, torch.Tensor] | None) -> None:
         if self._weights is not None:
             self._put_back(self._weights)
+        if state and not self._session.resume_point.resized:
+            for name, held in own_shards(self._session, self._trainer).items():
+                if name in state and held.shape == state[name].shape:
+                    held.copy_(state[name])
         for name, parameter in self._trainer.lightning_module.named_parameters():
             if name in self._gradients:
                 parameter.grad = self._gradients[name].to(parameter.device)
@@ -113,8 +121,12 @@ class Weights:
                 "code, set its strict_loading to False, or submit a new run."
             )
         with torch.no_grad():
-            for name, held in current.items():
-                if is_dense(held) and is_dense(weights.get(name)) and held.shape == weights[name].shape:
+            for name, each in current.items():
+                if (
+                    is_dense(held := local_part(each))
+                    and is_dense(weights.get(name))
+                    and held.shape == weights[name].shape
+                ):
                     held.copy_(weights[name])
         for callback in scripts_callbacks(trainer).values():
             if self._callbacks.get(callback.state_key):
@@ -155,6 +167,16 @@ class AsBuilt:
         report_cudnn_dropout(rank, trainer.lightning_module)
         if _is_pruned(trainer):
             rank.notice("ModelPruning does not save its masks, so pruned weights may grow back.", inexact=True)
+
+
+def own_shards(session: Session, trainer: Trainer) -> dict[str, torch.Tensor]:
+    """Return this rank's part of the distributed tensors that the script keeps beside its model, such as averages."""
+    if not is_a(trainer.strategy, "ModelParallelStrategy"):
+        return {}
+    module = trainer.lightning_module
+    of_model = {id(each) for each in (*module.parameters(), *statistics_of(module).values())}
+    found = session.script_state.find_by_name(resolve("torch", "distributed.tensor.DTensor"))
+    return {name: local_part(each).detach() for name, each in found.items() if id(each) not in of_model}
 
 
 def _is_pruned(trainer: Trainer) -> bool:

@@ -144,7 +144,10 @@ class ScriptState:
         return self._graph.node_of(thing) is None
 
     def find(self, cls: type[T]) -> list[T]:
-        return [each for node in self._graph.nodes() if issubclass(type(each := node.reference()), cls)]
+        return list(self.find_by_name(cls).values())
+
+    def find_by_name(self, cls: type) -> dict[str, Any]:
+        return {node.name: each for node in self._graph.nodes() if issubclass(type(each := node.reference()), cls)}
 
     def release(self) -> None:
         """No restore is to come. Let go of whatever the script has let go of."""

@@ -1,0 +1,105 @@
+"""FSDP2 and tensor parallelism, on CPU ranks."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support.user import assert_identical
+
+thorough = pytest.mark.thorough
+pytest.importorskip("torch", minversion="2.7")
+pytest.importorskip("lightning", minversion="2.3")
+
+
+def resumes(run):
+    return [(event["step"], event["from_memory"]) for event in run.events("fit_started")[1:]]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "traits"),
+    [
+        (2, "fsdp2 late start_hook validates average"),
+        pytest.param(4, "tensor_parallel manual", marks=thorough),
+        pytest.param(2, "fsdp2 full sgd", marks=thorough),
+    ],
+)
+def test_stops_and_kills_change_nothing(user, ranks, traits):
+    command = ["wide.py", "--gpus", ranks, "--seed", 7, "--checkpoint-every", "5steps"]
+    command += ["--set", "memory_checkpoints=2steps"]
+    run = user.submit(*command, args=traits.split(), faults="term@batch:2,kill@batch:10,kill@copy:18")
+    straight = user.submit(*command, args=traits.split())
+    status = run.wait()
+    straight.wait()
+    [(_, stopped), *killed] = resumes(run)
+    # While step 15 is being written, each later copy replaces the one before.
+    assert not stopped and killed[0] == (8, True) and killed[1][0] in (15, 16)
+    assert (status["exactness"], status["notices"]) == ("bitwise", [])
+    assert_identical(run, straight, ranks, every_batch=False)
+    saves = [each for each in straight.events("checkpoint_saved") if not each["final"]]
+    assert len(saves) >= 4 and all(each["stall_seconds"] < each["seconds"] for each in saves)
+    assert (run.folder / "final.ckpt").is_file() == ("full" in traits)
+    batches = [[each["data"] for each in straight.records("batch", rank)] for rank in (0, 1)]
+    assert (batches[0] == batches[1]) == ("tensor_parallel" in traits)
+
+
+@thorough
+def test_the_first_fsdp_saves_in_the_background_too(user):
+    command = ["wide.py", "--gpus", 2, "--seed", 7, "--checkpoint-every", "4steps"]
+    run = user.submit(*command, args=["fsdp"], faults="term@batch:2,raise@batch:11")
+    straight = user.submit(*command, args=["fsdp"])
+    assert run.wait()["exactness"] == straight.wait()["exactness"] == "bitwise"
+    assert resumes(run)[1] == (8, False) and (run.folder / "checkpoints/fit0-step000000020.ckpt/.metadata").exists()
+    assert all(each["stall_seconds"] < each["seconds"] for each in straight.events("checkpoint_saved")[:-1])
+    assert_identical(run, straight, 2, every_batch=False)
+
+
+@thorough
+def test_it_goes_on_from_four_ranks_to_three(user):
+    options = ["--gpus", 4, "--seed", 7, "--set", "max_attempts=1"]
+    run = user.submit("wide.py", *options, args=["fsdp2", "states"], faults="term@batch:9")
+    straight = user.submit("wide.py", "--gpus", 4, "--seed", 7, args=["fsdp2", "states"])
+    step = run.wait("stopped")["step"]
+    run.resume("--gpus", 3)
+    status = run.wait()
+    straight.wait()
+    assert (status["step"], status["exactness"]) == (20, "inexact") and "from 4 ranks to 3" in status["notices"][0]
+    first = next(each for each in run.records("state") if each["attempt"] == 2)
+    assert (first["step"], first["shared"]) == (step, straight.records("state")[step]["shared"])
+
+
+@thorough
+def test_a_failed_write_and_a_damaged_shard_fall_back_to_the_checkpoint_before(user):
+    command = ["wide.py", "--gpus", 2, "--seed", 7, "--checkpoint-every", "3steps"]
+    run = user.submit(*command, "--set", "max_attempts=1", args=["fsdp2"], faults="term@batch:13", no_room_after=7)
+    straight = user.submit(*command, args=["fsdp2"])
+    assert "The disk or your quota is full" in run.wait("stopped")["notices"][0]
+    assert sorted(path.name for path in run.folder.glob("checkpoints/*fit*")) == [
+        f"fit0-step00000000{step}.ckpt" for step in (3, 6)
+    ]
+    shard = run.folder / "checkpoints/fit0-step000000006.ckpt/__1_0.distcp"
+    shard.write_bytes((data := shard.read_bytes())[:9000] + bytes([data[9000] ^ 1]) + data[9001:])
+    run.resume(no_room_after=99)
+    status = run.wait()
+    straight.wait()
+    assert resumes(run) == [(3, False)] and "step 6 is damaged; going back to step 3" in status["notices"][1]
+    assert status["exactness"] == "bitwise"
+    assert_identical(run, straight, 2, every_batch=False)
+
+
+@thorough
+def test_lightning_and_export_read_our_checkpoints(user):
+    run = user.submit("wide.py", "--gpus", 2, "--checkpoint-every", "5steps", args=["fsdp2", "states"])
+    run.wait()
+    saved, out = run.folder / "checkpoints/fit0-step000000015.ckpt", user.folder / "plain"
+    out.mkdir()
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    env = user.env | {"OUT": str(out), "START_FROM": str(saved)}
+    subprocess.run(
+        [*command, "--nproc-per-node=2", "wide.py", "fsdp2", "states"], cwd=user.project, env=env, check=True
+    )
+    plain = type(run)(user, None, None, out, {}).records("state")[0]
+    assert (plain["step"], plain["shared"]) == (15, run.records("state")[15]["shared"])
+    user.run("export", run.id, "--out", user.folder / "weights.pt")
+    assert torch.load(user.folder / "weights.pt")["block.0.weight"].shape == (384, 128)
