@@ -179,7 +179,14 @@ TABLE = {
         Owner("", patched="initialize"),
         Owner("comm.torch", patched="build_shm_op"),
         Owner("runtime.engine.DeepSpeedEngine", members="gradient_accumulation_steps", fields="micro_steps"),
-        Owner("runtime.zero.partition_parameters.Init", fields="ds_id"),
+        Owner(
+            "runtime.engine.DeepSpeedEngine",
+            patched="load_universal_checkpoint",
+            members="load_module_state_dict zero_optimization_partition_weights",
+            since=(0, 20, 4),
+        ),
+        Owner("checkpoint.ds_to_universal", members="main", since=(0, 20, 4)),
+        Owner("runtime.zero.partition_parameters.Init", fields="ds_id ds_shape"),
     ],
     "wandb": [
         Owner("", patched="init login"),

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from hpcjobs.training.checkpoint import export
 from hpcjobs.training.checkpoint.integrity import is_intact
-from support.user import assert_identical
+from support.user import Run, assert_identical, with_transformers
 
 
 @pytest.fixture
@@ -55,13 +56,12 @@ def test_each_zero_stage_resumes_exactly_on_three_ranks(user, deepspeed):
     assert_gives_the_scripts_outputs(exported(user, run), run.out / "3.pt")
 
 
-def test_a_failed_sharded_run_keeps_its_layout_and_exports_its_best(user, deepspeed):
+def test_a_failed_sharded_run_keeps_its_strategy_and_exports_its_best(user, deepspeed):
     options = ["--strategy", "deepspeed_stage_1", "--checkpoint-every", "1steps", "--set", "max_restarts=0"]
     run = user.submit("zero.py", *options, args=["ddp"], faults="raise@ddp:batch:8")
     run.wait("failed")
     assert "was overridden by the job's: deepspeed_stage_1" in run.logs()
-    for change, reason in (("--gpus=2", "sharded over 1 rank"), ("--strategy=ddp", "another strategy")):
-        assert reason in user.run("resume", run.id, change, status=2).stderr
+    assert "another strategy" in user.run("resume", run.id, "--strategy=ddp", status=2).stderr
     for out, reason in ((".", "is a folder"), ("no/w.pt", "does not exist"), (run.folder / "final.ckpt", "among")):
         assert reason in user.run("export", run.id, "--out", out, status=2).stderr
     best = (run.folder / "best.ckpt").resolve()
@@ -77,6 +77,144 @@ def test_a_failed_sharded_run_keeps_its_layout_and_exports_its_best(user, deepsp
     shard = next(newer.glob("*/*optim_states.pt"))
     shard.write_bytes(shard.read_bytes().replace(b"exp_avg", b"exp_avh"))
     assert not is_intact(older) and not is_intact(newer)
+
+
+STEPWISE = ["--checkpoint-every", "1steps", "--set", "max_restarts=0"]
+
+
+def assert_goes_on_from_what_was_saved(run, case):
+    """Return the numbers of ranks that made the fit's steps. All take rank 0's buffers on a resume."""
+    saved, ranks = {}, {}
+    for record in (each for each in run.records() if each.get("case") == case):
+        step = record["state"]["engine_steps"]
+        if record["kind"] == "after":
+            saved[step] = record["state"]
+        elif step:
+            assert record["state"] == saved[step], (case, record["kind"], record["attempt"])
+        if record["kind"] == "before":
+            if step and record["ranks"] != ranks[step - 1]:
+                for rank in range(1, record["ranks"]):
+                    theirs = (each for each in run.records("before", rank) if each["attempt"] == record["attempt"])
+                    assert next(each for each in theirs if each["case"] == case)["state"] == saved[step], (case, rank)
+            ranks[step] = record["ranks"]
+    assert list(saved) == [1, 2, 3, 4, 5]
+    assert len({str(state["layers.0.weight"]) for state in saved.values()}) == 5
+    return list(ranks.values())
+
+
+def assert_only_intact_checkpoints(run):
+    assert not list(run.folder.glob("checkpoints/.*"))
+    for path in run.folder.glob("checkpoints/fit*"):
+        assert is_intact(path) and not list(path.glob("*universal")) and not list(path.glob("*/zero"))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("framework", "stages", "transformers"),
+    [
+        ("lightning", "1 2 3", None),
+        ("trainer", "1 2 3", 5),
+        ("trainer", "3 1 2", 4),
+        ("loop", "2 3 1", None),
+        ("loop", "3:bf16 1:bf16 0", None),
+        ("loop", "3:sgd 2:sgd 2:bf16", None),
+    ],
+)
+def test_each_zero_stage_goes_on_with_another_number_of_ranks(user, deepspeed, framework, stages, transformers):
+    user.env |= with_transformers(transformers) if transformers else {}
+    cases = [f"{framework}:{stage}" for stage in stages.split()]
+    faults = ",".join(f"raise@{case}:step2" for case in cases)
+    run = user.submit("zero_resized.py", "--gpus", 3, *STEPWISE, args=cases, faults=faults)
+    for case, ranks in zip(cases, (2, 1, 3), strict=True):
+        assert f"a bug at {case}" in run.wait("failed")["reason"], run.logs()[-6000:]
+        run.resume("--gpus", ranks)
+    status = run.wait()
+
+    assert status["exactness"] == "inexact" and "went from 1 ranks to 3" in run.logs()
+    made_by = [assert_goes_on_from_what_was_saved(run, case) for case in cases]
+    assert made_by == [[3, 3, 2, 2, 2], [2, 2, 1, 1, 1], [1, 1, 3, 3, 3]]
+    assert [record["case"] for record in run.records("end")].count(cases[0]) == 3  # twice from its final checkpoint
+    assert sum("imported" in record for record in run.records("process")) == status["attempts"] == 4
+    assert_only_intact_checkpoints(run)
+
+
+@pytest.mark.thorough
+def test_a_conversion_that_is_interrupted_or_fails_leaves_nothing_that_counts(user, deepspeed):
+    case = "lightning:2"
+    faults = f"raise@{case}:step2,kill@conversion,term@conversion,raise@conversion,kill@{case}:step4"
+    run = user.submit("zero_resized.py", "--gpus", 2, *STEPWISE, args=[case], faults=faults)
+    run.wait("failed")
+    run.resume("--gpus", 1, deepspeed_version="0.20.3")
+    assert "DeepSpeed 0.20.3 is too old" in run.wait("failed")["reason"]
+
+    run.resume(deepspeed_version="")
+    run.wait("stopped")
+    assert list(run.folder.glob("checkpoints/.*/checkpoint/zero/*/fp32.pt"))
+
+    run.resume("--set", "max_restarts=3")
+    run.wait("failed")
+    assert len(run.causes()) == 5 and "its conversion failed (ValueError: a bug at conversion)" in run.logs()
+    assert_only_intact_checkpoints(run)
+
+    run.resume()
+    assert run.wait()["exactness"] == "inexact"
+    assert assert_goes_on_from_what_was_saved(run, case) == [2, 2, 1, 1, 1]
+    assert run.logs().count("hpcjobs: converting") == 4  # not after the last kill, which came after a new checkpoint
+    assert_only_intact_checkpoints(run)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ("loop:2:amsgrad", "the optimizer keeps max_exp_avg_sq"),
+        ("loop:3:amsgrad", "the optimizer keeps max_exp_avg_sq"),
+        ("loop:1:elastic", "elastic_checkpoint"),
+    ],
+)
+def test_what_the_converter_would_drop_or_reject_is_refused_before_the_job_queues(user, deepspeed, case, reason):
+    run = user.submit("zero_resized.py", *STEPWISE, args=[case], faults=f"raise@{case}:step2")
+    run.wait("failed")
+    for command in (["resume", run.id], ["submit", "--from", run.id, "--continue", "--local"]):
+        assert reason in user.run(*command, "--gpus", 2, status=2).stderr
+
+
+@pytest.mark.thorough
+def test_a_completed_run_with_accumulation_and_a_schedule_by_epochs_is_continued_on_fewer_ranks(user, deepspeed):
+    first = user.submit("zero.py", "--gpus", 3, args=["3"])
+    first.wait()
+    out = user.folder / "continued"
+    out.mkdir()
+    options = ["--from", first.id, "--continue", "--local", "--gpus", 2, "--set", "env.EPOCHS=4"]
+    [made] = user.json("submit", *options, env={"OUT": str(out)})
+    run = Run(user, made["id"], Path(made["dir"]), out, {})
+
+    assert run.wait()["exactness"] == "inexact"
+    assert run.result()["3"]["batches"] == 20  # a buffer, which has counted both runs' batches
+    assert_only_intact_checkpoints(first)
+    assert_only_intact_checkpoints(run)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("names", "reason"),
+    [
+        (".metadata __0_0.distcp", None),
+        ("shard-0.bin", "the strategy's own"),
+        ("checkpoint/mp_rank_00_model_states.pt checkpoint/mp_rank_01_model_states.pt", "tensor or pipeline"),
+        ("checkpoint/mp_rank_00_model_states.pt checkpoint/layer_0_expert_0_mp_rank_00_model_states.pt", "expert"),
+        ("checkpoint/zero_pp_rank_0_mp_rank_00_model_states.pt checkpoint/offloaded_tensors/rank00/0.swp", "NVMe"),
+    ],
+)
+def test_a_folder_of_shards_is_refused_by_what_it_holds(user, names, reason):
+    user.without_torch().write("fails.py", "raise ValueError")
+    run = user.submit("fails.py", "--set", "max_restarts=0")
+    run.wait("failed")
+    for path in (run.folder / "checkpoints" / "fit0-step000000001.ckpt" / name for name in names.split()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    result = user.run("resume", run.id, "--gpus", 2, status=2 if reason else 0)
+    assert not reason or reason in result.stderr
 
 
 class Settings(dict):

@@ -77,7 +77,7 @@ for name in sys.argv[1:]:
     trainer = L.Trainer(
         strategy=strategy_named(name),
         devices=1,
-        max_epochs=2,
+        max_epochs=int(os.environ.get("EPOCHS", 2)),
         accumulate_grad_batches=2,
         gradient_clip_val=0.5,
         callbacks=[probe.callback(L, f"{name}:"), ModelCheckpoint(probe.OUT / name, monitor="val/epoch")],

@@ -10,6 +10,7 @@ import torch
 from hpcjobs import files
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
+from hpcjobs.runs.checkpointing.zero_shards import is_deepspeeds, why_not_convertible
 from hpcjobs.training.checkpoint.backend import Backend, Save
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.integrity import keep_checksums, write_manifest
@@ -86,7 +87,7 @@ class Sharded(Backend):
                 del os.environ[_FULL_LOAD]
 
     def can_reshard(self, path: Path) -> bool:
-        return not path.is_dir()
+        return not path.is_dir() or (is_deepspeeds(path) and not why_not_convertible(path))
 
 
 def _make_folder(folder: Path) -> list[str]:

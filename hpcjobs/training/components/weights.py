@@ -16,7 +16,7 @@ from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.sharded import Sharded
 from hpcjobs.training.checkpoint.single_file import SingleFile
 from hpcjobs.training.checkpoint.store import CheckpointStore
-from hpcjobs.training.components import structure
+from hpcjobs.training.components import structure, universal
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.session.session import Component, Session
 from hpcjobs.training.state import kinds
@@ -197,7 +197,10 @@ class Weights:
 
     def put_back(self) -> None:
         if self._is_deepspeed:
-            self._parts("DeepSpeedEngine")[0].load_checkpoint(str(self._session.resume_point.path), tag="checkpoint")
+            engine, path = self._parts("DeepSpeedEngine")[0], self._session.resume_point.path
+            with universal.loadable(self._rank, self._session.group, engine, path) as folder:
+                engine.load_checkpoint(str(folder), tag="checkpoint")
+            self._session.script_state.partitioned = universal.partitioned_in(engine)
             return
         stored = self._loaded["state_dict"]
         with torch.no_grad():

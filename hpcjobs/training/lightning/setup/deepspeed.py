@@ -10,8 +10,10 @@ from hpcjobs import files
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import around, assign
+from hpcjobs.training.components import universal
 from hpcjobs.training.components.cpu_ranks import prepare_for_deepspeed
 from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
 
 _CHECKPOINT_PARTS = ("checkpoint", "latest", "zero_to_fp32.py", "zero_to_torch.py")
@@ -40,6 +42,13 @@ def needs_all_ranks(trainer: Trainer, model: Any, ckpt_path: Any) -> bool:
     if model is None or any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         return True
     return getattr(trainer.strategy, "zero_stage_3", False) or (ckpt_path is not None and not os.path.isfile(ckpt_path))
+
+
+def load_checkpoint(rank: Rank, group: CpuGroup, trainer: Trainer, path: Path) -> dict[str, Any]:
+    """Load a checkpoint of ours, whatever number of ranks has saved it."""
+    strategy, strict = trainer.strategy, trainer.lightning_module.strict_loading
+    with universal.loadable(rank, group, strategy.model, path, strict) as folder:
+        return strategy.load_checkpoint(str(folder))
 
 
 def install(rank: Rank, package: str) -> None:

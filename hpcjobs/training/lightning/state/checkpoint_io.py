@@ -45,6 +45,8 @@ def backend_for(
 
     def read(path: str) -> dict[str, Any]:
         with _loading_ours(trainer):
+            if deepspeed.is_used_by(trainer):
+                return deepspeed.load_checkpoint(rank, group, trainer, Path(path))
             return trainer.strategy.load_checkpoint(path)
 
     if saves_itself(trainer):

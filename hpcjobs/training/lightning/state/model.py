@@ -9,6 +9,7 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a, scripts_callbacks
 from hpcjobs.training.checkpoint.formats import KEY
+from hpcjobs.training.components import universal
 from hpcjobs.training.components.structure import report_cudnn_dropout
 from hpcjobs.training.lightning.setup import deepspeed
 from hpcjobs.training.lightning.state import checkpoint_io
@@ -77,6 +78,7 @@ class Weights:
         self._has_grown = bool(checkpoint[KEY].get("new_weights"))
         if deepspeed.is_used_by(self._trainer):
             self._weights = deepspeed.whole_weights(module)
+            self._session.script_state.partitioned = universal.partitioned_in(self._trainer.strategy.model)
         elif is_a(self._trainer.strategy, "ModelParallelStrategy"):
             held = ((name, local_part(each)) for name, each in module.state_dict().items())
             self._weights = {name: each.to("cpu", copy=True) if is_dense(each) else None for name, each in held}

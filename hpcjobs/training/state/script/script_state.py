@@ -61,6 +61,7 @@ class ScriptState:
         self._as_named: dict[str, Any] = {}
         self._not_loaded: list[Difference] = []
         self.code_is_new = self.is_resized = False
+        self.partitioned: set[int] = set()  # the ids of objects in which each rank has its own part of one state
 
     def _roots(self) -> list[Root]:
         return [*self._own_roots(), *self._modules]
@@ -186,9 +187,12 @@ class ScriptState:
         values = self._read(snapshot)
         kept = {place for place, _, _ in snapshot["places"]} | snapshot["unsaved"].keys()
         is_skipped = {name for name, area in areas.items() if area is Area.ORDER and not with_order}
+        resharded = {name for name, each in objects.items() if self.is_resized and id(each) in self.partitioned}
         closed = self._with_something_closed(snapshot)
         self._not_loaded += [Difference(label_of(place), "absent") for place in self._without_an_owner(snapshot)]
         for (name, key), area, by_start_hooks in snapshot["places"]:
+            if name in resharded:
+                continue  # the framework has loaded this rank's part, and the snapshot has rank 0's
             if name in objects and (name, key) in values and (with_order or area != Area.ORDER.name):
                 value = values[name, key]
                 if isinstance(value, bool) and name in closed and _SAYS_IT_IS_OPEN.search(key or ""):
@@ -199,7 +203,7 @@ class ScriptState:
                         self._put(objects[name], key, value, Area[area], by_start_hooks)
         if not self.code_is_new:
             for name, held in self._as_named.items():
-                if name not in is_skipped and (name, None) not in kept:
+                if name not in is_skipped and name not in resharded and (name, None) not in kept:
                     with self._noting_failure((name, None)):
                         self._put_back(name, held, kept)
 
