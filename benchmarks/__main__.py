@@ -9,7 +9,7 @@ from pathlib import Path
 from support.lab import Lab, why_unavailable
 from support.user import User
 
-SUITES = ("command_line", "launching", "storm", "saving", "overhead", "data", "scale")
+SUITES = ("command_line", "launching", "storm", "recovery", "saving", "overhead", "data", "scale")
 
 chosen = sys.argv[1:] or SUITES
 if unknown := set(chosen) - set(SUITES):

@@ -15,7 +15,7 @@ from support.user import until
 SCRIPT = Path(__file__).with_name("scripts") / "train.py"
 PEERS = ("srun", "submitit", "torchrun")
 DEFAULTS = {"nodes": 2, "ranks": 2, "steps": 100_000, "step_seconds": 0.05, "checkpoint_every": 100}
-DEFAULTS |= {"hang_seconds": 1800, "partition": "spot", "minutes": 30, "warning": 20, "workers": 0}
+DEFAULTS |= {"hang_seconds": 1800, "partition": "spot", "minutes": 30, "warning": 20, "workers": 0, "flags": ()}
 _numbers = itertools.count()
 
 
@@ -37,7 +37,7 @@ class Job:
         self.user.write("job.yaml", json.dumps({"script": script, "setup": self._setup}))
         options = ["--nodes", nodes, "--gpus", ranks, "--partition", partition, "--time", minutes]
         options += ["--hang-timeout", f"{hang_seconds}s", "--checkpoint-every", f"{checkpoint_every or 10**9}steps"]
-        self.run = self.user.submit("job.yaml", *options)
+        self.run = self.user.submit("job.yaml", *options, *self.settings["flags"])
         return self.run.events("submitted")[0]["job_id"]
 
     def _sbatch(self, command, *options):

@@ -147,6 +147,8 @@ def _place_and_size(status: RunStatus) -> str:
     spec = status.run.read_spec()
     total = f" = {spec.nodes * spec.gpus} GPUs in all" if spec.gpus and spec.nodes > 1 else ""
     size = f"{spec.nodes} node(s) x {f'{spec.gpus} GPU(s)' if spec.gpus else 'one CPU rank'}{total}"
+    if spec.allocated_nodes > spec.nodes:
+        size += f", and {words.count(spec.spare_nodes, 'spare node')}"
     here = f"in allocation {spec.allocation}" if spec.allocation else "on this machine"
     if status.history.deferred:
         return f"once the queue has room: {size}"

@@ -113,6 +113,8 @@ def _notes(spec: JobSpec, member: Member, sources: Sequence[str]) -> list[str]:
     notes = []
     if _is_multirun(spec) and any(map(arguments.is_hydra_script, sources)):
         notes.append(arguments.MULTIRUN_IN_ONE_RUN)
+    if spec.spare_nodes and spec.scheduler == "local":
+        notes.append("A local run has no spare nodes, so spare_nodes is ignored.")
     passes_seed = any(re.search(r"\{\{\s*seed\s*\}\}", word) for word in member.settings.values.get("args", []))
     if "seed" in member.swept and arguments.reads_a_seed(sources) and not passes_seed:
         notes.append(

@@ -164,6 +164,6 @@ def _changed(
     settings = Settings(values={"env": old.env, "sbatch": old.sbatch})
     settings.add(entries, Path.cwd())
     spec = amended(old, settings, {"run_dir": str(run.path), "run_id": run.id, "cache": str(run.cache)}, script_args)
-    if not {"gpus", "partition", "nodes", "cpus", "mem", "time"} & settings.values.keys():
+    if not {"gpus", "partition", "nodes", "spare_nodes", "cpus", "mem", "time", "time_min"} & settings.values.keys():
         return spec
     return fitted_to_cluster(spec, scheduler_named(spec.scheduler))

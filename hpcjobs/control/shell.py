@@ -38,7 +38,8 @@ def _host(status: RunStatus, node: str) -> str:
         raise InputError(f"Run {run_id} cannot be reached from here, as {status.stale}.")
     if status.state is not State.RUNNING or status.suspended or not allocations or status.job_id is None:
         raise InputError(f"Run {run_id} is not running just now: {status.reason}. Try again when it is.")
-    hosts = allocations[-1]["hosts"]
+    attempts = [each for each in status.history.attempts if each.started_at >= allocations[-1]["time"]]
+    hosts = [*attempts[-1].hosts, *status.history.standing_by] if attempts else allocations[-1]["hosts"]
     by_name = {str(number): host for number, host in enumerate(hosts)} | {host: host for host in hosts}
     if node not in by_name:
         raise InputError(

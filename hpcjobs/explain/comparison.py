@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from hpcjobs.explain.costs import Costs, costs_of
+from hpcjobs.explain.spares import SpareCosts, spare_costs
 from hpcjobs.runs.event_types import Returned, ScriptCheckpoint, Submitted
 from hpcjobs.runs.metrics import Curve, Series, is_held_out, read_series
 from hpcjobs.schedulers import scheduler_named
@@ -51,6 +52,10 @@ class ReportRow:
         size = next((each.batch_size for each in reversed(self.status.history.attempts) if each.batch_size), None)
         return size * self.costs.steps_per_second if size and self.costs.steps_per_second else None
 
+    @property
+    def spares(self) -> SpareCosts | None:
+        return spare_costs(self.status.history, self.costs)
+
     @cached_property
     def curves(self) -> dict[str, Curve]:
         return {name: series.curve for name, series in self.series.items()}
@@ -87,6 +92,7 @@ class ReportRow:
             "total_seconds": sum(costs.seconds.values()),
             "allocated_seconds": costs.allocated_seconds,
             "gpu_hours": costs.gpu_hours,
+            "spares": (spares := self.spares) and vars(spares),
             "useful_share": costs.useful_share,
             "steps_per_second": costs.steps_per_second,
             "samples_per_second": self.samples_per_second,

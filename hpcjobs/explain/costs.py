@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpcjobs import files
-from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, Released, Submitted
+from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, NodeReleased, Released, Submitted
 from hpcjobs.runs.events import of_kind
 from hpcjobs.runs.history import Attempt, Cause, History, State
 from hpcjobs.status.run_status import RunStatus
@@ -43,6 +43,7 @@ class Costs:
     spans: list[Span]
     is_measured: bool  # without a Trainer, nothing is known of what the script did with its time
     steps_per_second: float | None
+    released_gpu_seconds: float = 0  # of nodes that left their job before it ended
 
     @property
     def allocated_seconds(self) -> float:
@@ -50,7 +51,7 @@ class Costs:
 
     @property
     def gpu_hours(self) -> float:
-        return sum((span.end - span.start) * span.gpus for span in self.spans) / 3600
+        return (sum((span.end - span.start) * span.gpus for span in self.spans) - self.released_gpu_seconds) / 3600
 
     @property
     def useful_share(self) -> float | None:
@@ -81,7 +82,28 @@ def costs_of(status: RunStatus, accounted: list[dict[str, str]]) -> Costs:
     seconds["other"], seconds["queue"] = max(allocated - known, 0), _queued(status, spans)
     steps = sum(a.last_step - a.first_step for a in history.attempts if a.first_step is not None and a.spent)
     stepping = sum(attempt.spent.get("steps", 0) for attempt in history.attempts)
-    return Costs(seconds, spans, is_measured, steps / stepping if steps and stepping else None)
+    rate = steps / stepping if steps and stepping else None
+    return Costs(seconds, spans, is_measured, rate, _released_gpu_seconds(history, spans))
+
+
+def _released_gpu_seconds(history: History, spans: list[Span]) -> float:
+    total = 0.0
+    for event in history.all(NodeReleased):
+        starts = [start for start in history.all(AllocationStarted) if start["time"] <= event["time"]]
+        for span in (span for span in spans if starts and span.start <= event["time"] < span.end):
+            total += (span.end - event["time"]) * span.gpus / len(starts[-1]["hosts"])
+    return total
+
+
+def _whole_allocations(accounted: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Slurm begins a new record when a job loses a node."""
+    rows: list[dict[str, str]] = []
+    for row in (row for row in accounted if "." not in row["JobIDRaw"]):
+        if rows and rows[-1]["State"] == "RESIZING" and rows[-1]["JobIDRaw"] == row["JobIDRaw"]:
+            rows[-1] = rows[-1] | {"State": row["State"], "End": row["End"]}
+        else:
+            rows.append(row)
+    return rows
 
 
 def _end_of(attempt: Attempt, status: RunStatus) -> float:
@@ -136,8 +158,8 @@ def _as_accounted(spans: list[Span], accounted: list[dict[str, str]], history: H
     """Slurm knows better when a job died unseen, and of jobs that never got as far as our code."""
     generations = {event["job_id"]: event.get("life", 0) for event in history.all(Submitted)}
     spans = list(spans)
-    for row in accounted:
-        if "." in row["JobIDRaw"] or not (row["Start"].isdecimal() and row["End"].isdecimal()):
+    for row in _whole_allocations(accounted):
+        if not (row["Start"].isdecimal() and row["End"].isdecimal()):
             continue
         job_id, start, end = row["JobIDRaw"], float(row["Start"]), float(row["End"])
         ours = [span for span in spans if span.job_id == job_id and abs(span.start - start) < 3]

@@ -12,7 +12,16 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.explain import rules
 from hpcjobs.explain.rules import Explanation
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
-from hpcjobs.runs.event_types import AttemptEnded, CancelRequested, Decided, Ended, FitCalled, FitStarted, Resumed
+from hpcjobs.runs.event_types import (
+    AttemptEnded,
+    CancelRequested,
+    Decided,
+    Ended,
+    FitCalled,
+    FitStarted,
+    NodeReplaced,
+    Resumed,
+)
 from hpcjobs.runs.history import Attempt, Cause, State
 from hpcjobs.runs.logs.reading import last_lines
 from hpcjobs.schedulers import scheduler_named
@@ -236,6 +245,9 @@ def _decisions(status: RunStatus) -> list[dict[str, Any]]:
         did = _DECIDED.get(event.get("action", ""), f"the run {event.get('state', undecided)}")
         did += f" after {words.duration(event['delay'])}" if event.get("delay") else ""
         did += f" without {words.some(event['exclude'])}" if event.get("exclude") else ""
+        if event.get("action") == "replace":
+            replaced = (each for each in status.history.all(NodeReplaced) if each.get("attempt") == attempt.number)
+            did = "replaced " + (words.some(f"{e['host']} by the spare {e['spare']}" for e in replaced) or "a node")
         rows.append(
             {
                 "attempt": attempt.number,

@@ -1,12 +1,14 @@
 """A report as plain text."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 from hpcjobs import words
 from hpcjobs.explain import tables
 from hpcjobs.explain.comparison import ReportRow, percent
 from hpcjobs.explain.costs import PARTS
 from hpcjobs.explain.ranking import Ranking, described
+from hpcjobs.explain.spares import SpareCosts
 
 MOST_CELL = 60
 
@@ -27,6 +29,8 @@ def _cut_short(cell: str) -> str:
 def conclusions(lines: Sequence[ReportRow], ranking: Ranking | None) -> list[str]:
     hours = sum(line.costs.gpu_hours for line in lines)
     texts = [f"{words.count(len(lines), 'run')}, {words.number(hours, 3 if hours < 1000 else 6)} GPU-hours."]
+    if spares := [each for line in lines if (each := line.spares)]:
+        texts.append(SpareCosts(*map(sum, zip(*map(astuple, spares), strict=True))).text)
     if ranking:
         texts += [ranking.order, ranking.verdict]
         if (means := ranking.means)[1:]:
@@ -52,6 +56,7 @@ def headline(line: ReportRow) -> str:
         f"{costs.gpu_hours:.3g} GPU-hours; {useful}.\n"
         + steps
         + (f"; {costs.steps_per_second:.3g} steps a second." if costs.steps_per_second else ".")
+        + (f"\n{spares.text}" if (spares := line.spares) else "")
     )
 
 

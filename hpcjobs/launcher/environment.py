@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Layout:
 
     @classmethod
     def of_this_node(cls, nodes: int, ranks_per_node: int) -> "Layout":
+        os.environ.pop("SLURM_PTY_PORT", None)  # it is meant for srun alone
         local_node = os.environ.pop("HPCJOBS_LOCAL_NODE", None)
         return cls(int(local_node or os.environ["SLURM_PROCID"]), nodes, ranks_per_node, local_node is not None)
 
@@ -107,7 +108,18 @@ def torchrun_variables(run: RunFolder, spec: JobSpec, layout: Layout, start: Sta
         "HPCJOBS_SCRATCH": spec.scratch,
         "PWD": spec.workdir,
     }
-    return {name: str(value) for name, value in variables.items()}
+    of_nodes = node_variables(layout, start["hosts"]) if "hosts" in start else {}
+    return {name: str(value) for name, value in variables.items()} | of_nodes
+
+
+def node_variables(layout: Layout, hosts: Sequence[str]) -> dict[str, str]:
+    """Return what Slurm would set differently if the job had only the nodes that train, in this order."""
+    lists = ("SLURM_NODELIST", "SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST")
+    counts = ("SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES")
+    variables = dict.fromkeys(lists, ",".join(hosts)) | dict.fromkeys(counts, str(layout.nodes))
+    if cpus := os.environ.get("SLURM_CPUS_ON_NODE"):
+        variables["SLURM_JOB_CPUS_PER_NODE"] = f"{cpus}(x{layout.nodes})" if layout.nodes > 1 else cpus
+    return variables | {"SLURM_NODEID": str(layout.node)}
 
 
 def rank_variables(layout: Layout, local_rank: int) -> dict[str, str]:

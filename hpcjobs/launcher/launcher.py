@@ -1,11 +1,14 @@
 """A node's launcher: get ready once, then run attempts as the supervisor asks."""
 
+import dataclasses
+import math
 import os
 import signal
 import sys
 import time
 from typing import NoReturn
 
+from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault
 from hpcjobs.launcher import checks, environment, forking
@@ -13,7 +16,7 @@ from hpcjobs.launcher.devices import choose_devices
 from hpcjobs.launcher.local_disk import LocalDisk
 from hpcjobs.launcher.memory import NodeMemory
 from hpcjobs.launcher.node_metrics import ActivityMeter, UsageMeter
-from hpcjobs.launcher.pipe import SupervisorPipe
+from hpcjobs.launcher.pipe import Keepalive, SupervisorPipe
 from hpcjobs.launcher.ranks import Ranks
 from hpcjobs.node import processes
 from hpcjobs.node.binding import cores_near
@@ -25,6 +28,7 @@ from hpcjobs.node.protocol import (
     FaultKind,
     Heartbeat,
     NotSaved,
+    Places,
     Ready,
     Start,
     Status,
@@ -32,6 +36,7 @@ from hpcjobs.node.protocol import (
 )
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
 from hpcjobs.runs.snapshot import CodeSnapshot
 
 TICK_SECONDS = 0.1
@@ -54,7 +59,9 @@ class Launcher:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
         signal.signal(signal.SIGUSR2, lambda *_: None)
         self._run, self._layout = run, environment.Layout.of_this_node(nodes, ranks_per_node)
-        self._pipe = SupervisorPipe(self._layout.node)
+        self._number, self._host = self._layout.node, os.environ.get("SLURMD_NODENAME")
+        self._pipe, self._keepalive = SupervisorPipe(self._number), Keepalive(self._number)
+        self._has_lost_supervisor = False
         self._disk: LocalDisk | None = None
         self._next_heartbeat = 0.0
         self._memory = NodeMemory(run, ranks_per_node, self._still_busy)
@@ -97,6 +104,7 @@ class Launcher:
                 )
                 if own := ranks.start(config, ranks_env, self._fork, cores_near(self._devices.pci_addresses)):
                     self._pipe.close()
+                    self._keepalive.close()
                     return own
                 self._watch(ranks, start["attempt"])
 
@@ -121,21 +129,43 @@ class Launcher:
 
     def _still_busy(self) -> None:
         if self._heartbeat_is_due():
-            self._pipe.report(Status(kind="busy"))
+            if self._has_lost_supervisor:
+                self._mark_supervisor_lost()
+            else:
+                self._pipe.report(Status(kind="busy"))
+
+    def _mark_supervisor_lost(self) -> None:
+        """The watchdog ends the job once this has stopped changing."""
+        with ignoring(OSError):
+            path = self._run.supervisor_lost(self._keepalive.allocation)
+            files.write_json(path, {"host": self._host, "time": time.time()})
+
+    def _take_place(self, places: Places) -> bool:
+        """Return whether this node takes part, rather than stands by."""
+        launchers = places.get("launchers", range(self._layout.nodes))
+        if takes_part := self._number in launchers:
+            self._layout = dataclasses.replace(self._layout, node=launchers.index(self._number))
+        return takes_part
 
     def _await_start(self) -> Start:
+        was_signalled = False
         while True:
+            if self._keepalive.is_lost(math.inf, was_signalled):
+                self._exit()
             if self._signalled:
+                was_signalled = True
                 self._signalled = False
                 self._pipe.report(Status(kind="signalled"))
             # One at a time: a stop may follow the start in the same read.
             if (command := self._pipe.receive(TICK_SECONDS)) is None:
                 continue
-            if command["kind"] == "start":
+            if command["kind"] == "start" and self._take_place(command):
                 return command
             if command["kind"] == "exit":
                 self._exit()
-            if command["kind"] == "check":
+            if command["kind"] == "dismiss" and self._number in command["launchers"]:
+                self._exit(command["save"])
+            if command["kind"] == "check" and self._take_place(command):
                 self._check(command)
 
     def _check(self, command: Check) -> None:
@@ -150,20 +180,27 @@ class Launcher:
     def _watch(self, ranks: Ranks, attempt: int) -> None:
         activity, began = ActivityMeter(ranks.shared_state.records[0].now), time.monotonic()
         reported_as_stop_aware, self._next_heartbeat, next_usage = False, 0.0, began + 1
+        quiet, is_leaving = 0.0, False
         while ranks.poll():
-            ranks.copy_output(TICK_SECONDS, also_wake_on=self._pipe.commands)
-            self._obey(self._pipe.receive(timeout=0), ranks)
+            ranks.copy_output(TICK_SECONDS, also_wake_on=None if is_leaving else self._pipe.commands)
+            is_leaving = is_leaving or self._obey(self._pipe.receive(timeout=0), ranks)
+            if self._keepalive.is_lost(quiet, bool(ranks.shared_state.stop)):
+                self._kill(ranks)
+                self._exit()
             stop_aware = any(record.stop_aware for record in ranks.shared_state.records)
             if self._heartbeat_is_due() or stop_aware != reported_as_stop_aware:
                 reported_as_stop_aware = stop_aware
                 progress = activity.summary(ranks.running_records, ranks.output_at)
                 heartbeat: Heartbeat = {**ranks.shared_state.summary(), **progress, "kind": "beat"}
                 self._pipe.report(heartbeat)
+                quiet = progress["quiet"]
             if (now := time.monotonic()) >= next_usage:
                 next_usage = now + min(1 + now - began, USAGE_SECONDS)
                 self._pipe.report(self._usage.measure())
         summary, finished = ranks.shared_state.summary(), ranks.all_finished
         finished = self._wind_up(ranks) and finished
+        if is_leaving:
+            self._exit()
         self._signalled = False
         done = Done(kind="done", finished=finished, step=summary["step"], trained=summary["trained"])
         done["saved_in_memory"] = self._memory.has_checkpoint_of(attempt)
@@ -171,12 +208,13 @@ class Launcher:
             self._memory.release()
         self._pipe.report(done)
 
-    def _obey(self, command: Command | None, ranks: Ranks) -> None:
+    def _obey(self, command: Command | None, ranks: Ranks) -> bool:
+        """Return whether to exit once the ranks have."""
         if (self._signalled or ranks.shared_state.signalled) and not ranks.shared_state.stop:
             self._pipe.report(Status(kind="signalled"))
             ranks.ask_to_stop()
         if command is None:
-            return
+            return False
         match command["kind"]:
             case "stop":
                 ranks.ask_to_stop()
@@ -185,13 +223,18 @@ class Launcher:
                 self._pipe.report(Status(kind="dumped"))
             case "abort":
                 ranks.abort(command["force"])
+            case "dismiss" if self._number in command["launchers"]:
+                self._kill(ranks)
+                self._exit(command["save"])
             case "exit":
                 # With the supervisor gone the job is ending, but there may still be time to save.
                 ranks.ask_to_stop()
-                while ranks.poll():
-                    ranks.copy_output(TICK_SECONDS)
-                self._wind_up(ranks)
-                self._exit()
+        return command["kind"] == "exit"
+
+    def _kill(self, ranks: Ranks) -> None:
+        ranks.abort(force=True)
+        ranks.poll()
+        ranks.clean_up()
 
     def _wind_up(self, ranks: Ranks) -> bool:
         """Return whether the results are safe."""
@@ -210,9 +253,16 @@ class Launcher:
             self._pipe.report(NotSaved(kind="not_saved", detail=problems[-1]))
         return not problems
 
-    def _exit(self) -> NoReturn:
+    def _exit(self, save: bool = True) -> NoReturn:
         self._next_heartbeat = 0.0
-        self._memory.release()
+        if save and self._keepalive.is_broken():
+            # If it is this node that was cut off, the run has gone on without it.
+            save = self._host not in History.of(self._run).given_up_in(self._keepalive.allocation)
+            self._has_lost_supervisor = save
+        if self._has_lost_supervisor:
+            self._still_busy()
+        if save:
+            self._memory.release()
         if self._disk:
             self._disk.remove()
         with ignoring(OSError):

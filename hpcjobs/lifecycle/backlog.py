@@ -1,6 +1,9 @@
 """Queue runs that lack a job: those that Slurm had no room for, and those that were left without a next job."""
 
 import contextlib
+import functools
+import os
+import stat
 import time
 from collections.abc import Iterator, Mapping
 
@@ -47,6 +50,20 @@ def right_to_queue(run: RunFolder, history: History) -> Iterator[bool]:
         with ignoring(OSError):
             files.remove(claim)
         raise
+
+
+@functools.cache
+def submitted_environment() -> dict[str, str] | None:
+    """Return this job's variables as they were before its `setup` and `env`, which the next job runs for itself.
+
+    The batch script leaves them in a pipe, as they may hold secrets.
+    """
+    with ignoring(KeyError, OSError):
+        descriptor = int(os.environ.pop("HPCJOBS_ENVIRONMENT_FD"))
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            with open(descriptor, "rb") as pipe:
+                return dict(os.fsdecode(each).split("=", 1) for each in pipe.read().split(b"\0") if b"=" in each)
+    return None
 
 
 def queue_next_job(

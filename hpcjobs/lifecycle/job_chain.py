@@ -4,12 +4,12 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, SchedulerError
-from hpcjobs.runs.event_types import Notice, Submitted, Withdrawn
+from hpcjobs.runs.event_types import Notice, Submitted, Superseded, Withdrawn
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
@@ -20,8 +20,8 @@ from hpcjobs.spec.resources import in_partition
 RETRY_SECONDS = 60
 
 
-def excluded_nodes(run: RunFolder, spec: JobSpec) -> list[str]:
-    ours = History.of(run).excluded_nodes
+def excluded_nodes(run: RunFolder, spec: JobSpec, further: Sequence[str] = ()) -> list[str]:
+    ours = [*History.of(run).excluded_nodes, *further]
     # An option to sbatch replaces the script's own.
     return [*filter(None, [spec.sbatch.get("exclude")]), *ours] if ours else []
 
@@ -29,13 +29,23 @@ def excluded_nodes(run: RunFolder, spec: JobSpec) -> list[str]:
 class JobChain:
     """One job's dealings with the run's other jobs: the one before it, its successor, and any duplicate."""
 
-    def __init__(self, run: RunFolder, scheduler: Scheduler, job_id: str, events: EventWriter, spec: JobSpec) -> None:
-        self._spec = spec
+    def __init__(
+        self,
+        run: RunFolder,
+        scheduler: Scheduler,
+        job_id: str,
+        events: EventWriter,
+        spec: JobSpec,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """Successors get `environment`, or else this process's."""
+        self._spec, self._environment = spec, environment
         self._run, self._scheduler, self._job_id, self._events = run, scheduler, job_id, events
         self._generation = run.current_generation()
         self._lock = threading.Lock()
         self._wanted = threading.Event()  # whether a successor is being queued in the background
         self._submitted: list[str] = []  # in case the events could not be written
+        self.avoid: list[str] = []  # dead nodes, which the scheduler may not know of yet
 
     def _look_up(self, job_id: str) -> Job | None:
         """Wait out a controller that is down, and a job that is still shutting down."""
@@ -72,7 +82,8 @@ class JobChain:
         """Return the job that this one follows, once it is over."""
         started = history.last_started_job
         previous = None if started == self._job_id else history.predecessors.get(self._job_id, started)
-        return self._look_up(previous) if previous else None
+        job = self._look_up(previous) if previous else None
+        return job and job.unless_superseded(history.superseded.get(previous or ""))
 
     def _successors(self) -> list[str]:
         """This job may have queued one before its set-up lines, or before it was requeued."""
@@ -87,11 +98,25 @@ class JobChain:
     def _ensure_successor(self) -> None:
         known = self._scheduler.jobs([(self._run, job_id) for job_id in self._successors()])
         if not any(job.alive for job in known.values()):
+            exclude = excluded_nodes(self._run, self._spec, self.avoid)
             job_id = self._scheduler.submit(
-                self._run, after=self._job_id, exclude=excluded_nodes(self._run, self._spec)
+                self._run, after=self._job_id, exclude=exclude, environment=self._environment
             )
             self._submitted.append(job_id)
             self._events.write(Submitted, job_id=job_id, after=self._job_id)
+
+    def try_successor(self, seconds: float) -> bool:
+        """Return whether one is in the queue within so many seconds. sbatch may keep trying for minutes."""
+        queued = threading.Event()
+
+        def queue() -> None:
+            with ignoring(HpcjobsError):
+                self.ensure_successor()
+                queued.set()
+
+        (thread := threading.Thread(target=queue, daemon=True)).start()
+        thread.join(seconds)
+        return queued.is_set()
 
     def keep_successor(self) -> None:
         """Do the same in the background, and keep trying."""
@@ -121,11 +146,21 @@ class JobChain:
         if "nodelist" in spec.sbatch:
             return False
         try:
-            kinds = in_partition(self._scheduler.node_kinds(), os.environ.get("SLURM_JOB_PARTITION") or spec.partition)
+            kinds = self._scheduler.node_kinds()
         except SchedulerError:
             return False
-        able = (kind for kind in kinds if kind.gpus >= spec.gpus and kind.has_model(spec.gpu_model))
-        return sum(kind.count for kind in able) - len({*hosts, *History.of(self._run).excluded_nodes}) >= spec.nodes
+        able = [kind for kind in kinds if kind.gpus >= spec.gpus and kind.has_model(spec.gpu_model)]
+        left_out = {*hosts, *History.of(self._run).excluded_nodes}
+        # The next job may run in any of the partitions that were asked for. A site may also have chosen its own.
+        names = ",".join(filter(None, [spec.partition, os.environ.get("SLURM_JOB_PARTITION")]))
+        most = max(sum(kind.count for kind in in_partition(able, name)) for name in names.split(","))
+        return most - len(left_out) >= spec.allocated_nodes
+
+    def cancel_for_successor(self, state: str) -> None:
+        """`state` is how the job would have ended by itself."""
+        self._events.write(Superseded, state=state)
+        if not self._events.error:  # or the next job would take this for the user's cancel
+            self._scheduler.cancel(self._job_id)
 
     def withdraw_successor(self) -> None:
         with self._lock:

@@ -6,8 +6,6 @@ answer from the run folders, and releasing twice does no harm, so no lock is nee
 A run that Slurm had no room for is deferred: it has no job, and gets one in the same way.
 """
 
-import os
-import stat
 import time
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -86,7 +84,7 @@ def _pass_on(run: RunFolder, spec: JobSpec, group: str) -> None:
 
     So do others that end with it. One of them stays until the rest have left, and fills their places.
     """
-    scheduler, environment = scheduler_named(spec.scheduler), _submitted_environment()
+    scheduler, environment = scheduler_named(spec.scheduler), backlog.submitted_environment()
     others = [member for member in run.members_of(group) if member != run]
     deadline = time.monotonic() + ROOM_SECONDS
     while True:
@@ -112,19 +110,6 @@ def _pass_on(run: RunFolder, spec: JobSpec, group: str) -> None:
 
 def _is_leaving(history: History) -> bool:
     return bool(history.ending or backlog.failed_hand_over(history))
-
-
-def _submitted_environment() -> dict[str, str] | None:
-    """Return this job's variables as they were before its `setup` and `env`, which are not the next run's.
-
-    The batch script leaves them in a pipe, as they may hold secrets.
-    """
-    with ignoring(KeyError, OSError):
-        descriptor = int(os.environ.pop("HPCJOBS_ENVIRONMENT_FD"))
-        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-            with open(descriptor, "rb") as pipe:
-                return dict(os.fsdecode(each).split("=", 1) for each in pipe.read().split(b"\0") if b"=" in each)
-    return None
 
 
 def _queue_due(

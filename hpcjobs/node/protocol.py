@@ -1,21 +1,43 @@
 """What supervisor and launchers say to each other: JSON lines on the launchers' stdin and stdout.
 
-srun carries both between the nodes. So we need no port of our own, and a stalled shared disk
-cannot look like a dead node.
+srun carries both between the nodes, so a stalled shared disk cannot look like a dead node.
+
+srun does not tell when a node dies. So each launcher also holds a TCP connection to the supervisor, which carries only
+keepalive probes. The kernels answer those, so a process that is busy or suspended does not look dead. Pings on stdin
+would not do: srun never frees a message that a dead node has not taken, and stops reading after 1,024 of them.
 
 After an upgrade, an older supervisor may start a newer launcher. So fields are only ever added, never renamed.
 """
 
 import json
+import socket
 from enum import Enum
 from typing import Any, Literal, TypedDict
 
 _PREFIX = b"hpcjobs:"
 # Slurm may interleave longer lines with those of other nodes.
 _MAX_LINE = 1000
+KEEPALIVE_VARIABLE = "HPCJOBS_KEEPALIVE"
+_PROBES = 5
+# While training goes on, it is only our own network that has failed. That is borne for this many keepalive timeouts.
+TIMEOUTS_WHILE_TRAINING = 6
 
 
-class Check(TypedDict):
+class KeepaliveSettings(TypedDict):
+    port: int
+    token: str
+    seconds: int  # without an answer, after which the other end counts as dead
+    allocation: str  # its key
+
+
+class Places(TypedDict, total=False):
+    """Without these, each launcher's node has the launcher's own number. One that is not listed stands by."""
+
+    launchers: list[int]  # by the number of the node
+    hosts: list[str]
+
+
+class Check(Places):
     """Sum a number over all nodes."""
 
     kind: Literal["check"]
@@ -23,7 +45,7 @@ class Check(TypedDict):
     port: int
 
 
-class _StartDetails(TypedDict, total=False):
+class _StartDetails(Places, total=False):
     with_restart_args: bool
 
 
@@ -49,11 +71,19 @@ class Order(TypedDict):
     kind: Literal["stop", "dump", "exit"]
 
 
-Command = Check | Start | Abort | Order
+class Dismiss(TypedDict):
+    """These launchers exit. With `save`, they first write their memory checkpoint."""
+
+    kind: Literal["dismiss"]
+    launchers: list[int]
+    save: bool
+
+
+Command = Check | Start | Abort | Order | Dismiss
 
 
 class _FromNode(TypedDict, total=False):
-    node: int  # the sender adds it
+    node: int  # the sender adds its own number, which the supervisor turns into that of its node
 
 
 class Status(_FromNode):
@@ -153,6 +183,15 @@ Report = Status | Ready | Heartbeat | Usage | Stack | Fault | NotSaved | Done
 def heartbeat_seconds(nodes: int) -> float:
     """The supervisor hears every node, and has a hundredth of a core to do it with."""
     return min(max(nodes / 100, 1), 10)
+
+
+def keep_alive(connection: socket.socket, seconds: int) -> None:
+    """Have the connection fail once its other end has not answered for so long."""
+    interval = max(round(0.15 * seconds), 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(seconds - _PROBES * interval, 1))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
 
 
 def encode(message: Command | Report) -> bytes:

@@ -64,6 +64,7 @@ class AllocationStarted(Event, total=False):
     hosts: list[str]
     since: float
     gpus: int
+    spares: list[str]  # those of the hosts that stand by
 
 
 class AttemptStarted(Event, total=False):
@@ -101,11 +102,38 @@ class Decided(Event, total=False):
     because: str
     delay: float
     exclude: list[str]
+    replace: list[str]
 
 
 class NodeExcluded(Event, total=False):
     host: str
     reason: str
+
+
+class NodeGivenUp(Event, total=False):
+    """The allocation goes on without it, or ends."""
+
+    host: str
+    reason: str
+    was_spare: bool
+    allocation: str  # its key
+
+
+class NodeReplaced(Event, total=False):
+    host: str
+    spare: str
+
+
+class NodeReleased(Event, total=False):
+    """Slurm has taken it out of the job."""
+
+    host: str
+
+
+class Superseded(Event, total=False):
+    """hpcjobs cancels this job to make way for the next. The run is not cancelled."""
+
+    state: str  # how Slurm would have recorded its end
 
 
 class Withdrawn(Event, total=False):
@@ -256,6 +284,10 @@ REQUIRED = dict(
         _required(Warned, "cause"),
         _required(AttemptEnded, "cause", "detail", "step", "made_progress"),
         _required(NodeExcluded, "host", "reason"),
+        _required(NodeGivenUp, "host", "reason"),
+        _required(NodeReplaced, "host", "spare"),
+        _required(NodeReleased, "host"),
+        _required(Superseded, "job_id", "state"),
         _required(OwnCheckpointsKept, "after_attempt", "paths"),
         _required(Notice, "text"),
         _required(Ended, "state", "reason"),

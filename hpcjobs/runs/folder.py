@@ -179,6 +179,10 @@ class RunFolder:
         """Exists once a cancel is asked for. A supervisor that no signal can reach looks for it."""
         return self.path / "events" / f"cancel-{generation:03}"
 
+    def supervisor_lost(self, allocation: str) -> Path:
+        """Written by launchers that can no longer reach their supervisor."""
+        return self.path / "supervisor-lost" / f"{allocation}.json"
+
     def picked_up(self, key: str) -> Path:
         """Claimed by the command that queues a run which was left without a job."""
         return self.path / "picked-up" / key

@@ -27,6 +27,8 @@ from hpcjobs.runs.event_types import (
     FitCalled,
     FitStarted,
     NodeExcluded,
+    NodeGivenUp,
+    NodeReplaced,
     Notice,
     OwnCheckpointLoaded,
     OwnCheckpointsKept,
@@ -34,6 +36,7 @@ from hpcjobs.runs.event_types import (
     ResumeChecked,
     Resumed,
     Submitted,
+    Superseded,
     Warned,
     Withdrawn,
 )
@@ -169,6 +172,26 @@ class History:
     @property
     def excluded_nodes(self) -> list[str]:
         return list(dict.fromkeys(event["host"] for event in self.in_this_generation(NodeExcluded)))
+
+    @property
+    def standing_by(self) -> list[str]:
+        """Return the spare nodes that the latest allocation has left."""
+        for start in self.in_this_generation(AllocationStarted)[-1:]:
+            used = [event["spare"] for event in self.all(NodeReplaced) if event["time"] >= start["time"]]
+            used += [event["host"] for event in self.all(NodeGivenUp) if event["time"] >= start["time"]]
+            return [spare for spare in start.get("spares", []) if spare not in used]
+        return []
+
+    def given_up_in(self, allocation: str) -> set[str]:
+        return {event["host"] for event in self.all(NodeGivenUp) if event.get("allocation") == allocation}
+
+    @property
+    def superseded(self) -> dict[str, str]:
+        """Return the jobs that hpcjobs itself has cancelled, each with the state that it stands for."""
+        started = {event["job_id"]: event["time"] for event in self.all(AllocationStarted)}
+        # A job that has started since was not cancelled after all.
+        held = (e for e in self.in_this_generation(Superseded) if e["time"] > started.get(e["job_id"], 0))
+        return {event["job_id"]: event["state"] for event in held}
 
     @cached_property
     def job_ids(self) -> list[str]:

@@ -37,6 +37,10 @@ class Job:
         """Return whether it was ended from outside, through no fault of its own."""
         return self.state in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 
+    def unless_superseded(self, state: str | None) -> "Job":
+        """`state` is what the cancel stands for, if it was hpcjobs that cancelled the job."""
+        return Job(JobPhase.OVER, state) if state and self.phase is JobPhase.CANCELLED else self
+
 
 @dataclass(frozen=True)
 class JobState:
@@ -52,29 +56,45 @@ class Allocation(Protocol):
     """The scheduler as seen from inside a job."""
 
     job_id: str
-    hosts: list[str]
+    key: str  # unlike the job's id, it changes with a requeue
+    hosts: list[str]  # without those that were left out
+    spare_nodes: int  # of the hosts that it began with
     ranks_per_node: int
-    rendezvous_host: str
+    keepalive_seconds: int | None  # after which a node that does not answer counts as dead
     notices: list[str]
     can_requeue: bool
     needs_successor: bool  # the job may be killed and not requeued, so another must wait for it from the start
+    prefers_successor: bool  # a new job would start sooner than a requeued one, or run for longer
+    time_limit: int  # seconds, as granted
     suspended_seconds: float  # as of the last call of `job_state`
     has_queue: bool  # without one, the run goes on right here
     warning_seconds: float | None  # from a preemption's signal to the kill
     started_at: float
     local_disk: str | None  # where the site says that a node's own disk is
 
+    def address_of(self, host: str) -> str:
+        """Return the name at which ranks reach it."""
+
     def launch(
         self, command: Sequence[str], env: Mapping[str, str], srun_options: Sequence[str] = ()
     ) -> list[subprocess.Popen[bytes]]:
         """Start `command` once a node. The processes' stdin reaches, and their stdout carries, every node."""
+
+    def ended_tasks(self, error_line: bytes) -> list[int]:
+        """Return the tasks of whose end a line from `launch` tells."""
+
+    def leave_out(self, host: str) -> None:
+        """Launch nothing more on it."""
+
+    def release(self, hosts: Sequence[str]) -> list[str]:
+        """Take nodes out of the job; return those that it no longer has."""
 
     def seconds_left(self) -> float: ...
 
     def job_state(self, terminated: bool) -> JobState:
         """`terminated` tells whether the supervisor has had a SIGTERM."""
 
-    def nodes_answer(self) -> bool: ...
+    def nodes_answer(self, hosts: Sequence[str]) -> bool: ...
 
     def requeue(self) -> bool:
         """Put this job back in the queue; return whether that took effect."""
@@ -116,6 +136,9 @@ class Scheduler(Protocol):
 
     def jobs_in(self, runs: Sequence[RunFolder]) -> list[str]:
         """Return the live jobs of runs whose submit was cut short before it had their ids."""
+
+    def has_lost_first_node(self, job_id: str) -> bool:
+        """Return whether a job runs on without the node of its batch script."""
 
     def ask_to_cancel(self, job_id: str) -> None:
         """Tell the job's supervisor to save and end the run, taking as long as the save needs."""

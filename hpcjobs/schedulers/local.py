@@ -74,6 +74,9 @@ class Local:
         ours = (p for p in psutil.process_iter(["cmdline"]) if marks.intersection(p.info["cmdline"] or ()))
         return [str(p.pid) for p in ours if p.info["cmdline"][0] == "bash" or "hpcjobs.supervisor" in p.info["cmdline"]]
 
+    def has_lost_first_node(self, job_id: str) -> bool:
+        return False
+
     def ask_to_cancel(self, job_id: str) -> None:
         with ignoring(ProcessLookupError):
             os.kill(int(job_id), signal.SIGUSR2)
@@ -122,15 +125,16 @@ class LocalAllocation:
 
     has_queue = False
     can_requeue = False
-    needs_successor = False
+    needs_successor = prefers_successor = False
+    spare_nodes = 0
+    keepalive_seconds: int | None = None
     suspended_seconds = 0.0
     warning_seconds: float | None = None
     local_disk: str | None = None
 
     def __init__(self, spec: JobSpec) -> None:
-        self.job_id = str(os.getpid())
-        self.started_at = time.time()
-        self.rendezvous_host = "127.0.0.1"
+        self.job_id = self.key = str(os.getpid())
+        self.started_at, self.time_limit = time.time(), spec.time
         self.notices: list[str] = []
         nodes, self.ranks_per_node = spec.nodes, spec.ranks_per_node
         gpus = _count_gpus() if spec.gpus and spec.device != "cpu" and not spec.tasks_per_node else 0
@@ -142,6 +146,9 @@ class LocalAllocation:
             if gpus < spec.world_size:
                 self.notices.append(f"This machine has {gpus} of the {spec.world_size} GPUs asked for; using those.")
         self.hosts = [socket.gethostname()] * nodes
+
+    def address_of(self, host: str) -> str:
+        return "127.0.0.1"
 
     def launch(
         self, command: Sequence[str], env: Mapping[str, str], srun_options: Sequence[str] = ()
@@ -157,6 +164,15 @@ class LocalAllocation:
             for node in range(len(self.hosts))
         ]
 
+    def ended_tasks(self, error_line: bytes) -> list[int]:
+        return []
+
+    def leave_out(self, host: str) -> None:
+        pass
+
+    def release(self, hosts: Sequence[str]) -> list[str]:
+        return []
+
     def _as_own_host(self, node: int) -> dict[str, str]:
         return {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo"} if self._shares_gpu else {}
 
@@ -166,7 +182,7 @@ class LocalAllocation:
     def job_state(self, terminated: bool) -> JobState:
         return JobState(Cause.CANCELLED if terminated else None)
 
-    def nodes_answer(self) -> bool:
+    def nodes_answer(self, hosts: Sequence[str]) -> bool:
         return True
 
     def requeue(self) -> bool:

@@ -72,13 +72,15 @@ def _directives(spec: JobSpec, run: RunFolder) -> dict[str, str | bool]:
     gpus_per_node = gpus and spec.gpu_option == "gpus-per-node" and gpus.removeprefix("gpu:")
     directives = {
         "job-name": spec.name,
-        "nodes": spec.nodes,
+        "nodes": spec.allocated_nodes,
+        "no-kill": spec.allocated_nodes > spec.nodes or None,
         "ntasks-per-node": 1,
         "gres": ",".join(filter(None, [None if gpus_per_node else gpus, further.pop("gres", None)])) or None,
         "gpus-per-node": gpus_per_node or None,
         "cpus-per-task": spec.cpus and spec.cpus * spec.ranks_per_node,
         "mem": None if spec.mem is None else f"{spec.mem}M",
         "time": format_walltime(spec.time),
+        "time-min": spec.time_min and format_walltime(min(spec.time_min, spec.time)),
         "partition": spec.partition,
         "account": spec.account,
         "qos": spec.qos,

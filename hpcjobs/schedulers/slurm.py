@@ -15,7 +15,14 @@ from hpcjobs.errors import InputError, QueueFull, SchedulerError
 from hpcjobs.runs.events import read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.schedulers.base import Allocation, Job, JobPhase
-from hpcjobs.schedulers.slurm_commands import SINFO_FORMAT, CommandFailed, call, parse_node_kinds
+from hpcjobs.schedulers.slurm_commands import (
+    SINFO_FORMAT,
+    CommandFailed,
+    call,
+    host_names,
+    parse_fields,
+    parse_node_kinds,
+)
 from hpcjobs.spec import places
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resources import NodeKind
@@ -190,6 +197,17 @@ class Slurm:
     def accounting(self, jobs: Sequence[tuple[RunFolder, str]]) -> list[dict[str, str]]:
         text = _sacct([job_id for _, job_id in jobs], "--duplicates", f"--format={','.join(_ACCOUNTED)}")
         return parse_accounting(text, {(run.id, job_id) for run, job_id in jobs})
+
+    def is_running(self, allocation: str) -> bool:
+        """Return whether the allocation with this key still runs."""
+        job_id, _, restarts = allocation.partition("-")
+        job = parse_fields(call("scontrol", "show", "job", job_id, timeout=20))
+        return job.get("JobState") == "RUNNING" and job.get("Restarts") == restarts
+
+    def has_lost_first_node(self, job_id: str) -> bool:
+        job = parse_fields(call("scontrol", "show", "job", job_id, timeout=20))
+        has_shrunk = job.get("JobState") == "RUNNING" and {"ResizeTime", "BatchHost", "NodeList"} <= job.keys()
+        return has_shrunk and job["BatchHost"] not in host_names(job["NodeList"])
 
     def ask_to_cancel(self, job_id: str) -> None:
         # scancel retries for minutes if the job has just gone back to the queue.

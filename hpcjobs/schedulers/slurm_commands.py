@@ -18,6 +18,7 @@ _OF_THIS_JOB = (
     "HPCJOBS_ENVIRONMENT_FD",
 )
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+DEFAULT_REQUEUE_DELAY = 120
 
 
 class CommandFailed(SchedulerError):
@@ -36,13 +37,16 @@ def clean_environment(environment: Mapping[str, str] | None = None) -> dict[str,
     return {k: v for k, v in (environment or os.environ).items() if k in _NEEDED or not k.startswith(meddling)}
 
 
-def call(*command: str, timeout: float = 60, environment: Mapping[str, str] | None = None) -> str:
+def call(
+    *command: str, timeout: float = 60, environment: Mapping[str, str] | None = None, folder: str | None = None
+) -> str:
     # Times come as seconds since 1970. sbatch would pass the variable on to the job.
     in_seconds = {} if command[0] == "sbatch" else {"SLURM_TIME_FORMAT": "%s"}
     try:
         result = subprocess.run(
             command,
             env=clean_environment(environment) | in_seconds,
+            cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="surrogateescape",
@@ -58,6 +62,26 @@ def call(*command: str, timeout: float = 60, environment: Mapping[str, str] | No
         lines = (re.sub(r"^\w+: (error: )?", "", line).strip() for line in result.stderr.splitlines())
         raise CommandFailed(command[0], "; ".join(filter(None, lines)) or f"exit status {result.returncode}")
     return result.stdout
+
+
+def host_names(node_list: str) -> list[str]:
+    """scontrol expands the list without asking the controller."""
+    return call("scontrol", "show", "hostnames", node_list).split()
+
+
+def parse_requeue_delay(config: str) -> int:
+    """Return the seconds for which a requeued job may not start, from `scontrol show config`."""
+    for setting, name in (("SchedulerParameters", "requeue_delay"), ("AuthInfo", "cred_expire")):
+        if found := re.search(rf"^{setting} *= (?:.*,)?{name}=([0-9]{{1,9}})", config, re.MULTILINE):
+            return int(found[1])
+    return DEFAULT_REQUEUE_DELAY
+
+
+def parse_ended_tasks(line: bytes) -> list[int]:
+    """Parse srun's `error: n[2-4]: tasks 1-3: Killed`."""
+    found = re.search(rb"\bsrun: error: \S+: tasks? ([0-9]{1,6}(?:[,-][0-9]{1,6})*): ", line)
+    spans = [part.split(b"-") for part in found[1].split(b",")] if found else []
+    return [task for span in spans for task in range(int(span[0]), int(span[-1]) + 1)]
 
 
 def parse_duration(text: str) -> int | None:

@@ -25,12 +25,14 @@ class JobSpec:
     params: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     nodes: int = 1
+    spare_nodes: int = 0
     gpus: int = 0
     gpu_model: str | None = None
     gpu_option: str = "gres"
     cpus: int | None = None
     mem: int | None = None  # megabytes
     time: int = 4 * 3600  # seconds
+    time_min: int | None = None  # seconds
     partition: str | None = None
     account: str | None = None
     qos: str | None = None
@@ -42,6 +44,7 @@ class JobSpec:
     local_dir: str | None = None
     host_suffix: str = ""
     requeue: bool = True
+    prefer_successor: bool = True
     device: str = "auto"
     deterministic: bool = False
     checkpoint_every: str = "auto"
@@ -86,6 +89,11 @@ class JobSpec:
     @property
     def ranks_per_node(self) -> int:
         return self.tasks_per_node or max(self.gpus, 1)
+
+    @property
+    def allocated_nodes(self) -> int:
+        """Spares need a queue to take nodes from, so a local run has none."""
+        return self.nodes + (self.spare_nodes if self.scheduler == "slurm" else 0)
 
     @property
     def world_size(self) -> int:

@@ -163,6 +163,13 @@ _ALL = [
     ),
     Option("nodes", values.whole_number(1), "Number of nodes. Default: {default}.", flag="N"),
     Option(
+        "spare_nodes",
+        values.whole_number(0),
+        "Further nodes that stand by, to replace a dead or bad one without queueing again. Default: {default}.",
+        flag="N",
+        added_later=True,
+    ),
+    Option(
         "gpus",
         values.gpus,
         "GPUs per node, one rank each, like 4 or a100:4. 0 is one CPU rank a node. "
@@ -185,6 +192,13 @@ _ALL = [
         "Length of each allocation: 12:00:00, 2-00:00:00, 90m, 12h or minutes. The run takes as many "
         "as it needs. Default: 4h, or the partition's limit.",
         flag="TIME",
+    ),
+    Option(
+        "time_min",
+        values.walltime,
+        "The shortest allocation worth having. Slurm may then shorten one, to start it sooner.",
+        flag="TIME",
+        added_later=True,
     ),
     Option("partition", values.line, "Slurm partition.", flag="NAME"),
     Option("account", values.line, "Slurm account.", flag="NAME"),
@@ -229,6 +243,12 @@ _ALL = [
     ),
     Option("host_suffix", values.line, "Added to the first node's name to form the rendezvous address."),
     Option("requeue", values.boolean, "`false` continues in new jobs instead of requeueing. Default: {default}."),
+    Option(
+        "prefer_successor",
+        values.boolean,
+        "`false` requeues, and so keeps the job's id, even where a new job would start sooner. Default: {default}.",
+        added_later=True,
+    ),
     Option(
         "device",
         values.one_of("auto", "cuda", "rocm", "cpu"),

@@ -63,6 +63,9 @@ def with_defaults(spec: JobSpec, kinds: list[NodeKind]) -> JobSpec:
 
 def check_request(spec: JobSpec, kinds: list[NodeKind]) -> None:
     """Slurm's own refusal names no cause, or comes as an endless wait."""
+    if spec.time_min and spec.time_min > spec.time:
+        least, most = format_walltime(spec.time_min), format_walltime(spec.time)
+        raise InputError(f"--time-min is {least}, but --time is only {most}; lower the one, or raise the other.")
     partitions = list(dict.fromkeys(kind.partition for kind in kinds))
     for name in spec.partition.split(",") if spec.partition and kinds else ():
         if name not in partitions:
@@ -102,8 +105,9 @@ def _obstacle(spec: JobSpec, kinds: list[NodeKind]) -> str | None:
     if spec.mem and spec.mem > (most := max(kind.mem for kind in kinds)) > 1:
         return f"{where} has {most / 1024:.1f}G of memory a node; --mem is per node, and can be {most}M"
     kinds = [kind for kind in kinds if kind.mem <= 1 or kind.mem >= (spec.mem or 0)]
-    if spec.nodes > (count := sum(kind.count for kind in kinds)):
-        return f"{where} has {words.count(count, 'such node')}; lower --nodes"
+    if spec.allocated_nodes > (count := sum(kind.count for kind in kinds)):
+        setting = "--nodes" if spec.nodes > count else f"--spare-nodes to {count - spec.nodes}"
+        return f"{where} has {words.count(count, 'such node')}; lower {setting}"
     limit = kinds[0].time_limit
     if limit and spec.time > limit and not spec.qos:  # a QOS may lift the limit
         return (

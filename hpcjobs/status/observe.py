@@ -36,6 +36,10 @@ def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[R
             from hpcjobs.status.pick_up import pick_up
 
             pick_up(status)
+        elif status.may_lack_supervisor:
+            from hpcjobs.status.pick_up import end_if_unsupervised
+
+            end_if_unsupervised(status)
         if status.history.ending and not history.is_too_new:
             _remember(status)
     held = {run_id: spec for run_id, spec in held.items() if statuses[run_id].state is State.PENDING}
@@ -112,7 +116,8 @@ def _ask(
                 # The run may have ended, or queued another job, while we asked.
                 histories[entry] = History.of(entry.folder)
             if histories[entry].job_ids == asked_about:
-                jobs[entry] = found
+                superseded = histories[entry].superseded
+                jobs[entry] = {job_id: job.unless_superseded(superseded.get(job_id)) for job_id, job in found.items()}
     return jobs, stale
 
 

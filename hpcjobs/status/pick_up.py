@@ -1,9 +1,11 @@
 """Queue a run that the site has left without a job: its supervisor was killed, or could not reach Slurm in time."""
 
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, InputError, QueueFull
 from hpcjobs.lifecycle.backlog import note_pick_up, queue_next_job, right_to_queue
 from hpcjobs.lifecycle.job_chain import excluded_nodes
-from hpcjobs.runs.event_types import Notice
+from hpcjobs.lifecycle.takeover import end_unsupervised_job
+from hpcjobs.runs.event_types import NodeReleased, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import State
 from hpcjobs.schedulers import scheduler_named
@@ -26,11 +28,22 @@ def pick_up(status: RunStatus) -> None:
             status.reason += f"; no job could be queued yet to go on: {error}"
 
 
+def end_if_unsupervised(status: RunStatus) -> None:
+    """Slurm lets a job with spare nodes run on when its first node dies, and its watchdog may have died too."""
+    with ignoring(HpcjobsError, OSError):
+        spec, job_id = status.run.read_spec(), str(status.job_id)
+        if spec.spare_nodes and scheduler_named(spec.scheduler).has_lost_first_node(job_id):
+            end_unsupervised_job(status.run, job_id)
+            status.state, status.reason = State.RESTARTING, f"job {job_id} lost its first node, and was ended just now"
+
+
 def _queue(status: RunStatus) -> None:
     run, history, spec = status.run, status.history, status.run.read_spec()
     job_id = history.job_ids[-1]
     is_known = bool(status.jobs and job_id in status.jobs)  # Slurm reuses ids
-    if excluded_nodes(run, spec) or not (is_known and scheduler_named(spec.scheduler).requeue(job_id)):
+    may_have_shrunk = spec.spare_nodes or history.all(NodeReleased)
+    needs_new_job = excluded_nodes(run, spec) or may_have_shrunk or job_id in history.superseded
+    if needs_new_job or not (is_known and scheduler_named(spec.scheduler).requeue(job_id)):
         job_id = queue_next_job(run, spec, history)
         text = f"Job {job_id} was queued from the login node, with that shell's environment."
         EventWriter(run, "observer", generation=history.generation).write(Notice, text=text)

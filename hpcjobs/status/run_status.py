@@ -14,6 +14,7 @@ from hpcjobs.schedulers.base import Job, JobPhase
 
 # A supervisor writes its node metrics far more often than this.
 NO_SIGN_OF_LIFE_SECONDS = 300
+OVERDUE_SECONDS = 45
 
 
 class Summary(NamedTuple):
@@ -72,6 +73,14 @@ class RunStatus:
     @property
     def suspended(self) -> bool:
         return self.state is State.RUNNING and self.job is not None and self.job.phase is JobPhase.SUSPENDED
+
+    @property
+    def may_lack_supervisor(self) -> bool:
+        if self.state.ended or self.job is None or self.job.phase is not JobPhase.RUNNING:
+            return False
+        return bool(
+            time.time() - max(self.node_metrics.get("time", 0), self.history.events[-1]["time"]) > OVERDUE_SECONDS
+        )
 
     @property
     def phrase(self) -> str:

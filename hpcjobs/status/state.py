@@ -48,7 +48,7 @@ def _live_state(history: History, job: Job | None) -> tuple[State, str]:
         return State.RUNNING, "Slurm has suspended its job; it goes on where it stands when Slurm resumes that"
     if not attempts:
         return (State.RUNNING, "setting up") if job and not queued else (State.PENDING, waiting)
-    if attempts[-1].cause is None and not queued:
+    if attempts[-1].cause is None and not queued and attempts[-1].job_id not in history.superseded:
         return State.RUNNING, "saving, to be cancelled" if history.cancel_requested else ""
     detail = attempts[-1].detail or "its job was interrupted"
     if not queued and (refusal := failed_hand_over(history)):

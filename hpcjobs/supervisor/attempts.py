@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
@@ -22,12 +22,15 @@ from hpcjobs.supervisor.causes import RootCause, find_cause, from_start_check, w
 from hpcjobs.supervisor.decisions import RULES, adds_restart_args, budget_seconds, hang_timeout_multiplier
 from hpcjobs.supervisor.launchers import LauncherGroup
 from hpcjobs.supervisor.monitor import MetricsWriter, Monitor
+from hpcjobs.supervisor.nodes.spares import Nodes
 from hpcjobs.supervisor.rehearsal import Rehearsal
 from hpcjobs.supervisor.signals import Signals
 from hpcjobs.supervisor.watch import SLOW_NODE_SECONDS, AttemptLimits, AttemptWatcher, Outcome
 
 # Launchers get this long to write a memory checkpoint as they leave, but the job must have time left to requeue.
 WRITE_SECONDS, REQUEUE_SECONDS = 600, 15
+# For launchers to leave: when they are idle, and when they remove what they staged or are in the network check.
+IDLE_EXIT_SECONDS, SLOW_EXIT_SECONDS = 2, 60
 
 
 def say(text: str) -> None:
@@ -53,7 +56,10 @@ class Attempts:
         self._run, self._spec, self._allocation, self._signals, self._events = run, spec, allocation, signals, events
         self.rehearsal = Rehearsal(run, events) if spec.rehearsal else None
         self._launchers: LauncherGroup | None = None
+        self._has_launched = False
         self._named_slow: set[int] = set()
+        self.nodes = Nodes(allocation, events, say)
+        self.dead: list[str] = []  # the hosts that the last attempt has lost
 
     def close_open_ones(self) -> None:
         """Record the end of attempts whose job died under them."""
@@ -74,44 +80,82 @@ class Attempts:
                 )
 
     def run(self, number: int) -> tuple[RootCause, JobState]:
-        allocation, history = self._allocation, History.of(self._run)
+        allocation, history, hosts = self._allocation, History.of(self._run), self.nodes.training
+        self.dead = []
         attempt = Attempt(number, checkpoint_mark=self._progress_mark())
         attempt.with_restart_args = adds_restart_args(history, self._spec)
         say(f"attempt {number} starts")
         self._events.write(
             AttemptStarted,
             attempt=number,
-            hosts=allocation.hosts,
-            world_size=len(allocation.hosts) * allocation.ranks_per_node,
+            hosts=hosts,
+            world_size=len(hosts) * allocation.ranks_per_node,
             checkpoint_mark=attempt.checkpoint_mark,
             with_restart_args=attempt.with_restart_args,
         )
         try:
-            self._launchers = launchers = self._launchers or LauncherGroup(self._run, allocation, self._spec)
+            self._launchers = launchers = self._launchers or self._start_launchers()
         except (HpcjobsError, OSError) as error:
             self._record_end(attempt, root := RootCause(Cause.CANNOT_LAUNCH, str(error)), Outcome())
             return root, JobState()
         outcome = self._watch(launchers, number, history).run(
             number, self.rehearsal.folder.id if self.rehearsal else None, attempt.with_restart_args
         )
-        if outcome.silent_nodes or not launchers.intact:
-            self.stop_launchers(timeout=0)
-        elif any(fault["fault"] == FaultKind.NODE for fault in outcome.faults):
-            self.stop_launchers()
         job_state = JobState() if outcome.finished else allocation.job_state(self._signals.terminated)
         cancelled = self._signals.cancelled or History.of(self._run).cancel_requested
-        root = find_cause(outcome, job_state, cancelled, allocation.hosts, allocation.nodes_answer)
+        if outcome.silent_nodes:
+            self.dead = self._find_dead(outcome, launchers, may_ask=job_state == JobState() and not cancelled)
+            if self.dead and not job_state.cause:  # Slurm may have noticed too, since it was asked
+                job_state = allocation.job_state(self._signals.terminated)
+        root = find_cause(outcome, job_state, cancelled, hosts, self.dead)
+        if not self._launchers_can_stay(outcome, root):
+            self.stop_launchers()
         if root.cause is Cause.RANK_KILLED and not outcome.started:
-            # srun ends all launchers with the first that dies, so it takes another try to see which cannot start.
-            heard = LauncherGroup(self._run, allocation, self._spec, "--kill-on-bad-exit=0").which_nodes_start(
-                SLOW_NODE_SECONDS
-            )
-            root = from_start_check(heard, allocation.hosts) or root
+            # It takes another try to tell a launcher that was killed from one that cannot start.
+            root = from_start_check(self._start_launchers().which_nodes_start(SLOW_NODE_SECONDS), hosts) or root
         # Arguments that the user has just typed are never left out.
         if attempt.with_restart_args and history.recent_attempts and self._had_nothing_to_load(root, outcome):
             root = root._replace(code=ErrorCode.NO_CHECKPOINT)
         self._record_end(attempt, root, outcome)
         return root, job_state
+
+    def _start_launchers(self) -> LauncherGroup:
+        if self._has_launched:
+            self.nodes.check_spares()
+        self._has_launched = True
+        return LauncherGroup(self._run, self._allocation, self._spec, self.nodes.training, self.nodes.lose_spare)
+
+    def _find_dead(self, outcome: Outcome, launchers: LauncherGroup, may_ask: bool) -> list[str]:
+        """A launcher that has exited, or is silent after a fault, leaves open whether its node is dead."""
+        hosts, frozen = launchers.training, set(outcome.silent_nodes) - launchers.lost
+        dead = {*outcome.unreachable, *(frozen if outcome.hung_for is not None else ())}
+        if may_ask and (doubtful := [node for node in outcome.silent_nodes if node not in dead]):
+            unanswered = set(self.nodes.not_answering([hosts[node] for node in doubtful]))
+            dead.update(node for node in doubtful if hosts[node] in unanswered)
+        for node in dead:
+            launchers.count_as_dead(node)
+        return [hosts[node] for node in sorted(dead)]
+
+    def _launchers_can_stay(self, outcome: Outcome, root: RootCause) -> bool:
+        """They hold the memory checkpoints, so they stay if spares can take the place of all that cannot."""
+        hosts, failed = self.nodes.training, [fault for fault in outcome.faults if fault["fault"] == FaultKind.NODE]
+        unfit = {hosts[node] for node in (*outcome.silent_nodes, *(fault["node"] for fault in failed))}
+        replaced = {*self.dead, *(root.suspects if root.cause is Cause.BAD_NODE else ())}
+        # Others may still be in a network check that has failed.
+        return unfit <= replaced and len(unfit) <= len(self.nodes.spares) and not any("stage" in f for f in failed)
+
+    def replace(self, hosts: Sequence[str], reason: str, attempt: int) -> bool:
+        """Put spares in the place of these nodes; return whether there were still enough."""
+        holds_all_copies = set(hosts) >= set(self.nodes.training)
+        if not self.nodes.replace(hosts, reason, attempt):
+            return False
+        if self._launchers:
+            self._launchers.dismiss(hosts, holds_all_copies, self._exit_seconds(), self._write_seconds())
+            self._launchers.assign(self.nodes.training)
+            if not self._launchers.intact:
+                self.stop_launchers()
+        self.nodes.release(hosts)
+        return True
 
     def _had_nothing_to_load(self, root: RootCause, outcome: Outcome) -> bool:
         """Return whether the script failed to find its checkpoint because it was interrupted before the first."""
@@ -150,7 +194,7 @@ class Attempts:
             launchers,
             allocation,
             self._signals,
-            Monitor(allocation.hosts, timeout, hang_timeout_multiplier(earlier)),
+            Monitor(launchers.training, timeout, hang_timeout_multiplier(earlier)),
             MetricsWriter(
                 self._run,
                 number,
@@ -158,7 +202,13 @@ class Attempts:
                 lambda: setattr(self._signals, "cancelled", True),
                 self._note_disk,
             ),
-            AttemptLimits(spec.time, budget_seconds(earlier, spec), note_warning, self._name_slow_rank),
+            AttemptLimits(
+                allocation.time_limit,
+                budget_seconds(earlier, spec),
+                note_warning,
+                self._name_slow_rank,
+                lambda node: self.nodes.give_up(launchers.training[node], "it stopped answering"),
+            ),
         )
 
     def _note_disk(self, error: OSError) -> None:
@@ -173,7 +223,7 @@ class Attempts:
     def _name_slow_rank(self, rank: int, percentage: int) -> None:
         if rank not in self._named_slow:
             self._named_slow.add(rank)
-            host = self._allocation.hosts[rank // self._allocation.ranks_per_node]
+            host = self.nodes.training[rank // self._allocation.ranks_per_node]
             text = (
                 f"Rank {rank} on {host} is persistently slow: the others spend about {percentage}% of their time "
                 f"waiting for it. If its data or its work is no heavier, resume with --set sbatch.exclude={host}."
@@ -201,9 +251,14 @@ class Attempts:
             last_seen=last_seen,
         )
 
-    def stop_launchers(self, timeout: float | None = None) -> None:
+    def _exit_seconds(self) -> float:
+        may_be_in_check = self._launchers and self._launchers.has_run and not self._launchers.is_checked
+        return SLOW_EXIT_SECONDS if self._spec.stage_in or may_be_in_check else IDLE_EXIT_SECONDS
+
+    def _write_seconds(self) -> float:
+        return min(WRITE_SECONDS, self._allocation.seconds_left() - REQUEUE_SECONDS)
+
+    def stop_launchers(self) -> None:
         if self._launchers:
-            # Launchers remove what they staged as they leave.
-            timeout = (60 if self._spec.stage_in else 2) if timeout is None else timeout
-            self._launchers.stop(timeout, min(WRITE_SECONDS, self._allocation.seconds_left() - REQUEUE_SECONDS))
+            self._launchers.stop(self._exit_seconds(), self._write_seconds())
             self._launchers = None

@@ -1,6 +1,6 @@
 """Why an attempt ended: the first cause, not the errors that it set off on other ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpcjobs import words
@@ -50,8 +50,9 @@ def with_usual_detail(cause: Cause) -> RootCause:
 
 
 def find_cause(
-    outcome: Outcome, job_state: JobState, cancelled: bool, hosts: Sequence[str], nodes_answer: Callable[[], bool]
+    outcome: Outcome, job_state: JobState, cancelled: bool, hosts: Sequence[str], dead: Sequence[str] = ()
 ) -> RootCause:
+    """`dead` are the hosts that no longer answer."""
     if outcome.finished:
         return with_usual_detail(Cause.FINISHED)
     if cancelled:
@@ -60,25 +61,23 @@ def find_cause(
         return RootCause(Cause.NOT_SAVED, outcome.not_saved)
     if job_state.cause:
         # A requeued job shows no trace of why, but a preemption would have warned the ranks first.
-        unwarned = job_state.requeued and outcome.silent_nodes and outcome.faults and not _after_stop(outcome)
+        was_first = outcome.unreachable or (outcome.faults and not _after_stop(outcome))
+        unwarned = job_state.requeued and outcome.silent_nodes and was_first
         return with_usual_detail(Cause.NODE_LOST if unwarned else job_state.cause)
     fault = min(outcome.faults, key=_blame_order, default=None)
     if fault and fault["fault"] in (FaultKind.LAUNCH, FaultKind.NON_FINITE):
         return _from_fault(fault, outcome, hosts)
     if outcome.out_of_time or outcome.out_of_budget:
         return with_usual_detail(Cause.BUDGET if outcome.out_of_budget else Cause.TIME_LIMIT)
+    if dead:
+        return RootCause(
+            Cause.NODE_LOST, f"node {words.some(dead)} stopped answering", suspects=[] if dead[1:] else dead
+        )
     if fault and fault["fault"] == FaultKind.NODE:
         return _from_checks(outcome.faults, hosts)
     if fault and fault["fault"] in _OF_A_FAULT and not _after_stop(outcome):
         return _from_fault(fault, outcome, hosts)
     if outcome.silent_nodes:
-        silent = [hosts[node] for node in outcome.silent_nodes]
-        if outcome.hung_for is not None or not nodes_answer():
-            return RootCause(
-                Cause.NODE_LOST,
-                f"node {words.some(silent)} stopped answering",
-                suspects=silent[:1] * (len(silent) == 1),
-            )
         return RootCause(Cause.RANK_KILLED, "a node's launcher died (see the job's log)")
     if outcome.hung_for is not None and not (fault and fault["fault"] == FaultKind.KILLED):
         odd = hangs.outliers(outcome.stacks)

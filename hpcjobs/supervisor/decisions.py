@@ -16,6 +16,7 @@ class Action(str, Enum):
     FINISH = "finish"  # the run is over: completed, failed or cancelled
     STOP = "stop"  # a budget ran out
     RESTART = "restart"  # in this allocation
+    REPLACE = "replace"  # the same, with spares in the place of some nodes
     REQUEUE = "requeue"  # this job, in a new allocation
     RESUBMIT = "resubmit"  # a new job
 
@@ -69,6 +70,7 @@ class Decision:
     because: str = ""
     delay: float = 0
     exclude: Sequence[str] = ()
+    replace: Sequence[str] = ()
 
 
 def decide(
@@ -80,6 +82,8 @@ def decide(
     has_queue: bool,
     can_requeue: bool,
     can_exclude: Callable[[Sequence[str]], bool] = lambda hosts: True,
+    dead: Sequence[str] = (),
+    spares: int = 0,
 ) -> Decision:
     """`attempts` are those since the run was submitted or last resumed, the one that just ended included."""
     rule = _WITHOUT_RESTART_ARGS if attempts[-1].code == ErrorCode.NO_CHECKPOINT else RULES[cause]
@@ -87,15 +91,20 @@ def decide(
         return Decision(rule.action, rule.state, detail, rule.because)
     if rule.until_confirmed and (proof := _proof_of_a_bug(attempts, spec)):
         return Decision(Action.FINISH, State.FAILED, detail, proof)
-    exclude = _bad_nodes(attempts) if has_queue else []
-    if exclude and not can_exclude(exclude):
-        exclude = []
-    if cause is Cause.BAD_NODE and not exclude:
+    bad = _bad_nodes(attempts) if has_queue else []
+    exclude = bad if bad and can_exclude(bad) else []
+    unfit = list(dict.fromkeys([*dead, *bad]))
+    keeps_allocation = rule.action is Action.RESTART or cause in (Cause.NODE_LOST, Cause.BAD_NODE)
+    replace = unfit if keeps_allocation and len(unfit) <= spares else []
+    if cause is Cause.BAD_NODE and not (exclude or replace):
         return Decision(Action.FINISH, State.FAILED, detail, "no other nodes are left that could do better")
     if spent := spent_budget(attempts, spec, at_least_one=rule.action is Action.STOP):
         return Decision(Action.STOP, State.STOPPED, spent, "it has reached one of its limits")
+    how = "failed its check" if cause is Cause.BAD_NODE else f"failed {FAULTS_OF_A_BAD_NODE} times in a row"
+    if replace:
+        because = f"{words.some(bad)} {how}" if bad else "a spare node stood by"
+        return Decision(Action.REPLACE, rule.state, detail, because, exclude=exclude, replace=replace)
     if exclude:
-        how = "failed its check" if cause is Cause.BAD_NODE else f"failed {FAULTS_OF_A_BAD_NODE} times in a row"
         return Decision(Action.RESUBMIT, rule.state, detail, f"{words.some(exclude)} {how}", exclude=exclude)
     if rule.action is Action.RESTART or not has_queue:
         delay = min(rule.back_off * 2 ** min(max(len(_without_progress(attempts)) - 1, 0), 10), LONGEST_BACK_OFF)
@@ -153,7 +162,7 @@ def _budgets(attempts: Sequence[Attempt], spec: JobSpec) -> list[tuple[float, st
     used = sum(attempt.seconds - attempt.suspended for attempt in attempts)
     budgets = [(spec.max_total_time - used, f"it has used its {words.duration(spec.max_total_time)} (max_total_time)")]
     if spec.max_gpu_hours and spec.gpus:
-        seconds = spec.max_gpu_hours * 3600 / (spec.gpus * spec.nodes)
+        seconds = spec.max_gpu_hours * 3600 / (spec.gpus * spec.allocated_nodes)
         budgets.append((seconds - used, f"it has used its {spec.max_gpu_hours:g} GPU-hours (max_gpu_hours)"))
     return budgets
 

@@ -4,7 +4,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from hpcjobs import files
@@ -71,6 +71,11 @@ class Monitor:
             used = hangs.overdue(heartbeats, None if self._timeout == math.inf else self._timeout)
             self.is_stalled = used >= STALLED
             self.is_hung = used >= self._timeout_multiplier and self._timeout != math.inf
+
+    def trains_without(self, nodes: Collection[int], seconds: float) -> bool:
+        """Return whether another node has made progress within so many seconds."""
+        others = (node for node in self.heartbeats if node not in nodes)
+        return any(self.heartbeats[node]["quiet"] + time.monotonic() - self.heard_at[node] < seconds for node in others)
 
     def slow_rank(self) -> tuple[int, int] | None:
         """Return a rank that has held up its peers for a while, and the percentage of their time that it costs."""

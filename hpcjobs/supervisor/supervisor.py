@@ -8,6 +8,7 @@ import time
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, InputError, SchedulerError
+from hpcjobs.lifecycle.backlog import submitted_environment
 from hpcjobs.lifecycle.job_chain import JobChain
 from hpcjobs.lifecycle.notify import notify
 from hpcjobs.lifecycle.release import release_behind, release_ready, unfinished_before
@@ -22,6 +23,7 @@ from hpcjobs.schedulers.base import JobPhase, JobState
 from hpcjobs.supervisor.attempts import Attempts, say
 from hpcjobs.supervisor.causes import RootCause, with_usual_detail
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
+from hpcjobs.supervisor.nodes.watchdog import start_watchdog
 from hpcjobs.supervisor.own_checkpoints.keeping import Interrupted, keep_newest
 from hpcjobs.supervisor.signals import Signals
 
@@ -32,6 +34,10 @@ RETRY_SECONDS = 3
 REFUSED_SECONDS = 15
 # A copy is given up this long before the time limit, so that the job can still be requeued.
 COPY_UNTIL_SECONDS = 15
+# For a successor that is only the quicker way. After that the job is requeued.
+SUCCESSOR_SECONDS = 5
+# A job that Slurm has requeued for these makes way for a successor. One that a person has requeued stays.
+_SLURMS_OWN_REQUEUES = {Cause.PREEMPTED: "PREEMPTED", Cause.NODE_LOST: "NODE_FAIL"}
 
 
 class Supervisor:
@@ -44,7 +50,7 @@ class Supervisor:
         self._scheduler = scheduler = scheduler_named(spec.scheduler)
         self._allocation = allocation = scheduler.allocation(run, spec)
         self._events = EventWriter(run, "supervisor", generation=self._generation, job_id=allocation.job_id)
-        self._chain = JobChain(run, scheduler, allocation.job_id, self._events, spec)
+        self._chain = JobChain(run, scheduler, allocation.job_id, self._events, spec, submitted_environment())
         self._attempts = Attempts(run, spec, allocation, signals, self._events, self._chain.keep_successor)
 
     def before_setup(self) -> int:
@@ -53,6 +59,7 @@ class Supervisor:
         is_over = history.ending or history.cancel_requested or self._chain.is_left_over(history)
         if is_over or history.held:
             return 0
+        start_watchdog(self._run, self._allocation)
         job = self._chain.predecessor(history)
         # A set-up that fails, or outlasts the time limit, must not queue jobs for ever.
         got_past_setup = history.predecessors.get(self._allocation.job_id) in (None, history.last_started_job)
@@ -82,6 +89,7 @@ class Supervisor:
             return self._end(State.CANCELLED, with_usual_detail(Cause.CANCELLED).detail)
         if history.held and unfinished_before(self._spec):
             return self._wait_again()
+        start_watchdog(self._run, self._allocation)
         try:
             return self._run_attempts()
         finally:
@@ -112,9 +120,11 @@ class Supervisor:
             if root.cause is Cause.FINISHED and rehearsal and rehearsal.advance():
                 continue
             decision = self._decide(number, root, job_state)
+            if decision.action is Action.REPLACE and not self._replace(number, decision):
+                decision = self._decide(number, root, job_state)  # a spare has died meanwhile
             if decision.action in (Action.FINISH, Action.STOP):
                 return self._end(decision.state, decision.reason)
-            if decision.action is not Action.RESTART:
+            if decision.action not in (Action.RESTART, Action.REPLACE):
                 return self._hand_over(number, decision, job_state)
             self._signals.terminated = self._signals.warned = False
             until = time.monotonic() + decision.delay
@@ -125,7 +135,10 @@ class Supervisor:
         """Close what earlier allocations left open; return why the run must stop, if it must."""
         allocation = self._allocation
         gpus = len(allocation.hosts) * self._spec.gpus
-        self._events.write(AllocationStarted, hosts=allocation.hosts, since=allocation.started_at, gpus=gpus)
+        spares = self._attempts.nodes.spares
+        self._events.write(
+            AllocationStarted, hosts=allocation.hosts, since=allocation.started_at, gpus=gpus, spares=spares
+        )
         for text in allocation.notices:
             self._events.write(Notice, text=text)
         self._attempts.close_open_ones()
@@ -169,25 +182,71 @@ class Supervisor:
         if not attempts or attempts[-1].cause is None:
             reason = f"{root.detail}, and that could not be written to the run folder: {self._events.error}"
             return Decision(Action.STOP, State.STOPPED, reason)
+        # Slurm 22.05 may restart a job that was requeued on a dead node without usable GPUs, and never free those.
+        can_requeue = self._allocation.can_requeue and not job_state.ended and not self._attempts.dead
         decision = decide(
             root.cause,
             root.detail,
             attempts,
             self._spec,
             has_queue=self._allocation.has_queue,
-            can_requeue=job_state.requeued or (self._allocation.can_requeue and not job_state.ended),
+            can_requeue=(job_state.requeued or can_requeue) and not self._prefers_successor(job_state),
             # A job that Slurm has requeued comes back with the nodes that it may have.
             can_exclude=lambda hosts: not job_state.requeued and self._chain.can_do_without(hosts),
+            dead=self._attempts.dead,
+            spares=0 if job_state.cause else len(self._attempts.nodes.spares),
         )
         self._events.write(Decided, attempt=number, **vars(decision))
         return decision
 
-    def _hand_over(self, number: int, decision: Decision, job_state: JobState) -> int:
-        """See that the run has a next job. While the controller is away, keep trying until the job is killed."""
-        self._attempts.stop_launchers()
+    def _prefers_successor(self, job_state: JobState) -> bool:
+        may_choose = not job_state.requeued or job_state.cause in _SLURMS_OWN_REQUEUES
+        return self._allocation.prefers_successor and may_choose
+
+    def _has_requeued_for_lack_of_successor(self, job_state: JobState) -> bool:
+        if job_state.requeued:
+            if job_state.cause and self._chain.try_successor(SUCCESSOR_SECONDS):
+                with ignoring(SchedulerError):
+                    self._chain.cancel_for_successor(_SLURMS_OWN_REQUEUES[job_state.cause])
+                    return False
+            return True
+        may_requeue = job_state.answered and not job_state.ended and self._allocation.can_requeue
+        return may_requeue and not self._chain.try_successor(SUCCESSOR_SECONDS) and self._allocation.requeue()
+
+    def _replace(self, number: int, decision: Decision) -> bool:
+        if not self._attempts.replace(decision.replace, decision.reason, number):
+            return False
+        self._exclude(decision)
+        if decision.exclude:
+            self._chain.keep_successor()
+        return True
+
+    def _exclude(self, decision: Decision) -> None:
         for host in decision.exclude:
             self._events.write(NodeExcluded, host=host, reason=decision.reason)
             self._chain.withdraw_successor()  # it was queued without the exclusion
+
+    def _avoid_dead_nodes(self) -> None:
+        """The job cannot end until Slurm has noticed them, unless it lets go of them. But then they look idle."""
+        dead = self._attempts.dead
+        if dead and len(dead) < len(self._attempts.nodes.training) and self._chain.can_do_without(dead):
+            self._chain.avoid = dead
+            self._chain.withdraw_successor()
+
+    def _hand_over(self, number: int, decision: Decision, job_state: JobState) -> int:
+        """See that the run has a next job. While the controller is away, keep trying until the job is killed."""
+        self._attempts.stop_launchers()
+        self._exclude(decision)
+        if decision.action is Action.RESUBMIT and not job_state.cause:
+            self._avoid_dead_nodes()
+        is_a_choice = self._prefers_successor(job_state) and not (decision.exclude or self._chain.avoid)
+        if is_a_choice and not History.of(self._run).cancel_requested:
+            if self._has_requeued_for_lack_of_successor(job_state):
+                say("the job is back in the queue")
+                return EXIT_UNFINISHED
+            if job_state.requeued:
+                say("a new job takes the place of this one, which Slurm had requeued")
+                return EXIT_UNFINISHED
         give_up_at, has_failed = math.inf, False
         while not job_state.requeued:
             if job_state.answered:
@@ -209,6 +268,8 @@ class Supervisor:
                     give_up_at = min(give_up_at, time.monotonic() + REFUSED_SECONDS)
             else:
                 self._allocation.forbid_requeue()
+                if self._chain.avoid:
+                    self._attempts.nodes.release(self._chain.avoid)
                 say("a new job is in the queue")
                 return EXIT_UNFINISHED
             if time.monotonic() > give_up_at:

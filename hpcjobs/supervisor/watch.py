@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from hpcjobs.node.protocol import Fault, FaultKind, Report, Stack, Start, heartbeat_seconds
+from hpcjobs.node.protocol import TIMEOUTS_WHILE_TRAINING, Fault, FaultKind, Report, Stack, Start, heartbeat_seconds
 from hpcjobs.schedulers.base import Allocation
 from hpcjobs.supervisor.decisions import stop_lead_seconds
 from hpcjobs.supervisor.launchers import LauncherGroup
@@ -19,6 +19,8 @@ PEER_TIMEOUT = 10
 HANDLER_TIMEOUT = 30
 # A save that is under way is always waited for, but a dead node never answers.
 DEAD_NODE_SECONDS = 30
+# Once a node is lost, a save may be waiting for that node.
+LAST_SAVE_SECONDS = 10
 LAST_SECONDS = 5
 DUMP_SECONDS = 5
 # For a node to get ready: once another has, and before that.
@@ -40,6 +42,7 @@ class Outcome:
     stop_asked_at: float | None = None
     faults: list[Fault] = field(default_factory=list)
     silent_nodes: list[int] = field(default_factory=list)
+    unreachable: list[int] = field(default_factory=list)  # of those, the nodes that are known not to answer
     step: int = 0
     trained: bool = False
     saved_in_memory: bool = False
@@ -57,6 +60,7 @@ class AttemptLimits:
     budget_seconds: float
     on_stop: Callable[[Outcome], None]
     on_slow_rank: Callable[[int, int], None]
+    on_dead_node: Callable[[int], None]
 
 
 class AttemptWatcher:
@@ -80,23 +84,22 @@ class AttemptWatcher:
         self._checked: set[int] = set()
         self._dumped: set[int] = set()
         self._abort_at = self._force_at = math.inf
-        self._aborted = self._given_up = False
+        self._aborted = self._forced = self._given_up = False
         self._next_look = self._stop_seconds = 0.0
 
     def run(self, attempt: int, rehearsal_pass: str | None, with_restart_args: bool = False) -> Outcome:
         """Start the ranks once every launcher is ready, and return when all of them are gone."""
-        launchers, outcome, host = self._launchers, self._outcome, self._allocation.rendezvous_host
+        launchers, outcome = self._launchers, self._outcome
+        host = self._allocation.address_of(launchers.training[0])
         self._await_all(launchers.ready)
         if self._undisturbed() and not launchers.is_checked and launchers.size > 1:
-            launchers.send({"kind": "check", "host": host, "port": launchers.ready[0]["port"]})
+            launchers.send({"kind": "check", "host": host, "port": launchers.ready[0]["port"], **launchers.places})
             self._await_all(self._checked)
             launchers.is_checked = self._undisturbed()
         if not self._undisturbed():
-            outcome.silent_nodes = [
-                n for n in range(launchers.size) if not launchers.intact and n not in launchers.ready
-            ]
+            outcome.silent_nodes = sorted(launchers.lost)
             return outcome
-        launchers.send(
+        launchers.start(
             Start(
                 kind="start",
                 attempt=attempt,
@@ -107,13 +110,13 @@ class AttemptWatcher:
                 port=launchers.ready[0]["port"],
             )
         )
-        launchers.ready.clear()
         outcome.started = True
         self._monitor.heard_at = dict.fromkeys(range(launchers.size), time.monotonic())
-        while len(self._done) < launchers.size and launchers.intact and not self._given_up:
+        while len(self._done) + len(launchers.lost.difference(self._done)) < launchers.size and not self._given_up:
             self._tick()
-        outcome.silent_nodes = [node for node in range(launchers.size) if node not in self._done]
-        outcome.finished = not outcome.silent_nodes and all(self._done.values())
+        outcome.finished = len(self._done) == launchers.size and all(self._done.values())
+        silent = (node for node in range(launchers.size) if node not in self._done or node in launchers.lost)
+        outcome.silent_nodes = [] if outcome.finished else list(silent)
         return outcome
 
     def _now(self) -> float:
@@ -125,6 +128,20 @@ class AttemptWatcher:
             self._allocation.job_state(terminated=False)
             self._outcome.suspended = self._allocation.suspended_seconds - self._suspended_before
         self._ticked_at = time.monotonic()
+
+    def _notice_lost_nodes(self) -> None:
+        launchers, timeout = self._launchers, self._allocation.keepalive_seconds or 0
+        if unreachable := launchers.unreachable:
+            may_wait = max(unreachable.values()) < TIMEOUTS_WHILE_TRAINING * timeout
+            if not (may_wait and self._monitor.trains_without(unreachable, timeout / 2)):
+                for node in unreachable:
+                    launchers.count_as_dead(node)
+                    self._outcome.unreachable.append(node)
+                    self._limits.on_dead_node(node)
+        # The others need nothing more of a node whose ranks have ended.
+        if self._outcome.started and launchers.lost.difference(self._done):
+            self._abort_within(0)
+            self._force_at = min(self._force_at, self._now() + LAST_SAVE_SECONDS)
 
     def _undisturbed(self) -> bool:
         return self._launchers.intact and not self._outcome.faults and self._outcome.stop_asked_at is None
@@ -156,6 +173,7 @@ class AttemptWatcher:
         for message in self._launchers.receive(min(TICK_SECONDS, until_abort)):
             self._take(message)
         self._notice_suspension()
+        self._notice_lost_nodes()
         now = self._now()
         if now >= self._next_look:
             self._next_look = now + heartbeat_seconds(self._launchers.size) / 2
@@ -187,7 +205,8 @@ class AttemptWatcher:
             outcome.hung_for, self._force_at = monitor.quiet, now + DUMP_SECONDS + DEAD_NODE_SECONDS
             self._launchers.send({"kind": "dump"})
             self._abort_within(DUMP_SECONDS)
-        if now >= self._force_at:
+        if now >= self._force_at and not self._forced:
+            self._aborted = self._forced = True
             self._launchers.send({"kind": "abort", "force": True})
         if self._aborted:
             heard_at = max((at for node, at in monitor.heard_at.items() if node not in self._done), default=math.inf)

@@ -11,6 +11,7 @@ import psutil
 from support.user import ROOT, until
 
 SCRIPT = ROOT / "tests" / "lab" / "cluster"
+KINDS = {"gang": {"LAB_GANG": "1"}, "default-timeouts": {"LAB_TIMEOUTS": "default"}}
 
 
 def why_unavailable():
@@ -30,11 +31,11 @@ class Lab:
 
     def control(self, *arguments):
         # The daemons would hold a pipe open for ever.
-        env = os.environ | ({"LAB_GANG": "1"} if self.tracking == "gang" else {"LAB_PROCTRACK": self.tracking or ""})
+        env = os.environ | KINDS.get(self.tracking, {"LAB_PROCTRACK": self.tracking or ""})
         subprocess.run([SCRIPT, *arguments], env=env, check=True, stdout=subprocess.DEVNULL, stdin=subprocess.DEVNULL)
 
     def ensure(self, tracking):
-        """Have an idle cluster with this kind of process tracking, or with `gang`, one that preempts by suspending."""
+        """Have an idle cluster with this kind of process tracking, or one of the other `KINDS`."""
         if tracking != self.tracking:
             self.tracking = tracking
             self.control("up")
@@ -60,6 +61,17 @@ class Lab:
             yield
         finally:
             self.on_node(node, "umount", "--lazy", folder)
+
+    @contextlib.contextmanager
+    def dead(self, node, how="power-off"):
+        self.control(how, node)
+        try:
+            yield
+        finally:
+            self.control("plug-node" if how == "unplug-node" else "start-node", node)
+
+    def is_down(self, node):
+        return "State=DOWN" in self.slurm("scontrol", "show", "node", node)
 
     @contextlib.contextmanager
     def controller_away(self):

@@ -1,3 +1,4 @@
+import dataclasses
 import signal
 
 import pytest
@@ -8,7 +9,7 @@ from hpcjobs.runs.history import Attempt, Cause, State
 from hpcjobs.schedulers.base import JobState
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.supervisor.causes import find_cause
-from hpcjobs.supervisor.decisions import Action, decide, stop_lead_seconds
+from hpcjobs.supervisor.decisions import Action, budget_seconds, decide, stop_lead_seconds
 from hpcjobs.supervisor.watch import Outcome
 from hpcjobs.training.session.interval import automatic_interval
 
@@ -43,6 +44,27 @@ def after(*causes, progress=(), has_queue=True, can_requeue=True, spare_nodes=Tr
 )
 def test_the_table(cause, action, state):
     assert (after(cause).action, after(cause).state) == (action, state)
+
+
+@pytest.mark.parametrize(
+    ("cause", "dead", "spares", "action"),
+    [
+        (Cause.NODE_LOST, ["b"], 1, Action.REPLACE),
+        (Cause.NODE_LOST, ["a", "b"], 1, Action.REQUEUE),
+        (Cause.TIME_LIMIT, ["b"], 1, Action.REQUEUE),
+        (Cause.RANK_KILLED, [], 1, Action.RESTART),
+    ],
+)
+def test_spares_are_used_only_if_they_are_enough_and_the_allocation_goes_on(cause, dead, spares, action):
+    options = {"has_queue": True, "can_requeue": True, "dead": dead, "spares": spares}
+    decision = decide(cause, "", [Attempt(1, cause=cause)], SPEC, **options)
+    assert (decision.action, list(decision.replace)) == (action, dead * (action is Action.REPLACE))
+
+
+def test_spares_count_against_the_gpu_hours():
+    spec = dataclasses.replace(SPEC, nodes=3, spare_nodes=1, gpus=2, max_gpu_hours=8)
+    assert budget_seconds([], spec) == 3600
+    assert budget_seconds([], dataclasses.replace(spec, scheduler="local")) == 4800
 
 
 def test_where_there_is_no_requeue():
@@ -130,7 +152,7 @@ def fault(kind, rank, when, detail="", code=None):
     ],
 )
 def test_the_first_cause_is_blamed(outcome, cause, rank):
-    finding = find_cause(outcome, JobState(), False, ["a", "b"], nodes_answer=lambda: False)
+    finding = find_cause(outcome, JobState(), False, ["a", "b"], dead=["b"] if outcome.silent_nodes else [])
     assert (finding.cause, finding.rank) == (cause, rank)
 
 
@@ -145,5 +167,5 @@ def test_the_first_cause_is_blamed(outcome, cause, rank):
 )
 def test_who_is_to_blame_for_a_failed_collective(stages, cause, suspects):
     faults = [fault("node", None, 1) | {"node": node, "stage": stage} for node, stage in stages.items()]
-    finding = find_cause(Outcome(faults=faults), JobState(), False, ["a", "b", "c"], nodes_answer=lambda: True)
+    finding = find_cause(Outcome(faults=faults), JobState(), False, ["a", "b", "c"])
     assert (finding.cause, list(finding.suspects)) == (cause, suspects)

@@ -7,7 +7,13 @@ from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers.base import Job, JobPhase, JobState
 from hpcjobs.schedulers.slurm import parse_jobs
 from hpcjobs.schedulers.slurm_allocation import read_job_state
-from hpcjobs.schedulers.slurm_commands import parse_allocated, parse_fields, parse_node_kinds
+from hpcjobs.schedulers.slurm_commands import (
+    parse_allocated,
+    parse_ended_tasks,
+    parse_fields,
+    parse_node_kinds,
+    parse_requeue_delay,
+)
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resources import NodeKind, check_request, in_partition
 
@@ -92,3 +98,21 @@ def test_jobs_are_known_by_folder_and_id():
 def test_fates(fields, job_state):
     shown = f"JobId=7 JobName=x JobState=CANCELLED\n   {fields}\n   WorkDir=/a Restarts=9"
     assert read_job_state(parse_fields(shown), restarts_at_start=1) == job_state
+
+
+@pytest.mark.parametrize(
+    ("config", "seconds"),
+    [
+        ("AuthInfo                = (null)\nSchedulerParameters     = (null)", 120),
+        ("AuthInfo                = socket=/run/munge.sock,cred_expire=5", 5),
+        ("AuthInfo                = cred_expire=300\nSchedulerParameters     = bf_continue,requeue_delay=10", 10),
+    ],
+)
+def test_the_delay_of_a_requeue(config, seconds):
+    assert parse_requeue_delay(config) == seconds
+
+
+def test_the_tasks_of_whose_end_srun_tells():
+    assert parse_ended_tasks(b"srun: error: n2: task 1: Exited with exit code 3") == [1]
+    assert parse_ended_tasks(b"srun: error: n[2-4,7]: tasks 1-3,6: Killed") == [1, 2, 3, 6]
+    assert parse_ended_tasks(b"srun: error: Node failure on n2") == []

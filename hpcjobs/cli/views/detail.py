@@ -11,8 +11,8 @@ from hpcjobs.cli.output import labelled, next_step
 from hpcjobs.cli.views.table import bar, remark
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
-from hpcjobs.runs.event_types import OwnCheckpointsKept
-from hpcjobs.runs.history import Attempt
+from hpcjobs.runs.event_types import NodeGivenUp, NodeReplaced, OwnCheckpointsKept
+from hpcjobs.runs.history import Attempt, State
 from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
 from hpcjobs.runs.outputs import output_folders
 from hpcjobs.status.run_status import RunStatus, Summary
@@ -44,6 +44,7 @@ def detail(status: RunStatus) -> str:
         *resuming(summary),
         *map(_attempt, history.attempts[-5:]),
         *_nodes(status.node_metrics.get("nodes", [])),
+        *_spares(status),
         ("excluded", words.some(history.excluded_nodes)),
         *(("metric", text) for text in metrics[:_MOST_METRICS]),
         ("", f"and {len(metrics) - _MOST_METRICS} more" if metrics[_MOST_METRICS:] else ""),
@@ -79,7 +80,8 @@ def _command(status: RunStatus) -> list[tuple[str, str]]:
         return []  # `state` says that the folder is gone
     script = Path(spec.script)
     shown = script.relative_to(spec.workdir) if script.is_relative_to(spec.workdir) else script
-    size = f"--nodes {spec.nodes} --gpus {':'.join(filter(None, [spec.gpu_model, str(spec.gpus)]))}"
+    spares = f" --spare-nodes {spec.spare_nodes}" if spec.spare_nodes else ""
+    size = f"--nodes {spec.nodes}{spares} --gpus {':'.join(filter(None, [spec.gpu_model, str(spec.gpus)]))}"
     return [
         ("command", shlex.join([spec.module or str(shown), *spec.args])),
         ("", f"in {spec.workdir}, with {size} --seed {spec.seed}"),
@@ -98,6 +100,15 @@ def _kept(status: RunStatus) -> Iterator[tuple[str, str]]:
     for event in status.history.all(OwnCheckpointsKept):
         if (folder := status.run.kept_after(event["after_attempt"])).is_dir():
             yield "kept", f"{folder.relative_to(status.run.path)}: {words.some(event['paths'])}"
+
+
+def _spares(status: RunStatus) -> Iterator[tuple[str, str]]:
+    history = status.history
+    if status.state is State.RUNNING:
+        yield "spares", words.some(history.standing_by)
+    yield "replaced", words.some(f"{event['host']} by {event['spare']}" for event in history.all(NodeReplaced)[::-1])
+    for event in [event for event in history.all(NodeGivenUp) if event.get("was_spare")][-3:]:
+        yield "given up", f"spare {event['host']}: {event['reason']}"
 
 
 def _attempt(attempt: Attempt) -> tuple[str, str]:

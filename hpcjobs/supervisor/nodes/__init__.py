@@ -1,0 +1,1 @@
+"""Which of an allocation's nodes still answer, and what is done about one that does not."""
