@@ -129,7 +129,10 @@ class Attempts:
         """A launcher that has exited, or is silent after a fault, leaves open whether its node is dead."""
         hosts, frozen = launchers.training, set(outcome.silent_nodes) - launchers.lost
         dead = {*outcome.unreachable, *(frozen if outcome.hung_for is not None else ())}
-        if may_ask and (doubtful := [node for node in outcome.silent_nodes if node not in dead]):
+        doubtful = [node for node in outcome.silent_nodes if node not in dead]
+        if doubtful and not launchers.has_run:  # srun kills the others' launchers if it cannot reach one node
+            doubtful = [node for node in range(len(hosts)) if node not in dead]
+        if doubtful and may_ask:
             unanswered = set(self.nodes.not_answering([hosts[node] for node in doubtful]))
             dead.update(node for node in doubtful if hosts[node] in unanswered)
         for node in dead:

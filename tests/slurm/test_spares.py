@@ -168,8 +168,12 @@ def test_a_node_that_comes_back_before_slurm_has_missed_it_disturbs_nothing(lab,
 @pytest.mark.parametrize("lab", ["default-timeouts"], indirect=True)
 @pytest.mark.parametrize(("dead", "other"), [("n2", "n3"), ("n3", "n2")], ids=["trains", "spare"])
 def test_a_job_that_is_given_a_dead_node_goes_on_without_it(lab, waiter, dead, other):
+    run = waiter("--set", 'setup=touch "$OUT/set-up"; until [ -e "$OUT/go" ]; do sleep 0.1; done')
+    run.until((run.out / "set-up").exists, "the job to start")
     with lab.dead(dead, "kill-node"):
-        finish(run := waiter())
+        finish(run)
+        assert_left_nothing(lab, run)
+    assert run.causes()[0] == ("node_lost" if dead == "n2" else "rank_killed")
     assert hosts_of(run)[-1] == ["n1", other] and len(run.events("allocation_started")) == 1
 
 

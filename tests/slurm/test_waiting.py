@@ -74,6 +74,7 @@ def test_a_cancel_of_the_successor_of_a_requeued_job_cancels_the_run(lab, waiter
 @slow_requeues
 @pytest.mark.parametrize("why", ["submit limit", "prefer_successor=false", "mail=me@localhost", "by hand"])
 def test_the_job_is_requeued_all_the_same(lab, waiter, why):
+    until(lambda: not lab.queue(), "an empty queue")
     with lab.submit_limit(1) if why == "submit limit" else contextlib.nullcontext():
         run = waiter(*(["--set", why] if "=" in why else []))
         lab.slurm("scontrol", "requeue", run.job_id) if why == "by hand" else warn(lab, run)
