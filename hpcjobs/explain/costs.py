@@ -98,11 +98,13 @@ def _released_gpu_seconds(history: History, spans: list[Span]) -> float:
 def _whole_allocations(accounted: list[dict[str, str]]) -> list[dict[str, str]]:
     """Slurm begins a new record when a job loses a node."""
     rows: list[dict[str, str]] = []
+    latest: dict[str, dict[str, str]] = {}
     for row in (row for row in accounted if "." not in row["JobIDRaw"]):
-        if rows and rows[-1]["State"] == "RESIZING" and rows[-1]["JobIDRaw"] == row["JobIDRaw"]:
-            rows[-1] = rows[-1] | {"State": row["State"], "End": row["End"]}
+        if (before := latest.get(row["JobIDRaw"])) and before["State"] == "RESIZING":
+            before.update(State=row["State"], End=row["End"])
         else:
-            rows.append(row)
+            rows.append(dict(row))
+            latest[row["JobIDRaw"]] = rows[-1]
     return rows
 
 
