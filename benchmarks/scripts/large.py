@@ -1,10 +1,15 @@
-"""Train a model of 1 GiB, saved in the way that the argument names. Prints each save's stall, and the extra memory."""
+"""Train a model that is saved in the way that an argument names. It writes each save's stall, and the extra memory.
+
+The model is `small`, `whole` (1 GiB on each rank) or `sharded` (1 GiB over all ranks).
+With an interval of 0, it leaves the times of the saves to hpcjobs.
+"""
 
 import json
 import os
 import re
 import statistics
 import sys
+import threading
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -14,31 +19,52 @@ import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.fsdp import fully_shard
 
-way, out, every, saves = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
-starts, memory = [], []
+way, kind, out, every, saves = sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
+RANKS, NODES = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("GROUP_WORLD_SIZE", 1))
+WARM_UP = 2  # saves that are not counted: each of the first two may fault in a buffer
+starts, saved_at, memory = [], [], []
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def watch_memory():
+    """The whole machine's, so that writer processes and shared memory count, and count once."""
+    while True:
+        fields = re.findall(r"^(?:AnonPages|Shmem):\s*(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)
+        memory.append((len(starts), 1024 * sum(map(int, fields))))
+        time.sleep(0.1)
 
 
 class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.ParameterList(torch.rand(1 << 20) for _ in range(256))
-        self.head = torch.nn.Linear(4, 1)
+        self.layers = torch.nn.Module()
+        for number in range(0 if kind == "small" else 256):
+            # Nothing is computed with them, so that a step takes the same time whatever their size.
+            self.layers.register_parameter(str(number), torch.nn.Parameter(torch.rand(1 << 20), requires_grad=False))
+        self.head = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 1))
+
+    def configure_model(self):
+        for part in (self.layers, self.head) if kind == "sharded" else ():
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch, index):
         starts.append(time.perf_counter())
-        memory.append(resident("VmHWM"))
+        if len(starts) == 3 and self.global_rank == 0:
+            threading.Thread(target=watch_memory, daemon=True).start()
+        if not every and len(saved_at) > saves + WARM_UP:
+            self.trainer.should_stop = True
         time.sleep(0.1)
         return self.head(batch).sum()
 
+    def on_save_checkpoint(self, checkpoint):
+        saved_at.append(len(starts))
+
     def configure_optimizers(self):
-        return torch.optim.SGD(self.head.parameters(), 1e-3)
+        return torch.optim.Adam(self.head.parameters())
 
 
 class AsyncSave(L.Callback):
@@ -48,13 +74,15 @@ class AsyncSave(L.Callback):
         self.writer, self.future, self.options = writer, None, {}
 
     def on_train_start(self, trainer, module):
-        os.environ["MASTER_ADDR"] = "127.0.0.1"
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        if not torch.distributed.is_initialized():
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
+            torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
         is_shared = self.writer is AsyncCheckpointerType.PROCESS
         self.options = {
             "async_checkpointer_type": self.writer,
             "async_stager": DefaultStager(StagingOptions(False, is_shared, False, False)),
             "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
+            "process_group": torch.distributed.new_group(backend="gloo"),
         }
 
     def on_train_batch_end(self, trainer, module, *_):
@@ -62,8 +90,11 @@ class AsyncSave(L.Callback):
             if self.future:
                 self.future.result()
             self.future = dcp.async_save(module.state_dict(), checkpoint_id=out / "dcp", **self.options)
-            if trainer.global_step == every:  # the writer's start belongs to the save that is not counted
+            if trainer.global_step == every:  # the writer's start belongs to a save that is not counted
                 self.future.result()
+
+    def on_train_end(self, trainer, module):
+        self.future.result()
 
 
 def main():
@@ -76,15 +107,36 @@ def main():
         "async_save": {**unsaved, "callbacks": [AsyncSave(AsyncCheckpointerType.PROCESS)]},
         "async_save in a thread": {**unsaved, "callbacks": [AsyncSave(AsyncCheckpointerType.THREAD)]},
     }[way]
-    trainer = L.Trainer(max_steps=every * (saves + 1) - 1, logger=False, enable_progress_bar=False, **options)
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.rand(10_000, 4)))
+    trainer = L.Trainer(
+        max_steps=every * (saves + WARM_UP + 1) - 1 if every else 10**6,
+        strategy=ModelParallelStrategy(RANKS, 1) if kind == "sharded" else "auto",
+        devices=RANKS // NODES,
+        num_nodes=NODES,
+        logger=False,
+        enable_progress_bar=False,
+        **options,
+    )
+    L.seed_everything(0)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.rand(100_000, 4)))
+    if trainer.global_rank:
+        return
 
     periods = [after - before for before, after in pairwise(starts)]
-    usual = statistics.median(periods[: every - 1])
-    # All that is lost from one save to the next, what the writing takes from training included. The first warms up.
-    windows = [periods[every * number - 1 : every * (number + 1) - 1] for number in range(2, saves + 1)]
-    stalls = [sum(window) - usual * len(window) for window in windows]
-    (out / "result.json").write_text(json.dumps({"stalls": stalls, "memory": (memory[-1] - memory[2]) / 2**30}))
+    if every:
+        # All that is lost from one save to the next, what the writing takes from training included.
+        usual, marks = statistics.median(periods[: every - 1]), range(every, len(periods) + every, every)
+        windows = [periods[mark - 1 : mark - 1 + every] for mark in marks[WARM_UP:][:saves]]
+    else:
+        # A copy to memory leaves no work behind, but may slow the steps that follow.
+        usual, marks = statistics.mean(sorted(periods)[: -len(saved_at)]), saved_at
+        windows = [periods[mark - 1 : mark + 2] for mark in marks[WARM_UP:][:saves]]
+    used = [each for step, each in memory if step < len(starts)]
+    result = {
+        "stalls": [sum(window) - usual * len(window) for window in windows],
+        "intervals": [sum(periods[one:other]) for one, other in pairwise(marks[WARM_UP:][: saves + 1])],
+        "memory": (max(used) - used[0]) / 2**30,
+    }
+    (out / "result.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":  # the writer process imports this file

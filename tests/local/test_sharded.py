@@ -1,12 +1,13 @@
 """FSDP2 and tensor parallelism, on CPU ranks."""
 
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from support.user import assert_identical
+from support.user import ROOT, assert_identical
 
 thorough = pytest.mark.thorough
 pytest.importorskip("torch", minversion="2.7")
@@ -103,3 +104,12 @@ def test_lightning_and_export_read_our_checkpoints(user):
     assert (plain["step"], plain["shared"]) == (15, run.records("state")[15]["shared"])
     user.run("export", run.id, "--out", user.folder / "weights.pt")
     assert torch.load(user.folder / "weights.pt")["block.0.weight"].shape == (384, 128)
+
+
+@thorough
+def test_the_example_learns_and_is_exact(user):
+    shutil.copy(ROOT / "examples/sharded/train.py", user.project)
+    arguments = ["--tensor-parallel", 2, "--steps", 60]
+    run = user.submit("train.py", "--gpus", 4, args=arguments)
+    assert run.wait()["metrics"]["val/loss"] < 3.0
+    assert "exact" in user.run("rehearse", "train.py", "--local", "--gpus", 2, "--", *arguments).stdout

@@ -90,7 +90,11 @@ class Model(L.LightningModule):
 
     def state(self):
         moments = dict(enumerate(self.trainer.optimizers[0].state.get(each, {}) for each in self.parameters()))
-        own = {"weights": dict(self.named_parameters()) if has("fsdp") else self.state_dict(), "moments": moments, "average": getattr(self, "average", None)}
+        own = {
+            "weights": dict(self.named_parameters()) if has("fsdp") else self.state_dict(),
+            "moments": moments,
+            "average": getattr(self, "average", None),
+        }
         shared = {"weights": dict(self.named_parameters()), "moments": moments}
         return probe.fingerprint(whole(own)), probe.fingerprint(whole(shared))
 

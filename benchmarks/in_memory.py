@@ -1,0 +1,18 @@
+"""What memory checkpoints cost, at the intervals that they choose."""
+
+from benchmarks.figures import at_most, shown
+from benchmarks.saving import train
+
+CASES = {
+    "a small model on 2 nodes of 2 ranks": {"kind": "small", "nodes": 2, "ranks": 2, "saves": 8},
+    "1 GiB on one rank": {"saves": 2},
+    "1 GiB on a node of 2 ranks": {"ranks": 2, "saves": 2},
+}
+
+
+def measure(lab, user):
+    for what, settings in CASES.items():
+        result = train("hpcjobs", lab, user, every=0, in_memory="auto", **settings)
+        share = 100 * sum(result["stalls"]) / sum(result["intervals"])
+        beside = f"a stall of {shown(result['stalls'], ' s')} every {shown(result['intervals'], ' s')}"
+        yield at_most(f"Memory checkpoints of {what}, of training time", [share], 0.5, "%", beside)
