@@ -1,4 +1,4 @@
-"""One run through 100 random faults on the lab cluster. Too long for CI: `make soak`, or `make soak SEEDS=4`."""
+"""One run through 150 random faults on the lab cluster. Too long for CI: `make soak`, or `make soak SEEDS=4`."""
 
 import collections
 import contextlib
@@ -15,13 +15,14 @@ import pytest
 
 from support.user import User, assert_identical, until
 
-FAULTS = 100
+FAULTS = 150
 # Slurm may end an attempt by itself: after a dead node, a late signal for the old step can hit the new one of the same
 # id. So there are spare attempts, and SIGTERM ends those that are left.
 ATTEMPTS = FAULTS + 3
-INTERVAL = 4
+INTERVAL, IN_MEMORY = 6, 2
 WEIGHTS = {
-    "kill -9 a rank": 18,
+    "kill -9 a rank": 38,
+    "kill -9 a rank during a copy to memory": 28,
     "kill -9 rank 0 during a save": 18,
     "kill -9 a loader worker": 8,
     "kill -9 a launcher": 6,
@@ -29,12 +30,19 @@ WEIGHTS = {
     "preemption with grace": 6,
     "preemption without grace": 6,
     "time-limit warning": 6,
-    "dead node": 3,
+    "dead node": 5,
     "cancelling partition": 4,
     "controller away": 3,
     "full disk": 4,
     "suspension": 4,
 }
+# The seed chooses one. The first has tensors too small to be caught in mid-copy.
+RUNS = [
+    (["kinds.py"], ["shuffle", "persistent", "one_cycle", "--samples", 400, "--epochs", 100]),
+    (["wide.py", "--spare-nodes", 1], ["long", "workers"]),
+    (["wide.py"], ["long", "workers", "fsdp2"]),
+]
+STEPS = 2500
 WARNED = [fault for fault in WEIGHTS if not fault.startswith("kill") and fault not in ("dead node", "full disk")]
 
 
@@ -93,14 +101,17 @@ def next_attempt_to_train(run, after, batches):
 
 def strike(fault, run, lab, draw):
     victim = psutil.Process(run.rank_pid(draw.randrange(4)))
-    if fault == "kill -9 a rank":
+    if fault == "kill -9 a rank during a copy to memory" and run.id.startswith("wide"):
+        (asked := run.out / "kill-in-copy").write_text(str(draw.randrange(4)))
+        run.until(lambda: not asked.exists(), "a copy")
+    elif fault.startswith("kill -9 a rank"):
         victim.kill()
     elif fault == "kill -9 rank 0 during a save":
         saves = len(run.records("process"))
         run.until(lambda: len(run.records("process")) > saves, "a save")
         os.kill(run.rank_pid(0), signal.SIGKILL)
     elif fault == "kill -9 a loader worker":
-        draw.choice(victim.children()).kill()
+        min(victim.children(), key=psutil.Process.create_time).kill()  # a later one writes a checkpoint
     elif fault == "kill -9 a launcher":
         victim.parent().kill()
     elif fault == "SIGTERM to a rank":
@@ -137,12 +148,12 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
     faults = [fault for fault, count in WEIGHTS.items() for _ in range(count)]
     draw.shuffle(faults)
     assert len(faults) == FAULTS
-    command = ["kinds.py", "--nodes", 2, "--gpus", 2, "--cpus", 1, "--seed", 7, "--set", "max_restarts=20"]
-    command += ["--checkpoint-every", f"{INTERVAL}steps"]
-    arguments = ["shuffle", "persistent", "one_cycle", "--samples", 400, "--epochs", 60]
+    script, arguments = RUNS[seed % len(RUNS)]
+    command = [*script, "--nodes", 2, "--gpus", 2, "--cpus", 1, "--seed", 7, "--set", "max_restarts=20"]
+    command += ["--checkpoint-every", f"{INTERVAL}steps", "--set", f"memory_checkpoints={IN_MEMORY}steps"]
 
     began = time.monotonic()
-    run = researcher.submit(*command, args=arguments, slow_attempts=ATTEMPTS, slow_disk=0.3)
+    run = researcher.submit(*command, args=arguments, slow_attempts=ATTEMPTS, slow_disk=0.3, steps=STEPS)
     attempt, struck = 0, {}
     while attempt < ATTEMPTS:
         attempt = next_attempt_to_train(run, attempt, batches=draw.randint(1, 7))
@@ -152,7 +163,8 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
     status = run.wait(timeout=1500)
     minutes = (time.monotonic() - began) / 60
     (tmp_path / "straight").mkdir()
-    straight = User(tmp_path / "straight").submit(*command, args=arguments)
+    rarely = ["--checkpoint-every", "1h", "--set", "memory_checkpoints=off"]
+    straight = User(tmp_path / "straight").submit(*command, *rarely, args=arguments, steps=STEPS)
     straight.wait(timeout=1500)
 
     reached = {event["attempt"]: event["step"] for event in run.events("attempt_ended")}
@@ -163,7 +175,10 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
         redone[fault].append(max(reached[attempt] - resumed, 0))
     print(f"{status['attempts']} attempts, {status['step']} steps, {status['steps_redone']} redone, {minutes:.0f} min")
     for fault, counts in redone.items():
-        print(f"{fault:32} {len(counts):3} times, at most {max(counts)} steps redone")
+        print(f"{fault:40} {len(counts):3} times, at most {max(counts)} steps redone")
+    from_memory = sum(event["from_memory"] for event in run.events("fit_started"))
+    print(f"{from_memory} attempts went on from memory")
+    assert from_memory and status["exactness"] == "bitwise"
     assert not faults and status["attempts"] == ATTEMPTS + 1
     assert not any(itertools.chain.from_iterable(redone[fault] for fault in WARNED))
     assert_identical(run, straight, ranks=4, every_batch=False)
