@@ -57,10 +57,11 @@ def test_the_first_fsdp_saves_in_the_background_too(user):
 
 
 @thorough
-def test_it_goes_on_from_four_ranks_to_three(user):
+@pytest.mark.parametrize("traits", ["fsdp2", "fsdp2 full late"])
+def test_it_goes_on_from_four_ranks_to_three(user, traits):
     options = ["--gpus", 4, "--seed", 7, "--set", "max_attempts=1"]
-    run = user.submit("wide.py", *options, args=["fsdp2", "states"], faults="term@batch:9")
-    straight = user.submit("wide.py", "--gpus", 4, "--seed", 7, args=["fsdp2", "states"])
+    run = user.submit("wide.py", *options, args=[*traits.split(), "states"], faults="term@batch:6")
+    straight = user.submit("wide.py", "--gpus", 4, "--seed", 7, args=[*traits.split(), "states"])
     step = run.wait("stopped")["step"]
     run.resume("--gpus", 3)
     status = run.wait()

@@ -125,6 +125,7 @@ def test_a_folder_that_cannot_be_made_is_the_reason_given(rank, backend):
 
 
 def test_a_copy_loads_as_torch_would_have_saved_it_from_memory_and_from_the_disk(rank, store, backend):
+    pytest.importorskip("torch", minversion="2.5", reason="older torch cannot load all of these")
     base = torch.arange(24.0)
     tensors = {
         "view": base[3:9:2],

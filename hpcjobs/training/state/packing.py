@@ -15,6 +15,7 @@ from hpcjobs.training.state.digests import bytes_of
 from hpcjobs.training.state.tensors import is_dense
 
 _LARGE = 1 << 16  # bytes
+_PLAIN = (int, str, float, bool, tuple, type(None))
 
 
 def key_by_content(tensor: torch.Tensor) -> str:
@@ -37,6 +38,8 @@ def pack(
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> Any:
+            if type(thing) in _PLAIN:  # most are, and this is called for each
+                return None
             if large is not None and type(thing) is torch.Tensor and is_dense(thing) and thing.nbytes >= _LARGE:
                 is_view = thing.untyped_storage().nbytes() > thing.nbytes  # torch would save all that it is a part of
                 large[key := key_of(thing)] = thing.detach().clone() if is_view else thing.detach()
