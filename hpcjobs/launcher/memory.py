@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.node.archive_writer import write_archives
 from hpcjobs.node.cgroups import available_bytes
-from hpcjobs.node.memory_slots import Label, Slot
+from hpcjobs.node.memory_slots import Label, Slot, write_archives
 from hpcjobs.node.protocol import FaultKind, Report
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.checkpointing.publishing import drop_older, publish

@@ -1,18 +1,14 @@
-"""Write ranges of shared memory to a file as torch's archives, in a process of its own that needs no torch.
+"""Write ranges of shared memory to a file as torch's archives, without torch.
 
-That process runs this file's text as it was imported, so an upgrade in mid-run cannot change it. So the file imports
-only the standard library.
+`memory_slots.write_archives` runs this file's text as a process of its own, so it imports only the standard library.
 """
 
 import json
 import os
-import signal
 import struct
-import subprocess
 import sys
 import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 Record = tuple[str, int, int, int]  # its name, and the descriptor, offset and length of its bytes
@@ -20,25 +16,6 @@ _ALIGNMENT = 64  # as in torch's own, for `torch.load(mmap=True)`
 _BLOCK = 1 << 22
 # A local header less its name, zip64's field in it, and the head of our padding field.
 _HEADER_BYTES = 30 + 20 + 4
-_SOURCE = "" if __name__ == "__main__" else Path(__file__).read_text()
-
-
-def write_archives(path: Path, archives: Sequence[Sequence[Record]]) -> list[int]:
-    """Write one after another to a new file, and return their lengths. Call this in a thread of its own."""
-    # The process inherits this, and so outlasts a warning that Slurm sends to all of a job's processes.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
-    done = subprocess.run(
-        [sys.executable, "-IS", "-c", _SOURCE],
-        input=json.dumps([str(path), archives]).encode(),
-        capture_output=True,
-        pass_fds={descriptor for archive in archives for _, descriptor, _, _ in archive},
-    )
-    if not done.stdout:
-        why = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
-        raise RuntimeError(f"the process that wrote it failed ({why})")
-    if isinstance(answer := json.loads(done.stdout), int):
-        raise OSError(answer, os.strerror(answer))
-    return list(answer)
 
 
 class _Stream:
@@ -72,8 +49,7 @@ def _write_archive(file: BinaryIO, records: Sequence[Record]) -> int:
     return stream.length
 
 
-def _main() -> list[int] | int | None:
-    path, archives = json.load(sys.stdin)
+def _write_all(path: str, archives: Sequence[Sequence[Record]]) -> list[int] | int | None:
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
             return [_write_archive(file, records) for records in archives]
@@ -82,4 +58,4 @@ def _main() -> list[int] | int | None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_main()))
+    print(json.dumps(_write_all(*json.load(sys.stdin))))

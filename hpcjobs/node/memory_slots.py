@@ -4,18 +4,25 @@ A node has two slots, and a slot has a buffer for each of the node's ranks. A bu
 erased before anything else is written and set after everything else. So a slot whose labels agree is whole.
 """
 
+import contextlib
 import json
 import os
+import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+from hpcjobs.debug import ignoring
+from hpcjobs.node import archive_writer
 from hpcjobs.node.archive_writer import Record
 from hpcjobs.node.shared_state import anonymous_file
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 
 DATA_START = 1 << 16  # a multiple of any page size
 _LABEL_BYTES = 256
+_WRITER = Path(archive_writer.__file__).read_text()  # now, so that an upgrade in mid-run cannot change it
 Place = tuple[str, int, int, int]  # a record's name, and its buffer's local rank, its offset and its length
 
 
@@ -113,3 +120,28 @@ class Slot:
         """Return those of the checkpoint's archive. By default, they are what the first buffer's index lists."""
         listed = json.loads(self.buffers[0].index) if places is None else places
         return [(name, self.buffers[part].descriptor, offset, length) for name, part, offset, length in listed]
+
+
+def write_archives(path: Path, archives: Sequence[Sequence[Record]]) -> list[int]:
+    """Have another process write them to a new file, one after another. Return their lengths."""
+    # No pipes, and so no `subprocess`: a loader worker that is forked meanwhile would keep them open.
+    with (
+        contextlib.closing(Buffer(anonymous_file())) as request,
+        contextlib.closing(Buffer(anonymous_file())) as answer,
+    ):
+        request.write(json.dumps([str(path), archives]).encode(), 0)
+        pid = os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-IS", "-c", _WRITER],
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_DUP2, request.descriptor, 0), (os.POSIX_SPAWN_DUP2, answer.descriptor, 1)],
+            setsigmask={signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2},  # Slurm may warn all of a job's processes
+        )
+        with ignoring(ChildProcessError):  # it has ended, and the script has reaped it
+            os.waitpid(pid, 0)
+        lengths = json.loads(answer.read(0, answer.size) or "null")
+    if isinstance(lengths, int):
+        raise OSError(lengths, os.strerror(lengths))
+    if lengths is None:
+        raise RuntimeError("the process that was writing it died")
+    return list(lengths)

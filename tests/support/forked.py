@@ -117,7 +117,9 @@ def _attempt(folder, script, args, settings, continues, attempt, env, slots):
         files.write_json(planned.run.code_record, {"files": take_snapshot(planned.spec, planned.run.code, folder)})
     shared = SharedState.create(1)
     config = RankConfig(str(_run_in(folder).path), attempt, "cpu", False, [], 30, None, shared.descriptor)
-    run_rank(dataclasses.replace(config, memory_slots=[[os.open(path, os.O_RDWR)] for path in slots]))
+    for descriptor in (opened := [os.open(path, os.O_RDWR) for path in slots]):
+        os.set_inheritable(descriptor, True)
+    run_rank(dataclasses.replace(config, memory_slots=[[each] for each in opened]))
     sys.stdout.flush(), sys.stderr.flush()
     for child in multiprocessing.active_children():
         child.kill()

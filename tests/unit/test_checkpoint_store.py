@@ -188,3 +188,18 @@ def test_memory_that_runs_out_beside_large_copies_is_not_blamed_on_the_script(ra
     assert Slot(node.descriptors[0]).size == 0 and node.judge(fault) == fault
     rank.config = dataclasses.replace(rank.config, memory_ran_out=True)
     assert not RankMemory(rank, CpuGroup()).keeps and "a node ran out of memory" in History.of(rank.run).notices[0]
+
+
+def test_workers_that_are_forked_during_a_save_do_not_hold_it_up(rank, backend):
+    may_leave, release = os.pipe()
+    workers = []
+    for step in range(10):
+        backend.save(Checkpoint(0, step), content_of(weights=torch.ones(9)), 0, Save.IN_BACKGROUND)
+        for _ in range(3):
+            if (pid := os.fork()) == 0:
+                os.close(release)
+                os._exit(len(os.read(may_leave, 1)))
+            workers.append(pid)
+        backend.wait()
+    os.close(release)
+    assert all(os.waitpid(pid, 0)[1] == 0 for pid in workers) and list_checkpoints(rank.run)[-1].step == 9

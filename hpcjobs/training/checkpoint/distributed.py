@@ -8,6 +8,7 @@ import contextlib
 import copy
 import io
 import itertools
+import os
 import pickle
 import threading
 from collections.abc import Callable
@@ -22,8 +23,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from hpcjobs import files
 from hpcjobs.debug import debug
-from hpcjobs.node.archive_writer import Record, write_archives
-from hpcjobs.node.memory_slots import DATA_START, Buffer
+from hpcjobs.node.archive_writer import Record
+from hpcjobs.node.memory_slots import DATA_START, Buffer, write_archives
 from hpcjobs.node.shared_state import anonymous_file
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint import pickles
@@ -293,8 +294,11 @@ class _FromMemory(dcp.FileSystemWriter):
         with contextlib.closing(Buffer(anonymous_file())) as scratch:
             staged = (self._staged[id(planner.state_dict[item.index.fqn])] for item in tensors)
             lengths = write_archives(path, [self._archive_of(each, scratch) for each in staged])
-        with path.open("ab") as file:
-            lengths += [file.write(cast(io.BytesIO, planner.resolve_data(item)).getbuffer()) for item in others]
+        pickled = [cast(io.BytesIO, planner.resolve_data(item)).getvalue() for item in others]
+        # Unbuffered, as a loader worker that is forked meanwhile must not inherit something to flush.
+        with contextlib.closing(Buffer(os.open(path, os.O_WRONLY))) as file:
+            file.write(b"".join(pickled), sum(lengths))
+        lengths += map(len, pickled)
         files.flush_to_disk(path)  # only the node that wrote a file can
         results = [
             WriteResult(item.index, length, _StorageInfo(path.name, end - length, length))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hpcjobs import files
-from hpcjobs.node.archive_writer import write_archives
+from hpcjobs.node.memory_slots import write_archives
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint.backend import Backend, Save
 from hpcjobs.training.checkpoint.integrity import keep_checksums
