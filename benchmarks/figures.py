@@ -4,6 +4,8 @@ import statistics
 import subprocess
 import time
 
+measured = {}  # what the estimate on paper takes from the suites before it
+
 
 def interleaved(contenders, rounds):
     """Call each contender once a round, so that a change in the machine's load meets them all."""

@@ -1,6 +1,6 @@
 """What memory checkpoints cost, at the intervals that they choose."""
 
-from benchmarks.figures import at_most, shown
+from benchmarks.figures import at_most, measured, row, shown
 from benchmarks.saving import train
 
 CASES = {
@@ -15,4 +15,8 @@ def measure(lab, user):
         result = train("hpcjobs", lab, user, every=0, in_memory="auto", **settings)
         share = 100 * sum(result["stalls"]) / sum(result["intervals"])
         beside = f"a stall of {shown(result['stalls'], ' s')} every {shown(result['intervals'], ' s')}"
+        measured[what] = result
         yield at_most(f"Memory checkpoints of {what}, of training time", [share], 0.5, "%", beside)
+    first, resumed = train("hpcjobs", lab, user, every=0, saves=0, in_memory="5steps", killed=1)["set_up"]
+    measured["loading 1 GiB"] = resumed - first
+    yield row("Added to a restart by loading 1 GiB from memory", shown([resumed - first], " s"))

@@ -23,13 +23,13 @@ DATA = {
 ASYNCHRONOUS = ("AsyncCheckpointIO", "async_save", "async_save in a thread")
 
 
-def train(way, lab, user, kind="whole", nodes=1, ranks=1, every=EVERY, saves=SAVES, in_memory="off"):
+def train(way, lab, user, kind="whole", nodes=1, ranks=1, every=EVERY, saves=SAVES, in_memory="off", **env):
     (out := user.folder / "saved").mkdir()
     arguments = [way, kind, out, every, saves]
     if way == "hpcjobs":
         shutil.copy(SCRIPT, user.project)
         options = ["--nodes", nodes, "--gpus", ranks, "--set", f"memory_checkpoints={in_memory}", "--wait"]
-        run = user.submit(SCRIPT.name, "--checkpoint-every", f"{every or 10**9}steps", *options, args=arguments)
+        run = user.submit(SCRIPT.name, "--checkpoint-every", f"{every or 10**9}steps", *options, args=arguments, **env)
         shutil.rmtree(run.folder)
     else:
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []

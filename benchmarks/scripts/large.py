@@ -1,7 +1,7 @@
 """Train a model that is saved in the way that an argument names. It writes each save's stall, and the extra memory.
 
 The model is `small`, `whole` (1 GiB on each rank) or `sharded` (1 GiB over all ranks).
-With an interval of 0, it leaves the times of the saves to hpcjobs.
+With an interval of 0, it leaves the times of the saves to hpcjobs. With $KILLED, it dies once, after two of them.
 """
 
 import json
@@ -46,6 +46,7 @@ class Model(L.LightningModule):
             # Nothing is computed with them, so that a step takes the same time whatever their size.
             self.layers.register_parameter(str(number), torch.nn.Parameter(torch.rand(1 << 20), requires_grad=False))
         self.head = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 1))
+        self.built_at = time.perf_counter()
 
     def configure_model(self):
         for part in (self.layers, self.head) if kind == "sharded" else ():
@@ -55,6 +56,11 @@ class Model(L.LightningModule):
         starts.append(time.perf_counter())
         if len(starts) == 3 and self.global_rank == 0:
             threading.Thread(target=watch_memory, daemon=True).start()
+        if len(starts) == 1 and self.global_rank == 0:
+            with (out / "set-up").open("a") as file:
+                print(starts[0] - self.built_at, file=file)
+        if "KILLED" in os.environ and len(saved_at) == 2 and os.environ["HPCJOBS_ATTEMPT"] == "1":
+            os.kill(os.getpid(), 9)
         if not every and len(saved_at) > saves + WARM_UP:
             self.trainer.should_stop = True
         time.sleep(0.1)
@@ -134,6 +140,7 @@ def main():
     result = {
         "stalls": [sum(window) - usual * len(window) for window in windows],
         "intervals": [sum(periods[one:other]) for one, other in pairwise(marks[WARM_UP:][: saves + 1])],
+        "set_up": list(map(float, (out / "set-up").read_text().split())),
         "memory": (max(used) - used[0]) / 2**30,
     }
     (out / "result.json").write_text(json.dumps(result))
