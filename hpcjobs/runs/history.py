@@ -116,6 +116,7 @@ class Attempt:
     batch_size: int | None = None  # samples in a step, over all ranks
     spent: dict[str, float] = field(default_factory=dict)  # rank 0's seconds in each phase
     reported_at: float = 0
+    step_in_memory: int | None = None  # of its last memory checkpoint
     ran: bool = False  # whether the script was started; known once it has ended
     with_restart_args: bool = False
     loaded_own_checkpoint: bool = False
@@ -147,6 +148,7 @@ class History:
                 attempt.metrics, attempt.spent = progress.get("metrics", {}), progress.get("spent", {})
                 attempt.total_steps, attempt.batch_size = progress.get("total_steps"), progress.get("batch_size")
                 attempt.steps_per_second, attempt.reported_at = progress.get("rate"), progress.get("time", 0)
+                attempt.step_in_memory = progress.get("step_in_memory")
         return cls(events, attempts, run.current_generation())
 
     def all(self, kind: type[E]) -> list[E]:

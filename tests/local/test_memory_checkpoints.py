@@ -72,3 +72,4 @@ def test_by_default_the_interval_follows_the_cost(user):
     until(lambda: len(re.findall(pattern, run.logs())) >= 3, "three memory checkpoints")
     stalls, intervals = zip(*(map(float, each) for each in re.findall(pattern, run.logs())[:3]), strict=True)
     assert intervals[2] == pytest.approx(max(sorted(stalls)[1] / 0.004, 2), abs=0.1)
+    assert re.search(r"in memory +a checkpoint of step \d+", user.run("status", run.id).stdout)

@@ -40,6 +40,7 @@ def detail(status: RunStatus) -> str:
         *_listed("outputs", output_folders(status.run, history)),
         ("step", _progress(status)),
         ("checkpoint", _checkpoint(status)),
+        ("in memory", _in_memory(status)),
         *_kept(status),
         *resuming(summary),
         *map(_attempt, history.attempts[-5:]),
@@ -139,6 +140,12 @@ def _checkpoint(status: RunStatus) -> str | None:
         except OSError:
             continue  # the job has just replaced it
     return None
+
+
+def _in_memory(status: RunStatus) -> str | None:
+    attempts = status.history.attempts
+    step = attempts[-1].step_in_memory if attempts and status.state is State.RUNNING else None
+    return None if step is None else f"a checkpoint of step {step}"
 
 
 def _nodes(nodes: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:

@@ -39,6 +39,7 @@ class Progress:
         self._lock = threading.Lock()
         self.total_steps: int | None = None
         self.batch_size: int | None = None
+        self.step_in_memory: int | None = None
         self._marks: deque[tuple[int, float]] = deque(maxlen=RATE_WINDOW)
         self._latest_mark = (0, 0.0)
         self._kept_step = 0
@@ -96,6 +97,7 @@ class Progress:
             self._metrics |= _numbers(metrics)
             report = {"step": step, "time": when, "metrics": self._metrics, "rate": self._rate(*self._latest_mark)}
             report |= {"total_steps": self.total_steps, "batch_size": self.batch_size}
+            report |= {"step_in_memory": self.step_in_memory}
             files.write_json(run.progress(attempt), {**report, "spent": self._rank.timer.account()})
             if time.monotonic() - self._said_at > SAY_SECONDS:
                 self._said_at = time.monotonic()

@@ -422,6 +422,10 @@ class Session:
             adapter.after_save(checkpoint, to_disk)
         if not to_disk:
             self._fits.memory_interval.measured(rank.now() - began - (self._memory.set_up_seconds - set_up))
+        if how is not Save.IN_FOREGROUND and self._backend.uses_memory and self._memory.keeps:
+            self._fits.progress.step_in_memory = self.step
+        else:
+            self._fits.progress.step_in_memory = None
         self._fits.memory_interval.restart_from(self.step)
         if to_disk:
             self._is_saved, self._has_checkpoint, self._disk_is_due = True, True, False
