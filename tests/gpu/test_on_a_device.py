@@ -35,7 +35,7 @@ def both_ways(person, cases, ranks, script="gpu_cases.py", place="batch:"):
         pytest.param("default_device", 1, marks=thorough),
         pytest.param("ddp", 3, marks=thorough),
         pytest.param("fsdp", 2, marks=thorough),
-        ("fsdp2", 2),
+        pytest.param("fsdp2", 2, marks=thorough),
         pytest.param("zero2", 2, marks=thorough),
         pytest.param("zero3", 2, marks=thorough),
     ],
