@@ -8,13 +8,14 @@ from benchmarks.peers import Job
 from support.user import until
 
 REQUEUE = ("--set", "prefer_successor=false")
+RARELY_TO_DISK = ("--checkpoint-every", "30m", "--set", "memory_checkpoints=auto")
 # Beside the job that waits for Slurm to miss this node.
 NOT_ON_N2 = ("--set", "sbatch.exclude=n2")
 STEPS_BEFORE_A_FAULT = 300
 
 
 def start(lab, user, *flags):
-    job = Job("hpcjobs", lab, user, ranks=1, checkpoint_every=0, flags=("--checkpoint-every", "30m", *flags))
+    job = Job("hpcjobs", lab, user, ranks=1, checkpoint_every=0, flags=(*RARELY_TO_DISK, *flags))
     return job, train(job, STEPS_BEFORE_A_FAULT)
 
 
@@ -84,7 +85,7 @@ def wait_for_next_job(lab, user, *flags):
 
 
 def measure(lab, user):
-    with_spare = [dead_node(lab, user, "--spare-nodes", 1) for _ in range(2)]
+    seconds, redone = ([figure] for figure in dead_node(lab, user, "--spare-nodes", 1))
     in_successor, _ = dead_node(lab, user)
     beside = {}
 
@@ -94,7 +95,6 @@ def measure(lab, user):
         beside["requeue"] = wait_for_next_job(lab, user, *REQUEUE)
 
     in_requeue = dead_node_in_a_plain_job(lab, user, meanwhile)
-    seconds, redone = map(list, zip(*with_spare, strict=True))
     no_spare = f"no spare, a successor: {shown([in_successor], ' s')}"
     yield at_most("Dead node to next step, with a spare", seconds, 45, " s", no_spare)
     yield against("The same, beside a requeue", seconds, {"srun, requeued by Slurm": [in_requeue]}, 0.2)
