@@ -9,7 +9,8 @@ from pathlib import Path
 from support.lab import Lab, why_unavailable
 from support.user import User
 
-SUITES = ("command_line", "launching", "storm", "recovery", "saving", "overhead", "data", "scale")
+SUITES = ("command_line", "launching", "storm", "recovery", "saving", "in_memory", "on_paper", "sharded")
+SUITES += ("overhead", "data", "scale")
 
 chosen = sys.argv[1:] or SUITES
 if unknown := set(chosen) - set(SUITES):
@@ -24,6 +25,7 @@ try:
         lab.ensure("cgroup")
         with tempfile.TemporaryDirectory(prefix="hpcjobs-bench-", dir="/var/tmp") as folder:
             user = User(Path(folder), **lab.env).without_torch()
+            user.only_on_disk = []  # as users have it
             user.env.pop("PYTHONDONTWRITEBYTECODE", None)
             try:
                 for row in importlib.import_module(f"benchmarks.{name}").measure(lab, user):

@@ -1,9 +1,10 @@
 """What a fault costs at Slurm's default time-outs, with disk checkpoints every 30 minutes."""
 
 import signal
+import statistics
 import time
 
-from benchmarks.figures import against, at_most, row, shown
+from benchmarks.figures import against, at_most, measured, row, shown
 from benchmarks.peers import Job
 from support.user import until
 
@@ -64,14 +65,14 @@ def dead_node_in_a_plain_job(lab, user, meanwhile):
 
 
 def killed_ranks(lab, user):
-    (job, process), redone = start(lab, user, *NOT_ON_N2), []
+    (job, process), figures = start(lab, user, *NOT_ON_N2), []
     for turn in range(3):
         struck_at = time.time()
         job.signal(turn % 2, signal.SIGKILL)
-        redone.append(recovery(job, process, struck_at)[1])
+        figures.append(recovery(job, process, struck_at))
         process = train(job, STEPS_BEFORE_A_FAULT + 23 * turn) if turn < 2 else None
     cancel(job)
-    return redone
+    return zip(*figures, strict=True)
 
 
 def wait_for_next_job(lab, user, *flags):
@@ -90,11 +91,12 @@ def measure(lab, user):
     beside = {}
 
     def meanwhile():
-        beside["redone"] = killed_ranks(lab, user)
+        beside["restart"], beside["redone"] = killed_ranks(lab, user)
         beside["successor"] = wait_for_next_job(lab, user)
         beside["requeue"] = wait_for_next_job(lab, user, *REQUEUE)
 
     in_requeue = dead_node_in_a_plain_job(lab, user, meanwhile)
+    measured.update({"dead node": seconds[0], "killed rank": statistics.median(beside["restart"])})
     no_spare = f"no spare, a successor: {shown([in_successor], ' s')}"
     yield at_most("Dead node to next step, with a spare", seconds, 45, " s", no_spare)
     yield against("The same, beside a requeue", seconds, {"srun, requeued by Slurm": [in_requeue]}, 0.2)

@@ -1,5 +1,6 @@
 """Use hpcjobs as a person would: through its command, in a folder and a home of the test's own."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -38,6 +39,14 @@ def until(condition, what, timeout=240):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         # A condition that runs a command would otherwise take a core from the job.
         time.sleep(min(max(0.1, 2 * (time.monotonic() - began)), 0.5))
+
+
+def _event_lines(paths):
+    lines = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # a supervisor removes its reserve as it leaves
+            lines += path.read_text().splitlines(True)
+    return lines
 
 
 class User:
@@ -129,7 +138,7 @@ class User:
         return found
 
     def end_everything(self):
-        events = "".join(path.read_text() for path in self.home.glob("runs/*/events/*.jsonl") if self.on_slurm)
+        events = "".join(_event_lines(self.home.glob("runs/*/events/*.jsonl"))) if self.on_slurm else ""
         if jobs := set(re.findall(r'"job_id": "(\d+)"', events)):
             subprocess.run(["scancel", "--quiet", *jobs], env=self.env, capture_output=True)
         for process in [] if self.on_slurm else self.processes():
@@ -165,7 +174,7 @@ class Run:
         return self.user.run("resume", self.id, *options, env=env)
 
     def events(self, kind):
-        lines = [line for path in self.folder.glob("events/*.jsonl") for line in path.read_text().splitlines(True)]
+        lines = _event_lines(self.folder.glob("events/*.jsonl"))
         events = [json.loads(line) for line in lines if line.endswith("}\n") and line.count('{"format"') == 1]
         return sorted((event for event in events if event["event"] == kind), key=lambda event: event["time"])
 
