@@ -46,7 +46,7 @@ class Model(L.LightningModule):
             # Nothing is computed with them, so that a step takes the same time whatever their size.
             self.layers.register_parameter(str(number), torch.nn.Parameter(torch.rand(1 << 20), requires_grad=False))
         self.head = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 1))
-        self.built_at = time.perf_counter()
+        os.environ["BUILT_AT"] = str(time.perf_counter())
 
     def configure_model(self):
         for part in (self.layers, self.head) if kind == "sharded" else ():
@@ -56,9 +56,11 @@ class Model(L.LightningModule):
         starts.append(time.perf_counter())
         if len(starts) == 3 and self.global_rank == 0:
             threading.Thread(target=watch_memory, daemon=True).start()
-        if len(starts) == 1 and self.global_rank == 0:
+        # A resume restores the script's variables, but not its environment.
+        if self.global_rank == 0 and not os.environ.get("HAS_STEPPED"):
+            os.environ["HAS_STEPPED"] = "1"
             with (out / "set-up").open("a") as file:
-                print(starts[0] - self.built_at, file=file)
+                print(starts[-1] - float(os.environ["BUILT_AT"]), file=file)
         if "KILLED" in os.environ and len(saved_at) == 2 and os.environ["HPCJOBS_ATTEMPT"] == "1":
             os.kill(os.getpid(), 9)
         if not every and len(saved_at) > saves + WARM_UP:

@@ -46,6 +46,20 @@ def test_stops_and_kills_change_nothing(user, ranks, traits):
 
 
 @thorough
+def test_optimizer_state_that_differs_between_ranks_and_is_not_distributed_is_reported(user):
+    status = user.submit("wide.py", "--gpus", 2, args=["fsdp2", "own_moment"], faults="term@batch:3").wait()
+    assert status["exactness"] == "inexact" and "trainer.optimizers[0] is not as it was" in status["notices"][0]
+
+
+@thorough
+def test_a_hook_on_a_checkpoint_in_one_file_gets_whole_tensors(user):
+    run = user.submit("wide.py", "--gpus", 2, args=["fsdp2", "full", "save_hook"], faults="term@batch:3")
+    assert run.wait()["exactness"] == "bitwise" and all(
+        path.is_file() for path in run.folder.glob("checkpoints/*.ckpt")
+    )
+
+
+@thorough
 def test_the_first_fsdp_saves_in_the_background_too(user):
     command = ["wide.py", "--gpus", 2, "--seed", 7, "--checkpoint-every", "4steps"]
     run = user.submit(*command, args=["fsdp"], faults="term@batch:2,raise@batch:11")

@@ -59,10 +59,15 @@ class Model(L.LightningModule):
     def on_train_start(self):
         if has("start_hook"):
             nn.init.constant_(self.head.weight, 0.01)
+            self.register_buffer("added", torch.zeros(3, device=self.device))
         if has("average"):
             self.average = {"bias": self.block[0].bias.detach().clone()}
 
     def on_train_batch_end(self, *_):
+        if has("start_hook"):
+            self.added += 1
+        if has("own_moment"):  # as a library's optimizer may keep one, for its shard alone
+            self.trainer.optimizers[0].state[self.head.bias]["own"] = torch.full([2], float(self.global_rank))
         if has("average"):
             self.average["bias"].lerp_(self.block[0].bias.detach(), 0.1)
 
@@ -121,6 +126,10 @@ def flush_or_fail(descriptor, flush=os.fsync):
     if probe.RANK == 1 and trainer.global_step > int(os.environ["NO_ROOM_AFTER"]):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     flush(descriptor)
+
+
+if has("save_hook"):
+    Model.on_save_checkpoint = lambda self, checkpoint: [each.numpy() for each in checkpoint["state_dict"].values()]
 
 
 class FsdpOnCpus(L.pytorch.strategies.FSDPStrategy):

@@ -142,7 +142,7 @@ class Distributed(Backend):
             data = torch.frombuffer(memory.mapped(slot, size), dtype=torch.uint8)
             targets = (each.over(data[each.offset : each.offset + each.nbytes]) for each in staged.values())
             memory.copy(zip(targets, sources, strict=True))
-            if memory.keeps and self.uses_memory and rest is not None:
+            if memory.keeps and rest is not None:
                 label = memory.label_for(checkpoint, shard=self._rank.number)
                 memory.buffer(slot).seal(label, pickle.dumps((index, rest)), DATA_START + len(data))
 

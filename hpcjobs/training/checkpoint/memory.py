@@ -69,6 +69,11 @@ class RankMemory:
     def label_for(self, checkpoint: Checkpoint, shard: int | None = None) -> Label:
         return Label(checkpoint.fit, checkpoint.step, self._rank.config.attempt, shard)
 
+    @property
+    def newest_step(self) -> int | None:
+        label = self.buffer(self.newest).label if self.keeps else None
+        return label.step if label else None
+
     def next_slot(self) -> int:
         """Only rank 0's answer counts. The other slot is whole meanwhile: it has the last save, or the disk's."""
         if not self.keeps:

@@ -87,7 +87,11 @@ class Sharded(Backend):
                 del os.environ[_FULL_LOAD]
 
     def can_reshard(self, path: Path) -> bool:
-        return not path.is_dir() or (is_deepspeeds(path) and not why_not_convertible(path))
+        return (
+            not path.is_dir()
+            or (path / ".metadata").exists()
+            or (is_deepspeeds(path) and not why_not_convertible(path))
+        )
 
 
 def _make_folder(folder: Path) -> list[str]:

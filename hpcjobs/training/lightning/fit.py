@@ -55,7 +55,6 @@ class Fit:
         self._uncounted_steps = 0  # Lightning counts only the steps of the optimizers that it has wrapped
         self._batches_without_step, self._optimizer_has_stepped = 0, False
         self._session = session = Session(fits, self, data_rank=functools.cache(lambda: fsdp.data_rank(trainer)))
-        self._shards = fsdp.shards_of(trainer)
         self._rehearser: Rehearser | None = None
         self._is_open = self._is_described = False
         self._is_training = False  # Lightning's Tuner runs trial loops, which are not the fit itself
@@ -84,6 +83,10 @@ class Fit:
             as_built=self._as_built,
             structure=Structure(session, trainer),
         )
+
+    @functools.cached_property
+    def _shards(self) -> fsdp.Fsdp | None:
+        return fsdp.shards_of(self.trainer)
 
     # What the session asks.
 

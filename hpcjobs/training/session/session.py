@@ -248,6 +248,7 @@ class Session:
         self.group = group = CpuGroup()
         self._memory = memory = RankMemory(rank, group)
         self._backend = backend = adapter.backend(fits.store, group, memory)
+        memory.keeps &= backend.uses_memory
         fits.latest, steps_before = group.broadcast(fits.place_of(self._call) if rank.number == 0 else (0, 0))
         self._steps_before = steps_before - adapter.step
         self._code_version = group.broadcast(fits.code_version)
@@ -377,7 +378,7 @@ class Session:
         assert self._backend and self._memory
         if plan.save or must_save or self._disk_is_due:
             self._save(Save.IN_BACKGROUND)
-        elif plan.save_to_memory and self._backend.uses_memory and self._memory.keeps:
+        elif plan.save_to_memory and self._memory.keeps:
             self._save(Save.TO_MEMORY)
         self._vote.vote_ahead()
 
@@ -422,10 +423,7 @@ class Session:
             adapter.after_save(checkpoint, to_disk)
         if not to_disk:
             self._fits.memory_interval.measured(rank.now() - began - (self._memory.set_up_seconds - set_up))
-        if how is not Save.IN_FOREGROUND and self._backend.uses_memory and self._memory.keeps:
-            self._fits.progress.step_in_memory = self.step
-        else:
-            self._fits.progress.step_in_memory = None
+        self._fits.progress.step_in_memory = None if self.is_final else self._memory.newest_step
         self._fits.memory_interval.restart_from(self.step)
         if to_disk:
             self._is_saved, self._has_checkpoint, self._disk_is_due = True, True, False

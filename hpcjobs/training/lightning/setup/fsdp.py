@@ -9,11 +9,12 @@ import torch
 
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.internals import resolve
-from hpcjobs.libraries.lightning import is_a, package_of
+from hpcjobs.libraries.lightning import is_a, package_of, scripts_callbacks
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.libraries.versions import release
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.lightning.types import Trainer
+from hpcjobs.training.state.kinds import is_scripts_module
 from hpcjobs.training.state.packing import pack, unpack
 from hpcjobs.training.state.tensors import replace_leaves
 
@@ -31,7 +32,10 @@ def data_rank(trainer: Trainer) -> int:
 
 
 def shards_of(trainer: Trainer) -> "Fsdp | None":
-    """Return None for other strategies, and for a subclass that saves or loads in a way of its own."""
+    """Return None for other strategies, and for a subclass that saves or loads in a way of its own.
+
+    So it does for a script that asks for one file and has hooks on it, which expect whole tensors.
+    """
     strategy = trainer.strategy
     for name, kind in (("ModelParallelStrategy", ModelParallel), ("FSDPStrategy", Fsdp)):
         if is_a(strategy, name) and release(torch.__version__) >= _OLDEST_TORCH:
@@ -39,8 +43,14 @@ def shards_of(trainer: Trainer) -> "Fsdp | None":
             if all(
                 getattr(type(strategy), each) is getattr(base, each) for each in ("save_checkpoint", "load_checkpoint")
             ):
-                return kind(trainer)
+                shards = kind(trainer)
+                return None if shards.wants_one_file and _has_save_hooks(trainer) else shards
     return None
+
+
+def _has_save_hooks(trainer: Trainer) -> bool:
+    owners = (trainer.lightning_module, *scripts_callbacks(trainer).values())
+    return any(is_scripts_module(getattr(each.on_save_checkpoint, "__module__", None)) for each in owners)
 
 
 class Fsdp:
@@ -110,26 +120,37 @@ class ModelParallel(Fsdp):
         others = {
             f"optimizer_{number}": self._optimizer_state(each) for number, each in enumerate(self._trainer.optimizers)
         }
-        others["gradients"] = {_plain(name): each for name, each in content[KEY]["gradients"].items()}
+        # One that is not yet summed over the ranks cannot be stored. A resume then reports that it differs.
+        others["gradients"] = {
+            _plain(name): each
+            for name, each in content[KEY]["gradients"].items()
+            if not any(placement.is_partial() for placement in getattr(each, "placements", ()))
+        }
         # An optimizer makes its state as it steps, so the next process has only this to go by.
-        content[KEY] |= {"gradients": {}, "forms": pack((list(model), replace_leaves(others, _form_of)), {})}
+        content[KEY] |= {"gradients": {}, "forms": pack(replace_leaves((model, others), _form_of), {})}
         return {self._MODEL: model, **others}
 
     def load(self, rest: State, fill: Callable[[State], None]) -> bool:
         if "forms" not in rest[KEY]:
             return False
         module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
-        names, forms = unpack(rest[KEY]["forms"], {}, device)
+        stored, forms = unpack(rest[KEY]["forms"], {}, device)
         held, model, weights = module.state_dict(), self._model_state(), self._weights()
-        if (unmatched := sorted(model.keys() - set(names))) and module.strict_loading:
+        if (unmatched := sorted(model.keys() - stored.keys())) and module.strict_loading:
             raise HpcjobsError(
                 f"The model no longer matches its checkpoint, in {', '.join(unmatched[:3])}. Restore the model's "
                 "code, set its strict_loading to False, or submit a new run."
             )
-        state = {self._MODEL: {name: model[name] for name in names if name in model}, **_empty(forms, weights, device)}
+        # What the start-up hooks add has no place yet. A distributed one is left out, and the resume reports it.
+        added = {
+            name: _empty(stored[name], {}, device) for name in stored.keys() - model.keys() if _is_plain(stored[name])
+        }
+        state = {self._MODEL: {name: model[name] for name in stored if name in model} | added}
+        state |= _empty(forms, weights, device)
         fill(state)
         loaded = state.pop(self._MODEL)
         module.load_state_dict({name: loaded.get(_plain(name), each) for name, each in held.items()})
+        rest[KEY]["added_weights"] = added
         gradients = state.pop("gradients")
         named = (name for name, _ in module.named_parameters())
         rest[KEY]["gradients"] = {name: gradients[_plain(name)] for name in named if _plain(name) in gradients}
@@ -163,6 +184,10 @@ def _form_of(leaf: Any) -> Any:
     return {_TENSOR: (leaf.shape, leaf.dtype, getattr(leaf, "placements", None), leaf.device.type == "cpu")}
 
 
+def _is_plain(form: Any) -> bool:
+    return isinstance(form, dict) and _TENSOR in form and form[_TENSOR][2] is None
+
+
 def _empty(forms: Any, weights: dict[str, Any], device: torch.device, weight: Any = None) -> Any:
     """Return a state with an empty tensor for each form, split as the weight under whose name it is."""
     if type(forms) in (list, tuple):
@@ -177,8 +202,6 @@ def _empty(forms: Any, weights: dict[str, Any], device: torch.device, weight: An
     shape, dtype, placements, is_on_host = forms[_TENSOR]
     if placements is None or not hasattr(weight, "device_mesh"):
         return torch.empty(shape, dtype=dtype, device="cpu" if is_on_host else device)
-    if any(each.is_partial() for each in placements):
-        raise HpcjobsError("The checkpoint has a gradient that was not yet summed over the ranks, and lacks its parts.")
     if shape == weight.shape:
         return torch.empty_like(weight, dtype=dtype, requires_grad=False)
     return torch.distributed.tensor.empty(shape, dtype=dtype, device_mesh=weight.device_mesh, placements=placements)

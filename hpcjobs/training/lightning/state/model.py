@@ -82,6 +82,7 @@ class Weights:
         elif is_a(self._trainer.strategy, "ModelParallelStrategy"):
             held = ((name, local_part(each)) for name, each in module.state_dict().items())
             self._weights = {name: each.to("cpu", copy=True) if is_dense(each) else None for name, each in held}
+            self._weights |= checkpoint[KEY].get("added_weights", {})
         elif not checkpoint_io.saves_itself(self._trainer):
             self._weights = dict(checkpoint["state_dict"])
             self._true_weights = checkpoint[KEY].get("true_weights", {})
@@ -117,7 +118,8 @@ class Weights:
         unmatched = sorted(weights.keys() ^ current.keys())
         current, weights = {**current, **self._tensors()}, {**weights, **self._true_weights}
         is_strict = module.strict_loading and type(module).load_state_dict is torch.nn.Module.load_state_dict
-        if unmatched and is_strict and not _is_pruned(trainer):
+        # That strategy's weights were matched as they were loaded.
+        if unmatched and is_strict and not (_is_pruned(trainer) or is_a(trainer.strategy, "ModelParallelStrategy")):
             raise HpcjobsError(
                 f"The model no longer matches its checkpoint, in {', '.join(unmatched[:3])}. Restore the model's "
                 "code, set its strict_loading to False, or submit a new run."

@@ -19,6 +19,15 @@ class Structure(structure.Structure):
         super().__init__(session, lambda: _fingerprints(session, trainer))
 
 
+def _held_by(trainer: Trainer) -> dict[str, list[Any]]:
+    module = trainer.lightning_module
+    held = {f"model.{name}": [each] for name, each in module.state_dict().items()}
+    for number, optimizer in enumerate(trainer.optimizers):
+        states = (each for each in optimizer.state.values() if isinstance(each, dict))
+        held[f"trainer.optimizers[{number}]"] = [each for state in states for each in state.values()]
+    return held if module.automatic_optimization else {**held, "The gradient": [p.grad for p in module.parameters()]}
+
+
 def _fingerprints(session: Session, trainer: Trainer) -> dict[str, Any]:
     callbacks = (type(each) for each in trainer.callbacks)
     found = {
@@ -29,9 +38,12 @@ def _fingerprints(session: Session, trainer: Trainer) -> dict[str, Any]:
     }
     if is_a(trainer.strategy, "ModelParallelStrategy"):
         # What is not split is stored once, so these also show whether the ranks had drifted apart.
-        weights = {f"model.{name}": local_part(each) for name, each in trainer.lightning_module.state_dict().items()}
-        weights = {name: each for name, each in {**weights, **own_shards(session, trainer)}.items() if is_dense(each)}
-        found |= dict(zip(weights, samples_of(weights.values()), strict=True))
+        held = _held_by(trainer) | {name: [each] for name, each in own_shards(session, trainer).items()}
+        pairs = [(name, local) for name, some in held.items() for local in map(local_part, some) if is_dense(local)]
+        samples: dict[str, list[str]] = {}
+        for (name, _), sample in zip(pairs, samples_of(local for _, local in pairs), strict=True):
+            samples.setdefault(name, []).append(sample)
+        found |= {name: sorted(each) for name, each in samples.items()}
     if checkpoint_io.saves_itself(trainer):
         return found
     optimizers = {f"trainer.optimizers[{number}]": of_optimizer(each) for number, each in enumerate(trainer.optimizers)}
