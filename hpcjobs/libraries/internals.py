@@ -186,6 +186,10 @@ TABLE = {
             since=(0, 20, 4),
         ),
         Owner("checkpoint.ds_to_universal", members="main", since=(0, 20, 4)),
+        Owner(
+            "runtime.zero.parameter_offload.DeepSpeedZeRoOffload",
+            fields="pre_bwd_fn post_bwd_fn applied_pre_backward_ref_cnt ds_grads_remaining _external_params",
+        ),
         Owner("runtime.zero.partition_parameters.Init", fields="ds_id ds_shape"),
     ],
     "wandb": [

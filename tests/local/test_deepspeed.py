@@ -40,7 +40,7 @@ def test_each_zero_stage_resumes_exactly_on_three_ranks(user, deepspeed):
     straight = user.submit("zero.py", *options, args=stages)
     straight.wait()
     # Batch 5 ends an epoch, and DeepSpeed goes on accumulating into the next.
-    faults = "term@1:batch:5,term@2:batch:1,term@3:batch:7"
+    faults = "term@1:batch:5,term@2:batch:1,term@3:batch:3"
     options += ["--checkpoint-every", "2steps"]
     run = user.submit("zero.py", *options, args=stages, faults=faults, disk_full_at="fit0-step000000002")
     status = run.wait()

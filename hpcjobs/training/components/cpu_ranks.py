@@ -11,6 +11,13 @@ from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around, assign
 from hpcjobs.training.process.import_hooks import when_imported
 from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.state import kinds
+
+# ZeRO-3 keeps these on the script's modules. They belong to this process's hooks, and must not be restored.
+_OF_ZERO_3 = """
+    pre_bwd_fn post_bwd_fn applied_pre_backward_ref_cnt ds_grads_remaining ds_id ds_recompute_parameters all_parameters
+    ds_external_parameters ds_inflight_param_registry ds_model_granularity _external_params _original_parameters
+""".split()  # noqa: SIM905
 
 
 def adapt_accelerate(rank: Rank, accelerate: ModuleType) -> None:
@@ -35,6 +42,7 @@ def prepare_for_deepspeed(rank: Rank) -> None:
 
 
 def _adapt_deepspeed(rank: Rank, deepspeed: Any) -> None:
+    kinds.hide(resolve("torch", "nn.Module"), _OF_ZERO_3)
     # Under ZeRO-3, a newer torch repeats this at every step, and no script can act on it.
     stale_call = r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
     warnings.filterwarnings("ignore", stale_call, FutureWarning)
