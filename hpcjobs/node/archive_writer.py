@@ -3,13 +3,13 @@
 `memory_slots.write_archives` runs this file's text as a process of its own, so it imports only the standard library.
 """
 
+import io
 import json
 import os
 import struct
 import sys
 import zipfile
 from collections.abc import Sequence
-from typing import Any, BinaryIO, cast
 
 Record = tuple[str, int, int, int]  # its name, and the descriptor, offset and length of its bytes
 _ALIGNMENT = 64  # as in torch's own, for `torch.load(mmap=True)`
@@ -21,10 +21,10 @@ _HEADER_BYTES = 30 + 20 + 4
 class _Stream:
     """It cannot seek, so zipfile counts offsets from the archive's start, wherever that is in the file."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: io.BufferedWriter) -> None:
         self._file, self.length = file, 0
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes) -> int:
         self.length += len(data)
         return self._file.write(data)
 
@@ -32,9 +32,9 @@ class _Stream:
         pass
 
 
-def _write_archive(file: BinaryIO, records: Sequence[Record]) -> int:
+def _write_archive(file: io.BufferedWriter, records: Sequence[Record]) -> int:
     stream = _Stream(file)
-    with zipfile.ZipFile(cast(BinaryIO, stream), "w") as archive:
+    with zipfile.ZipFile(stream, "w") as archive:  # type: ignore[call-overload]
         archive.writestr("archive/version", "3\n")
         archive.writestr("archive/byteorder", sys.byteorder)
         for name, descriptor, offset, length in records:

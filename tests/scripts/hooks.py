@@ -25,6 +25,8 @@ class Interrupt(L.Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         if MODE != "straight" and probe.RANK == 0 and trainer.global_step == self.step and not self.mark.exists():
             self.mark.touch()
+            if self.number == signal.SIGKILL:
+                probe.await_saves()
             os.kill(os.getpid(), self.number)
 
 

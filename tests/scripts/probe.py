@@ -55,7 +55,7 @@ def fingerprint(value):
 
 def await_saves():
     for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
+        if thread.name == "checkpoint writer":
             thread.join()
 
 
@@ -81,6 +81,8 @@ def meet_faults(place):
                 return
             if kind == "sleep":
                 time.sleep(3600)
+            if kind == "kill" and "saved" not in place and "copy" not in place:
+                await_saves()  # so that it is known from which checkpoint the run goes on
             os.kill(os.getpid(), getattr(signal, f"SIG{kind.upper()}"))
             return
 

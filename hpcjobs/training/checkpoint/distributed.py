@@ -116,7 +116,7 @@ class Distributed(Backend):
             finally:
                 self._memory.being_written = None
 
-        self._writer = threading.Thread(target=write)
+        self._writer = threading.Thread(target=write, name="checkpoint writer")
         self._writer.start()
 
     def _stage(

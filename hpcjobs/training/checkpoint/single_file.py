@@ -47,7 +47,7 @@ class SingleFile(Backend):
         else:
             self._memory.being_written = self._memory.newest
             arguments = checkpoint, lambda path: write_archives(path, [records]), began, self._rank.now() - began
-            self._writer = threading.Thread(target=self._write, args=arguments)
+            self._writer = threading.Thread(target=self._write, args=arguments, name="checkpoint writer")
             self._writer.start()
 
     def _write(self, checkpoint: Checkpoint, write: Callable[[Path], Any], began: float, stall: float | None) -> None:

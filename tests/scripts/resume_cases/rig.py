@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -22,6 +23,9 @@ def fault(place):
         how, at = each.split("@")
         if RANK == 0 and at == str(place) and not (OUT / each).exists():
             (OUT / each).touch()
+            for thread in threading.enumerate():  # so that it is known from which checkpoint the run goes on
+                if how == "kill" and thread.name == "checkpoint writer":
+                    thread.join()
             os.kill(os.getpid(), {"term": signal.SIGTERM, "kill": signal.SIGKILL}[how])
 
 
