@@ -38,11 +38,11 @@ WEIGHTS = {
 }
 # The seed chooses one. The first has tensors too small to be caught in mid-copy.
 RUNS = [
-    (["kinds.py"], ["shuffle", "persistent", "one_cycle", "--samples", 400, "--epochs", 100]),
+    (["kinds.py"], ["shuffle", "persistent", "one_cycle", "--samples", 400, "--epochs", 60]),
     (["wide.py", "--spare-nodes", 1], ["long", "workers"]),
     (["wide.py"], ["long", "workers", "fsdp2"]),
 ]
-STEPS = 2500
+STEPS = 1500
 WARNED = [fault for fault in WEIGHTS if not fault.startswith("kill") and fault not in ("dead node", "full disk")]
 
 

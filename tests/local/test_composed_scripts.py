@@ -37,10 +37,9 @@ def draw_case(seed):
     return case, ",".join(f"{draw.choice(['term', 'term', 'kill'])}@{step}" for step in stops)
 
 
-def verdict(folder, seed):
+def verdict(folder, seed, in_memory):
     case, faults = draw_case(seed)
-    in_memory = ["checkpoint_every=1h", "memory_checkpoints=3steps"]
-    settings = in_memory if seed % 4 >= 2 else ["checkpoint_every=3steps"]
+    settings = ["checkpoint_every=1h", "memory_checkpoints=3steps"] if in_memory else ["checkpoint_every=3steps"]
     straight, cut = (
         forked.run(folder / f"{seed}-{name}", SCRIPT, [json.dumps(case)], each, settings)
         for name, each in (("straight", ""), ("cut", faults))
@@ -55,11 +54,19 @@ def verdict(folder, seed):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(400), marks=pytest.mark.thorough)], ids=str)
-def test_none_is_silent_and_nearly_all_are_exact(tmp_path, seeds):
+@pytest.mark.parametrize(
+    ("seeds", "in_memory"),
+    [
+        (range(20), range(6, 20)),
+        pytest.param(range(400), (), marks=pytest.mark.thorough),
+        pytest.param(range(100), range(100), marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_none_is_silent_and_nearly_all_are_exact(tmp_path, seeds, in_memory):
     found = collections.defaultdict(list)
     for seed in seeds:
-        name, about = verdict(tmp_path, seed)
+        name, about = verdict(tmp_path, seed, seed in in_memory)
         found[name].append(about)
     print({name: len(each) for name, each in found.items()})
     assert not found["silent"] + found["broken"]

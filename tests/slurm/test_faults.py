@@ -72,7 +72,8 @@ def test_killed_processes_restart_inside_the_allocation(lab, steady, straight):
     assert run.events("attempt_ended")[0]["detail"] == "rank 3 on n2 was killed by SIGKILL"
 
 
-@pytest.mark.parametrize("which", [pytest.param(0, marks=thorough), 1], ids=["first", "second"])
+@thorough
+@pytest.mark.parametrize("which", [0, 1], ids=["first", "second"])
 def test_a_dead_node(lab, steady, straight, which):
     run = steady("--checkpoint-every", "5steps")
     run.until_training(batches=8)

@@ -102,6 +102,7 @@ def test_a_full_submit_limit_is_told_and_the_next_command_goes_on(lab, person):
     assert run.causes() == ["time_limit", "finished"] and len(run.events("submitted")) == 2
 
 
+@pytest.mark.thorough
 def test_a_suspended_job_is_shown_and_its_time_is_not_training(lab, steady, straight):
     run = steady("--set", "max_total_time=10m", slow_attempts=1)
     lab.slurm("scontrol", "suspend", run.job_id)
