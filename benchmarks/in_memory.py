@@ -1,5 +1,7 @@
 """What memory checkpoints cost, at the intervals that they choose."""
 
+import statistics
+
 from benchmarks.figures import at_most, measured, row, shown
 from benchmarks.saving import train
 
@@ -17,6 +19,7 @@ def measure(lab, user):
         beside = f"a stall of {shown(result['stalls'], ' s')} every {shown(result['intervals'], ' s')}"
         measured[what] = result
         yield at_most(f"Memory checkpoints of {what}, of training time", [share], 0.5, "%", beside)
-    first, resumed = train("hpcjobs", lab, user, every=0, saves=0, in_memory="5steps", killed=1)["set_up"]
-    measured["loading 1 GiB"] = resumed - first
-    yield row("Added to a restart by loading 1 GiB from memory", shown([resumed - first], " s"))
+    pairs = (train("hpcjobs", lab, user, every=0, saves=0, in_memory="5steps", killed=1)["set_up"] for _ in range(3))
+    added = [resumed - first for first, resumed in pairs]
+    measured["loading 1 GiB"] = statistics.median(added)
+    yield row("Added to a restart by loading 1 GiB from memory", shown(added, " s"))

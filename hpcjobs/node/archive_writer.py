@@ -58,4 +58,5 @@ def _write_all(path: str, archives: Sequence[Sequence[Record]]) -> list[int] | i
 
 
 if __name__ == "__main__":
+    os.nice(10)  # where cores are short, training comes first
     print(json.dumps(_write_all(*json.load(sys.stdin))))

@@ -6,6 +6,7 @@ A checkpoint is a folder in the layout of Lightning's own.
 
 import contextlib
 import copy
+import functools
 import io
 import itertools
 import os
@@ -271,6 +272,11 @@ def _file_of(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
+@functools.cache
+def _pickle_of(shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
+    return pickles.dumps(torch.empty(shape, dtype=dtype, device="cpu"))[0]  # its memory is never touched
+
+
 class _Planner(dcp.DefaultSavePlanner):
     """torch caches plans by the planner's class, so ours stay apart from the script's."""
 
@@ -308,7 +314,7 @@ class _FromMemory(dcp.FileSystemWriter):
         return done
 
     def _archive_of(self, staged: _Staged, scratch: Buffer) -> list[Record]:
-        pickled, _ = pickles.dumps(torch.empty(staged.shape, dtype=staged.dtype, device="cpu"))  # it is never touched
+        pickled = _pickle_of(staged.shape, staged.dtype)
         scratch.write(pickled, at := scratch.size)
         data = pickles.record_of(0), self._buffer.descriptor, DATA_START + staged.offset, staged.nbytes
         return [(pickles.PICKLE, scratch.descriptor, at, len(pickled)), data]

@@ -19,6 +19,7 @@ from hpcjobs.training.process.rank import Rank
 SHARE_FOR_TWO_COPIES, SHARE_FOR_ONE_COPY = 0.5, 0.8
 # A checkpoint's size varies a little, and mapping a buffer again costs more than a copy.
 _SLACK = 1 << 18
+_HUGE_PAGE = 1 << 21
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
@@ -157,6 +158,11 @@ def _pin(data: torch.Tensor) -> bool:
 
 def read_tensor(buffer: Buffer, offset: int, nbytes: int) -> torch.Tensor:
     """Return bytes of a buffer, in memory of their own."""
+    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):  # most of the time goes to faulting in small pages
+        with ignoring(OSError):
+            (memory := mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)).madvise(mmap.MADV_HUGEPAGE)
+            buffer.read_into(memoryview(memory), offset)
+            return torch.frombuffer(memory, dtype=torch.uint8)
     tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     buffer.read_into(tensor.numpy().data, offset)
     return tensor
