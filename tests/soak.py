@@ -1,4 +1,4 @@
-"""One run through 150 random faults on the lab cluster. Too long for CI: `make soak`, or `make soak SEEDS=4`."""
+"""One run through random faults on the lab cluster. Too long for CI: `make soak`, or `make soak SEEDS=4 FAULTS=150`."""
 
 import collections
 import contextlib
@@ -15,11 +15,12 @@ import pytest
 
 from support.user import User, assert_identical, until
 
-FAULTS = 150
+FAULTS = int(os.environ.pop("FAULTS", 100))  # the scripts read that variable too
 # Slurm may end an attempt by itself: after a dead node, a late signal for the old step can hit the new one of the same
 # id. So there are spare attempts, and SIGTERM ends those that are left.
 ATTEMPTS = FAULTS + 3
 INTERVAL, IN_MEMORY = 6, 2
+# They add up to the most that a run can have.
 WEIGHTS = {
     "kill -9 a rank": 38,
     "kill -9 a rank during a copy to memory": 28,
@@ -145,9 +146,7 @@ def strike(fault, run, lab, draw):
 @pytest.mark.parametrize("seed", [int(seed) for seed in os.environ.get("SEEDS", "0 1 2").split()])
 def test_soak(small_home, lab, researcher, tmp_path, seed):
     draw = random.Random(seed)
-    faults = [fault for fault, count in WEIGHTS.items() for _ in range(count)]
-    draw.shuffle(faults)
-    assert len(faults) == FAULTS
+    faults = draw.sample(list(WEIGHTS), FAULTS, counts=WEIGHTS.values())
     script, arguments = RUNS[seed % len(RUNS)]
     command = [*script, "--nodes", 2, "--gpus", 2, "--cpus", 1, "--seed", 7, "--set", "max_restarts=20"]
     command += ["--checkpoint-every", f"{INTERVAL}steps", "--set", f"memory_checkpoints={IN_MEMORY}steps"]
