@@ -45,7 +45,7 @@ def measure(lab, user):
     everyone = ("hpcjobs", *PEERS)
     samples = interleaved({name: functools.partial(start_and_restart, name, lab, user) for name in everyone}, ROUNDS)
     starts, restarts = ({name: [pair[part] for pair in pairs] for name, pairs in samples.items()} for part in (0, 1))
-    yield against("Job start to first step, 2 nodes of 4 ranks", starts.pop("hpcjobs"), starts, 0.5)
+    yield against("Job start to first step, 2 nodes of 4 ranks", starts.pop("hpcjobs"), starts, 0.25)
     yield against("Killed rank to next step", restarts["hpcjobs"], {"torchrun": restarts["torchrun"]}, 0.33)
     for fault in ("preemption with a grace time", "preemption without", "the time limit"):
         ours, *theirs = (steps_redone(name, fault, lab, user) for name in everyone)
