@@ -43,7 +43,7 @@ RUNS = [
     (["wide.py", "--spare-nodes", 1], ["long", "workers"]),
     (["wide.py"], ["long", "workers", "fsdp2"]),
 ]
-STEPS = 1500
+STEPS = 15 * FAULTS
 WARNED = [fault for fault in WEIGHTS if not fault.startswith("kill") and fault not in ("dead node", "full disk")]
 
 

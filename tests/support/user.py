@@ -214,7 +214,8 @@ class Run:
         self.until(trained, f"training in attempt {attempt}")
 
     def supervisor(self):
-        [process] = [process for process in self.user.processes() if "hpcjobs.supervisor" in process.cmdline()]
+        commands = {process: process.cmdline() for process in self.user.processes()}
+        [process] = [each for each, its in commands.items() if "hpcjobs.supervisor" in its and "--watchdog" not in its]
         return process
 
     def rank_pid(self, rank):
