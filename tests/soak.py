@@ -86,10 +86,18 @@ def fill_disk_and_stop(victim, run):
     batches, endings = len(run.records("batch")), len(run.events("ended"))
     until(lambda: fill() and len(run.records("batch")) > batches + 2 * INTERVAL, "training on a full disk")
     victim.terminate()
-    until(lambda: fill() and len(run.events("ended")) > endings, "the run to stop")
-    assert run.status()["state"] == "stopped" and run.why()["cause"] == "disk_full"
+    attempt = run.records("process")[-1]["attempt"]
+
+    def has_stopped():
+        return len(run.events("ended")) > endings
+
+    # The run frees a few bytes now and then, which may be enough to begin another attempt.
+    until(lambda: fill() and (has_stopped() or run.records("process")[-1]["attempt"] > attempt), "a stop or a restart")
+    if is_stopped := has_stopped():
+        assert run.status()["state"] == "stopped" and run.why()["cause"] == "disk_full"
     (run.user.home / "filler").unlink()
-    run.resume()
+    if is_stopped:
+        run.resume()
 
 
 def next_attempt_to_train(run, after, batches):
