@@ -46,6 +46,14 @@ def test_stops_and_kills_change_nothing(user, ranks, traits):
 
 
 @thorough
+def test_a_strategy_that_saves_by_itself_keeps_each_ranks_buffers(user):
+    command, traits = ["wide.py", "--gpus", 2, "--seed", 7], ["fsdp2", "subclass"]
+    run, straight = user.submit(*command, args=traits, faults="term@batch:3"), user.submit(*command, args=traits)
+    assert run.wait()["exactness"] == straight.wait()["exactness"] == "bitwise"
+    assert_identical(run, straight, 2)
+
+
+@thorough
 def test_optimizer_state_that_differs_between_ranks_and_is_not_distributed_is_reported(user):
     status = user.submit("wide.py", "--gpus", 2, args=["fsdp2", "own_moment"], faults="term@batch:3").wait()
     assert status["exactness"] == "inexact" and "trainer.optimizers[0] is not as it was" in status["notices"][0]

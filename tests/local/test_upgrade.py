@@ -1,4 +1,4 @@
-"""A run that the first release began, from its real code in git, ends as one that the present code ran alone."""
+"""A run that an earlier release began, from its real code in git, goes on under the present code."""
 
 import shutil
 import signal
@@ -10,17 +10,22 @@ import pytest
 from support.shards import write_shards
 from support.user import ROOT, assert_identical
 
-FIRST_RELEASE = "a022d34"
+FIRST_RELEASE, FORMAT_3 = "a022d34", "d3f9b2e"
 PARTS = ["hpcjobs", "job_templates"]
 
 
 @pytest.fixture
-def upgrade(user):
-    """Install the first release for the user. Calling this replaces its files, as pip would."""
+def release():
+    return FIRST_RELEASE
+
+
+@pytest.fixture
+def upgrade(user, release):
+    """Install a release for the user. Calling this replaces its files, as pip would."""
     user.only_on_disk = []  # that release has no such setting
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE, *PARTS], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", release, *PARTS], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"commit {FIRST_RELEASE} is not in this clone; run `git fetch --unshallow`")
+        pytest.skip(f"commit {release} is not in this clone; run `git fetch --unshallow`")
     (installed := user.folder / "installed").mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=installed, check=True)
     user.env["PYTHONPATH"] = f"{installed}:{user.env.get('PYTHONPATH', '')}"
@@ -55,6 +60,25 @@ def test_a_half_done_run_resumes_to_the_same_weights(user, upgrade, ranks, kind)
     assert 0 < half_done < status["step"] == straight.wait()["step"]
     assert (status["steps_redone"], status["exactness"]) == (0, "bitwise")
     assert_identical(run, straight, ranks)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("release", "traits"), [(FIRST_RELEASE, "fsdp2"), (FORMAT_3, "fsdp2 full"), (FORMAT_3, "fsdp")]
+)
+def test_a_half_done_sharded_run_resumes_and_does_not_claim_to_be_exact(user, upgrade, traits):
+    command, arguments = ["wide.py", "--gpus", 2, "--seed", 7], [*traits.split(), "states"]
+    run = user.submit(*command, "--set", "max_attempts=1", args=arguments, faults="term@batch:9")
+    half_done = run.wait("stopped")["step"]
+    upgrade()
+    straight = user.submit(*command, args=arguments)
+    run.resume()
+    status = run.wait()
+    assert 0 < half_done < status["step"] == straight.wait()["step"]
+    assert (status["steps_redone"], status["exactness"]) == (0, "unverified")
+    assert "older hpcjobs" in status["notices"][0]
+    ours, theirs = ({each["step"]: each["shared"] for each in one.records("state")} for one in (run, straight))
+    assert ours[half_done] == theirs[half_done]
 
 
 @pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.thorough)])

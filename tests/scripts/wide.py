@@ -149,8 +149,13 @@ def strategy():
         return FsdpOnCpus(auto_wrap_policy={nn.Sequential}, state_dict_type="sharded")
     if not IS_SHARDED:
         return "auto"
+
+    class SavesItself(L.pytorch.strategies.ModelParallelStrategy):
+        def save_checkpoint(self, *args, **kwargs):
+            super().save_checkpoint(*args, **kwargs)
+
     parallel = 2 if has("tensor_parallel") else 1
-    return L.pytorch.strategies.ModelParallelStrategy(
+    return (SavesItself if has("subclass") else L.pytorch.strategies.ModelParallelStrategy)(
         data_parallel_size=int(os.environ["WORLD_SIZE"]) // parallel,
         tensor_parallel_size=parallel,
         save_distributed_checkpoint=not has("full"),

@@ -7,6 +7,7 @@ import torchmetrics
 
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import assign
+from hpcjobs.training.lightning.state.checkpoint_io import saves_itself
 from hpcjobs.training.lightning.state.model import frozen_parameters
 from hpcjobs.training.lightning.state.older_formats import holders_of
 from hpcjobs.training.lightning.types import Trainer
@@ -49,6 +50,7 @@ class LoopState:
         fit_loop, connector, wrapper = trainer.fit_loop, trainer._logger_connector, trainer.strategy.model
         syncs_buffers = getattr(wrapper, "will_sync_module_buffers", lambda: False)()
         has_own_buffers = self._rank.number != 0 and (self._session.is_final or not syncs_buffers)
+        has_own_buffers |= saves_itself(trainer)  # such a strategy may store any rank's
         return {
             "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
             "frozen": frozen_parameters(trainer),

@@ -76,6 +76,13 @@ class Weights:
         module = self._trainer.lightning_module
         self._gradients, self._callbacks = checkpoint[KEY]["gradients"], checkpoint.get("callbacks", {})
         self._has_grown = bool(checkpoint[KEY].get("new_weights"))
+        is_sharded = any(is_a(self._trainer.strategy, name) for name in ("ModelParallelStrategy", "FSDPStrategy"))
+        if is_sharded and checkpoint[KEY]["format"] < 4:
+            self._session.rank.notice(
+                "An older hpcjobs saved this sharded checkpoint. It may lack rank 0's own buffers, such as batch "
+                "norm's, and the attributes of sharded modules. The weights and optimizers are whole.",
+                unverified=True,
+            )
         if deepspeed.is_used_by(self._trainer):
             self._weights = deepspeed.whole_weights(module)
             self._session.script_state.partitioned = universal.partitioned_in(self._trainer.strategy.model)
