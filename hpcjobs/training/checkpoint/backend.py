@@ -1,8 +1,11 @@
 """How a checkpoint gets to the disk and back. The `CheckpointStore` decides which checkpoints count."""
 
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 
@@ -13,28 +16,38 @@ class Save(Enum):
     IN_FOREGROUND = auto()
 
 
-class Backend(Protocol):
-    """Every rank makes the same calls. A backend that inherits from this has no memory checkpoints by default."""
+class Backend(ABC):
+    """Every rank makes the same calls. By default it has no memory checkpoints."""
 
+    _writer: threading.Thread | None = None
+
+    @abstractmethod
     def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, how: Save) -> None:
         """The content is the same on all ranks, but for the ranks' own states, which only rank 0 has.
 
         A save that fails raises nothing: the store is told. `began` is when training paused for it.
         """
 
+    @abstractmethod
     def load(self, path: Path) -> dict[str, Any]:
         """Sharded tensors go straight into the model; all else is returned."""
 
+    @abstractmethod
     def can_reshard(self, path: Path) -> bool:
         """Return whether it can be loaded by another number of ranks."""
 
+    def _in_background(self, write: Callable[[], None]) -> None:
+        self._writer = threading.Thread(target=write, name="checkpoint writer")
+        self._writer.start()
+
     @property
     def is_writing(self) -> bool:
-        return False
+        return self._writer is not None and self._writer.is_alive()
 
     def wait(self) -> None:
         """Return once no save is under way."""
-        return
+        if self._writer:
+            self._writer.join()
 
     @property
     def uses_memory(self) -> bool:

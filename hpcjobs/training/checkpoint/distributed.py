@@ -11,7 +11,6 @@ import io
 import itertools
 import os
 import pickle
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
@@ -78,7 +77,6 @@ class Distributed(Backend):
         self._own = own
         self._rank, self._store, self._group, self._memory, self._shards = rank, store, group, memory, shards
         self._writers = CpuGroup("writing")
-        self._writer: threading.Thread | None = None
         self._in_memory: Path | None = None
 
     # Saving.
@@ -117,8 +115,7 @@ class Distributed(Backend):
             finally:
                 self._memory.being_written = None
 
-        self._writer = threading.Thread(target=write, name="checkpoint writer")
-        self._writer.start()
+        self._in_background(write)
 
     def _stage(
         self, checkpoint: Checkpoint, state: State, rest: bytes | None, is_for_disk: bool
@@ -191,14 +188,6 @@ class Distributed(Backend):
             if problem:
                 self._store.give_up(checkpoint, folder, problem)
         group.barrier()  # no rank leaves before then
-
-    @property
-    def is_writing(self) -> bool:
-        return self._writer is not None and self._writer.is_alive()
-
-    def wait(self) -> None:
-        if self._writer:
-            self._writer.join()
 
     # Resuming.
 

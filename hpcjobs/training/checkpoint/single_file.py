@@ -1,7 +1,6 @@
 """The backend for state that rank 0 has all of, as under DDP: one file, written in the background where it can be."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,6 @@ class SingleFile(Backend):
         """`weights` returns the model's parameters."""
         self._rank, self._store, self._memory = rank, store, memory
         self._copies = NodeCopies(rank, group, memory, weights)
-        self._writer: threading.Thread | None = None
         self._in_memory: Path | None = None
 
     def save(self, checkpoint: Checkpoint, content: dict[str, Any], began: float, how: Save) -> None:
@@ -47,8 +45,7 @@ class SingleFile(Backend):
         else:
             self._memory.being_written = self._memory.newest
             arguments = checkpoint, lambda path: write_archives(path, [records]), began, self._rank.now() - began
-            self._writer = threading.Thread(target=self._write, args=arguments, name="checkpoint writer")
-            self._writer.start()
+            self._in_background(lambda: self._write(*arguments))
 
     def _write(self, checkpoint: Checkpoint, write: Callable[[Path], Any], began: float, stall: float | None) -> None:
         temporary = self._store.temporary_for(checkpoint)
@@ -60,14 +57,6 @@ class SingleFile(Backend):
             self._store.give_up(checkpoint, temporary, reason_of(error))
         finally:
             self._rank.record.saving, self._memory.being_written = False, None
-
-    @property
-    def is_writing(self) -> bool:
-        return self._writer is not None and self._writer.is_alive()
-
-    def wait(self) -> None:
-        if self._writer:
-            self._writer.join()
 
     @property
     def uses_memory(self) -> bool:
