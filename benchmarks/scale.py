@@ -42,12 +42,12 @@ def measure(lab, user):
 
     until(lambda: run.events("ended"), "the end")
     why = run.why()
-    assert run.causes() == ["hung", "script_error"] and why["rank"] == NODES * RANKS * 2 // 3, why
+    assert run.causes() == ["hung", "script_error", "script_error"] and why["rank"] == NODES * RANKS * 2 // 3, why
     assert f"rank {why['rank']} on" in why["decisions"][0]["detail"]
     others = sum(
         path.is_file() and "logs" not in path.parts for path in run.folder.rglob("*") if "code" not in path.parts
     )
-    yield row("Files in its folder after two attempts, logs and code aside", others)
+    yield row("Files in its folder after three attempts, logs and code aside", others)
     tail = ["logs", "last", "--tail", "100"]
     yield from commands(user, "once it has failed", ["why", "last"], tail, [*tail, "--rank", "all"], ["report", "last"])
 

@@ -1,6 +1,7 @@
 """Stands in for srun and all launchers of a large job, and writes what their ranks would.
 
-The first attempt trains a million steps in a minute and then hangs. In the second, a rank raises.
+The first attempt trains a million steps in a minute and then hangs. In the second, and in its retry, a rank
+raises.
 """
 
 import json
@@ -43,7 +44,7 @@ def beat(node, step, quiet):
 def write_records(attempt):
     for rank in range(nodes * ranks):
         LogWriter(run.rank_log(attempt, rank)).feed(b"".join(b"loading part %d\n" % part for part in range(20)))
-    EventWriter(run, "rank0", attempt=attempt).write(FitStarted, step=STEPS * (attempt - 1), deterministic=True)
+    EventWriter(run, "rank0", attempt=attempt).write(FitStarted, step=STEPS * (attempt > 1), deterministic=True)
     files.write_json(run.progress(attempt), {"step": STEPS, "time": time.time(), "metrics": {"loss": 0.1}})
 
 
@@ -85,9 +86,9 @@ def hang():
     all_say("dumped")
 
 
-def fail():
-    write_records(2)
-    LogWriter(run.rank_log(2, CULPRIT)).feed(b"Traceback (most recent call last):\nValueError: a bug\n")
+def fail(attempt):
+    write_records(attempt)
+    LogWriter(run.rank_log(attempt, CULPRIT)).feed(b"Traceback (most recent call last):\nValueError: a bug\n")
     for rank in sorted(range(nodes * ranks), key=lambda rank: rank != CULPRIT):
         fault = "error" if rank == CULPRIT else "lost_peer"
         say("fault", rank // ranks, fault=fault, rank=rank, detail="raised ValueError: a bug", time=time.time())
@@ -96,7 +97,7 @@ def fail():
 all_say("ready", port=1)
 wait_for("check")
 all_say("checked")
-for attempt in ([train, hang], [fail]):
+for attempt in ([train, hang], [lambda: fail(2)], [lambda: fail(3)]):
     wait_for("start")
     for part in attempt:
         part()
