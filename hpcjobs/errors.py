@@ -15,6 +15,7 @@ class ErrorCode(str, Enum):
     NETWORK = "network"
     INTERPRETER = "interpreter"
     LIBRARY = "library"  # a version that hpcjobs cannot work with
+    COLLISION = "collision"  # the script was about to touch another run's file
     NO_CHECKPOINT = "no_checkpoint"  # restart_args made the script look for one before it had written any
 
 

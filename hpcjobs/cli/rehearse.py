@@ -12,6 +12,7 @@ from hpcjobs.remote.cluster import submit_once
 from hpcjobs.runs.event_types import Rehearsed
 from hpcjobs.runs.history import State
 from hpcjobs.runs.logs.run_log import RunLog
+from hpcjobs.runs.script_files.moving import undo_rehearsal
 from hpcjobs.status.run_status import RunStatus
 from hpcjobs.words import plain
 
@@ -49,11 +50,9 @@ def rehearse(
     entries = submit_once(lambda: control.submit(plans))
     name = entries[0].group.id if entries[0].group else entries[0].id
     click.echo(f"Rehearsing as {name}; `hpcjobs logs {name}` shows the script's output.", err=True)
-    click.echo(
-        "A Trainer's loggers and checkpoints go to the rehearsal's folder. Whatever else the script writes is real.",
-        err=True,
-    )
     statuses = wait_for(entries)
+    for status in statuses:
+        undo_rehearsal(status.run)  # in case its job was killed before it could
     cancel([status.entry for status in statuses if status.blocked])
     results = {status.entry.label: _result(status) for status in statuses if not status.blocked}
     verdicts = {verdict for verdict, _ in results.values()}

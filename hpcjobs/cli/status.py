@@ -69,7 +69,7 @@ def status(
     while True:
         statuses = look()
         if as_json:
-            return print_json([each.to_json() for each in statuses])
+            return print_json([each.to_json() | {"outputs": each.outputs if runs else None} for each in statuses])
         if (text := view(statuses)) != shown:
             home_and_clear = "\x1b[H\x1b[J" if watch and sys.stdout.isatty() else "" if shown is None else "\n"
             click.echo(home_and_clear + (click.unstyle(text) if os.environ.get("NO_COLOR") else text))

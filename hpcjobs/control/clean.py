@@ -11,13 +11,16 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpointing.checkpoints import checkpoints_to_continue, list_checkpoints
-from hpcjobs.runs.checkpointing.pins import paths_named_by
+from hpcjobs.runs.checkpointing.pins import paths_mentioned_by, paths_named_by
 from hpcjobs.runs.choices import Choice, chosen_value
 from hpcjobs.runs.event_types import FitCalled, ScriptCheckpoint
 from hpcjobs.runs.events import of_kind, read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
+from hpcjobs.runs.outputs import only_copies
+from hpcjobs.runs.script_files.moving import forget_claims
+from hpcjobs.runs.script_files.record import Record
 from hpcjobs.status.observe import observe
 from hpcjobs.status.run_status import RunStatus
 
@@ -33,6 +36,13 @@ class Removal:
     @property
     def checkpoints(self) -> int:
         return sum(not path.is_symlink() for path in self.paths)
+
+    @property
+    def results(self) -> list[str]:
+        """Return those that would go, and that are in no other place."""
+        kept_only_here = only_copies(self.entry.folder)
+        going = (path for path in kept_only_here if any(path.is_relative_to(each) for each in self.paths))
+        return [str(path.relative_to(self.entry.folder.path)) for path in going]
 
 
 def plan_cleaning(
@@ -89,7 +99,7 @@ def _uses(used: Path, checkpoint: Path, run_folder: str) -> bool:
 
 
 def _paths_used_by(entry: IndexEntry) -> set[str]:
-    """Return the real paths that a run's settings name, and the checkpoints that its fits were given."""
+    """Return the real paths that a run names, and those that it has read and may need again."""
     try:
         spec = entry.folder.read_spec()
     except HpcjobsError:
@@ -99,8 +109,10 @@ def _paths_used_by(entry: IndexEntry) -> set[str]:
         fits = {event["fit"] for event in of_kind(read_events(entry.folder), FitCalled)}
         given = filter(None, (chosen_value(entry.folder, Choice.FIT_START, fit) for fit in fits))
         paths |= {os.path.realpath(os.path.join(spec.workdir, path)) for path in given}
-    if spec.from_run and entry.folder.origin.exists() and not History.of(entry.folder).completed:
-        paths.add(os.path.realpath(spec.from_run))  # for the checkpoints that its script wrote
+    if not History.of(entry.folder).completed:  # it may yet be resumed
+        paths |= {*paths_mentioned_by(entry.folder, spec), *(row["read"] for row in Record(entry.folder).rows("read"))}
+        if spec.from_run and entry.folder.origin.exists():
+            paths.add(os.path.realpath(spec.from_run))  # for the checkpoints that its script wrote
     return paths
 
 
@@ -141,6 +153,8 @@ def carry_out(removals: Sequence[Removal]) -> list[Removal]:
     """Return those that were done: a run that was resumed while the user thought it over is left alone."""
     done = [removal for removal in removals if removal.entry.folder.current_generation() == removal.generation]
     for removal in done:
+        if removal.whole:
+            forget_claims(removal.entry.folder)
         for path in removal.paths:
             files.remove(path)
         if removal.whole:

@@ -1,6 +1,7 @@
 """One plain weights file from a run. The work is done by the job's own interpreter, which has torch."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -8,12 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.node.copying import files_below
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpointing.checkpoints import checkpoint_at, list_checkpoints
-from hpcjobs.runs.event_types import CheckpointSaved
+from hpcjobs.runs.event_types import AttemptEnded, CheckpointSaved
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
+from hpcjobs.runs.script_files.claims import Owner, Use, claim_on
 from hpcjobs.schedulers.render import in_job_environment
+
+# By how much the clocks of a node and of the file system may differ.
+CLOCK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ def _not_the_last(run: RunFolder, source: Path, best: bool) -> str | None:
 
 def _candidates(run: RunFolder, best: bool) -> list[Path]:
     if best and run.best.exists():
+        _check_written_by(run, run.best.resolve())
         return [run.best.resolve()]
     if best and run.best.is_symlink():
         raise HpcjobsError(f"The best checkpoint of {run.id}, {run.best.resolve()}, is gone; export without --best.")
@@ -84,6 +91,22 @@ def _candidates(run: RunFolder, best: bool) -> list[Path]:
     if newest_first := [checkpoint.path(run) for checkpoint in reversed(list_checkpoints(run))]:
         return newest_first
     raise HpcjobsError(f"Run {run.id} has no checkpoint that hpcjobs saved, so there is nothing to export.")
+
+
+def _check_written_by(run: RunFolder, best: Path) -> None:
+    """The script's own checkpoint is outside the run folder, where others can replace it."""
+    if best.is_relative_to(run.path.resolve()):
+        return
+    owner = Owner(run)
+    # A run that was killed, or is of an earlier release, has noted no sizes and times.
+    ended_at = max((event["time"] for event in owner.history.all(AttemptEnded)), default=math.inf)
+    for path in map(str, files_below(best, follow_links=False)):
+        claim = claim_on(run, path)
+        is_anothers = claim is not None and claim.run != run
+        is_newer = path not in owner.record.stamps and owner.ended and os.path.getmtime(path) > ended_at + CLOCK_SECONDS
+        if is_anothers or is_newer or not owner.has_written(path, Use.RESULT):
+            by = f"by run {claim.run.id}" if claim and is_anothers else "since the run wrote it"
+            raise HpcjobsError(f"The best checkpoint of {run.id}, {path}, was replaced {by}; export without --best.")
 
 
 def _check_target(run: RunFolder, out: Path) -> None:

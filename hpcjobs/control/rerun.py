@@ -15,7 +15,7 @@ from hpcjobs import files
 from hpcjobs.control.plan import Plan, fitted_to_cluster, runs_to_wait_for
 from hpcjobs.control.resharding import check_resumable
 from hpcjobs.control.resume import FIXED
-from hpcjobs.control.submit import snapshot_code
+from hpcjobs.control.submit import link_or_copy, share_records, snapshot_code
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, checkpoints_to_continue
@@ -25,11 +25,12 @@ from hpcjobs.runs.event_types import FitCalled, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
+from hpcjobs.runs.script_files import separation
 from hpcjobs.schedulers import enclosing_job, scheduler_named
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
-from hpcjobs.spec.resolve import amended
+from hpcjobs.spec.resolve import amended, with_own_folder
 from hpcjobs.spec.settings import Settings, command_line_entries
 from hpcjobs.spec.target.arguments import with_more
 from hpcjobs.spec.target.sources import sources_of
@@ -55,7 +56,7 @@ def plan_rerun(
     moved = _with_own_paths(old, earlier, run)
     spec = dataclasses.replace(
         moved,
-        args=with_more(moved.args, more_args, sources_of(old)),
+        args=with_more(moved.args, with_own_folder(more_args, str(run.path)), sources_of(old)),
         scheduler=scheduler,
         allocation=enclosing_job() if scheduler == "local" else None,
         after=[str(each.path) for text in after for each in runs_to_wait_for(text, scheduler)],
@@ -117,8 +118,8 @@ def _with_own_paths(old: JobSpec, earlier: RunFolder, run: RunFolder) -> JobSpec
             return list(map(moved, value))
         return pattern.sub(lambda match: run.id if match[0] == earlier.id else match[0], value)
 
-    names = ("args", "params", "env", "prepare", "on_end", "stage_out", "container_mounts")
-    return dataclasses.replace(old, **{name: moved(getattr(old, name)) for name in names})
+    texts = {name: value for name, value in vars(old).items() if isinstance(value, list | dict)}
+    return dataclasses.replace(old, **moved(texts))
 
 
 def _checkpoints_of(earlier: RunFolder) -> list[Checkpoint]:
@@ -143,6 +144,7 @@ def _fill(
         snapshot_code(run, spec)
     else:
         _copy_code(earlier, run)
+    separation.redirect(run, "submit", separation.for_a_repeat(earlier))
     events = EventWriter(run, "user", generation=0)
     has_new_code = current_code and not _has_same_code(earlier, run)
     changes = [*([f"`{shlex.join(more_args)}`"] if more_args else []), *(["newer code"] if has_new_code else [])]
@@ -169,8 +171,7 @@ def _copy_code(earlier: RunFolder, run: RunFolder) -> None:
         return [name for name in names if not ((path := Path(folder, name)) in kept or path.is_symlink())]
 
     shutil.copytree(earlier.code, run.code, symlinks=True, ignore=outputs, copy_function=shutil.copy)
-    for record in filter(Path.exists, (earlier.code_record, earlier.code_diff)):
-        shutil.copy(record, run.path)
+    share_records(earlier, run, "*")
 
 
 def _has_same_code(earlier: RunFolder, run: RunFolder) -> bool:
@@ -214,12 +215,6 @@ def _take_checkpoints(
 
 
 def _link_tree(source: Path, target: Path) -> None:
-    def link_or_copy(one: str | Path, other: str | Path) -> None:
-        try:
-            os.link(one, other)
-        except OSError:  # some shared file systems have no hard links
-            shutil.copy2(one, other)
-
     if source.is_dir():
         shutil.copytree(source, target, copy_function=link_or_copy)
     else:

@@ -11,7 +11,7 @@ from hpcjobs.control.environment import ready_interpreter
 from hpcjobs.control.plan import fitted_to_cluster
 from hpcjobs.control.prepare import check_modules
 from hpcjobs.control.resharding import check_resumable
-from hpcjobs.control.submit import note_submitter, queue, snapshot_code
+from hpcjobs.control.submit import note_submitter, queue, restore_snapshot, snapshot_code
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.lifecycle.release import release_ready, unfinished_before
@@ -141,9 +141,10 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
         queue(run, spec, generation, held=bool(spec.at_once or unfinished_before(spec)))
     except BaseException:
         # The next resume starts from the settings that Slurm last accepted.
-        events.write(Ended, state=status.state, reason=status.reason)
+        events.write(Ended, state=status.state, reason=status.reason, refused=True)
         with ignoring(OSError):
             run.write_spec(old)
+            restore_snapshot(run, kept)
         raise
     if current_code:
         summary = status.summary

@@ -4,12 +4,13 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from hpcjobs import files
+from hpcjobs import files, words
 from hpcjobs.control.plan import Plan
 from hpcjobs.control.prepare import prepare
 from hpcjobs.debug import ignoring
@@ -21,7 +22,9 @@ from hpcjobs.runs.checkpointing.pins import pin_checkpoints
 from hpcjobs.runs.event_types import Submitted, Submitting
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.outputs import made_in_snapshot
 from hpcjobs.runs.provenance import record_code
+from hpcjobs.runs.script_files.frozen import PROJECT, freeze_arguments
 from hpcjobs.runs.snapshot import take_snapshot
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
@@ -119,6 +122,7 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
                 snapshot_code(run, spec)
             else:
                 share_code(first, run)
+            freeze_arguments(run, spec)
             pin_checkpoints(run, spec)
             files.write_text(run.batch_script, planned.script)
             run.write_spec(spec)
@@ -130,32 +134,76 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             ) from None
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some shared file systems have no hard links
+        shutil.copy2(source, target)
+
+
 def share_code(first: RunFolder, run: RunFolder) -> None:
-    """The runs of a sweep get the very same code, and share its sources on disk."""
-
-    def link_or_copy(source: str, target: str) -> None:
-        if source.endswith(".py"):  # a script may rewrite a config, which must not reach the other runs
-            with ignoring(OSError):
-                return os.link(source, target)
-        shutil.copy(source, target)
-        return None
-
+    """The runs of a sweep get the very same code, and share it on disk. A rank copies a file before it is rewritten."""
     shutil.copytree(first.code, run.code, symlinks=True, copy_function=link_or_copy)
-    for record in filter(Path.exists, (first.code_record, first.code_diff)):
-        shutil.copy(record, run.path)
+    share_records(first, run, PROJECT)
+
+
+def share_records(first: RunFolder, run: RunFolder, frozen: str) -> None:
+    """`frozen` is a pattern for the sets of frozen files to share."""
+    for record in filter(Path.exists, (first.code_record, first.code_diff, *first.inputs.glob(f"{frozen}.*"))):
+        link_or_copy(record, files.make_folder(run.path / record.parent.relative_to(first.path)) / record.name)
 
 
 def snapshot_code(run: RunFolder, spec: JobSpec, keep_old_in: Path | None = None) -> None:
-    fresh = files.temporary_beside(run.code)
+    code, inputs = files.temporary_beside(run.code), files.temporary_beside(run.inputs)
     try:
-        copied = take_snapshot(spec, fresh, run.home)
-        for old in (run.code, run.code_record, run.code_diff):
-            if keep_old_in and old.exists():
+        taken = take_snapshot(run, spec, code, files.make_folder(inputs))
+        if keep_old_in:
+            made = made_in_snapshot(run)
+            for old in filter(Path.exists, _of_the_snapshot(run)):
                 old.rename(keep_old_in / old.name)
-        fresh.rename(run.code)
+            _carry_over(made, keep_old_in / run.code.name, code)
+        code.rename(run.code)
+        inputs.rename(run.inputs)
     finally:
-        shutil.rmtree(fresh, ignore_errors=True)
-    record_code(run, spec.code, copied)
+        for unused in (code, inputs):
+            shutil.rmtree(unused, ignore_errors=True)
+    record_code(run, spec.code, taken.copied)
+    if keep_old_in:
+        freeze_arguments(run, spec)
+    if taken.credentials:
+        print(
+            f"Note: {words.some(taken.credentials)} may hold credentials, so the run reads the live file, not a copy.",
+            file=sys.stderr,
+        )
+
+
+def _of_the_snapshot(run: RunFolder) -> list[Path]:
+    return [run.code, run.inputs, run.code_record, run.code_diff]
+
+
+def _carry_over(names: Sequence[str], old: Path, new: Path) -> None:
+    """What the script has saved beside its source stays where it looks for it, and the old snapshot stays whole."""
+    for name in names:
+        for above in reversed(Path(name).parents[:-1]):
+            if (new / above).is_symlink():  # the project has since got a folder of that name
+                live = (new / above).readlink()
+                (new / above).unlink()
+                for each in files.paths_in(live):
+                    (files.make_folder(new / above) / Path(each).name).symlink_to(each)
+        (files.make_folder((new / name).parent) / Path(name).name).unlink(missing_ok=True)
+        if (old / name).is_symlink():
+            (new / name).symlink_to((old / name).readlink())
+        else:
+            link_or_copy(old / name, new / name)
+
+
+def restore_snapshot(run: RunFolder, kept: Path) -> None:
+    """Undo `snapshot_code`, however far it got."""
+    if (kept / run.code.name).exists():
+        for path in _of_the_snapshot(run):
+            files.remove(path)
+            if (kept / path.name).exists():
+                (kept / path.name).rename(path)
 
 
 def note_submitter(run: RunFolder, generation: int) -> None:

@@ -138,6 +138,7 @@ BY_CAUSE = {
     ),
     Cause.CANCELLED: Explanation("cancelled", "", "It was cancelled{by}.", f"Go on with {_RESUME}."),
     Cause.SIGNALLED: Explanation("signalled", "", "Something other than Slurm signalled it to stop.", f"{_RESUME}."),
+    Cause.COLLIDED: Explanation("collided", "", "It was stopped before it touched another run's file.", f"{_RESUME}."),
     Cause.BUDGET: Explanation("budget", "", "It used up a budget.", f"{_RESUME} starts its budgets afresh."),
 }
 

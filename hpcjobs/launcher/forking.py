@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.snapshot import CodeSnapshot
+from hpcjobs.training.script_files import wrappers
 
 # Importing any of these loads torch.
 _TORCH = {"torch", "lightning", "pytorch_lightning"}
@@ -56,6 +57,7 @@ def frameworks_used(code: CodeSnapshot) -> list[str]:
 
 def preload(frameworks: list[str]) -> None:
     """Import once what every rank would import for itself. None of it starts CUDA or a thread pool."""
+    wrappers.install()
     gc.disable()  # nothing that an import makes is garbage, and looking for some takes a quarter of the time
     # The first optimizer that a script builds imports torch._dynamo, which takes as long as torch itself.
     for name in [*frameworks, "torch._dynamo"] if frameworks else ():

@@ -105,6 +105,13 @@ class JobChain:
             self._submitted.append(job_id)
             self._events.write(Submitted, job_id=job_id, after=self._job_id)
 
+    def hold_behind(self, other: RunFolder) -> None:
+        """Queue the run's next job, held until another run has ended."""
+        files.write_text(other.waiters / self._run.id, str(self._run.path))
+        exclude = excluded_nodes(self._run, self._spec)
+        job_id = self._scheduler.submit(self._run, held=True, exclude=exclude, environment=self._environment)
+        self._events.write(Submitted, job_id=job_id, held=True, behind=str(other.path))
+
     def try_successor(self, seconds: float) -> bool:
         """Return whether one is in the queue within so many seconds. sbatch may keep trying for minutes."""
         queued = threading.Event()

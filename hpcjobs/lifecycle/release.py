@@ -20,6 +20,7 @@ from hpcjobs.runs.event_types import EndObserved, Released
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History, State
+from hpcjobs.runs.script_files.separation import spec_for_queue
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
 
@@ -48,6 +49,13 @@ def unfinished_before(spec: JobSpec) -> list[RunFolder]:
     return [run for run in earlier if not History.of(run).completed]
 
 
+def held_by(history: History) -> RunFolder | None:
+    """Return the run that writes the same files as this one, until that has ended or waits itself."""
+    other = RunFolder(Path(history.held_behind)) if history.held_behind else None
+    is_live = other and other.spec_file.exists() and not ((its := History.of(other)).ending or its.held)
+    return other if is_live else None
+
+
 def register_as_dependent(run: RunFolder, spec: JobSpec) -> None:
     for folder in spec.after:
         files.write_text(RunFolder(Path(folder)).waiters / run.id, str(run.path))
@@ -59,6 +67,7 @@ def waiters_of(run: RunFolder) -> list[RunFolder]:
 
 def release_behind(run: RunFolder, spec: JobSpec) -> None:
     """In a run's last job: release what was waiting for the run, and queue what its group has deferred."""
+    spec = spec_for_queue(run, spec)
     if not (spec.group and run.backlog(spec.group).exists()):
         _release([*waiters_of(run), *([run] if spec.at_once else [])])
         return
@@ -139,7 +148,7 @@ def _release(runs: Iterable[RunFolder], without: Container[RunFolder] = ()) -> d
     places_taken = Counter(specs[run].group for run, history in live.items() if not history.held)
     ready = []
     for run, history in live.items():
-        spec, is_waiting = specs[run], history.held and not history.cancel_requested
+        spec, is_waiting = specs[run], history.held and not history.cancel_requested and not held_by(history)
         if is_waiting and not why_held(run, spec, bool(unfinished_before(spec)), places_taken[spec.group]):
             ready.append(run)
             places_taken[spec.group] += 1
@@ -148,7 +157,7 @@ def _release(runs: Iterable[RunFolder], without: Container[RunFolder] = ()) -> d
         ours = [run for run in held if specs[run].scheduler == name]
         scheduler_named(name).release([live[run].job_ids[-1] for run in ours])
         for run in ours:
-            EventWriter(run, "release", generation=live[run].generation).write(Released)
+            EventWriter(run, "release", generation=live[run].generation, job_id=live[run].job_ids[-1]).write(Released)
     stranded = [run for run, history in live.items() if _is_stranded(run, specs[run], history)]
     return {run: (specs[run], live[run]) for run in (*stranded, *ready) if run not in held}
 
@@ -187,5 +196,5 @@ def _specs(runs: Iterable[RunFolder]) -> dict[RunFolder, JobSpec]:
     specs = {}
     for run in runs:
         with ignoring(HpcjobsError):  # removed, or still being made
-            specs[run] = run.read_spec()
+            specs[run] = spec_for_queue(run, run.read_spec())
     return specs

@@ -26,6 +26,7 @@ class Submitting(Event, total=False):
 class Submitted(Event, total=False):
     held: bool
     after: str  # the job that this one follows
+    behind: str  # the folder of a run that writes the same files, until whose end it is held
 
 
 class Deferred(Event):
@@ -157,6 +158,7 @@ class Rehearsed(Event, total=False):
 
 class Ended(EndObserved, total=False):
     cause: str | None  # where it is not the last attempt's
+    refused: bool  # the resume that began this generation was undone
 
 
 # From ranks.
@@ -168,6 +170,20 @@ class Notice(Event, total=False):
     unverified: bool
     slow_rank: int
     outside_fit: bool  # about training that cannot be resumed; void if the run turns out to have a fit
+
+
+class Collided(Event, total=False):
+    """The script was stopped before it touched another run's file."""
+
+    path: str
+    owner: str  # that run's folder
+    waits: bool  # for that run to end
+
+
+class Imported(Event, total=False):
+    """The versions of what the script has imported since the last such event, and the GPU's model."""
+
+    versions: dict[str, str]
 
 
 class OwnLoopBegan(Event):

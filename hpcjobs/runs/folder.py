@@ -62,6 +62,21 @@ class RunFolder:
         return self.path / "code.diff"
 
     @property
+    def inputs(self) -> Path:
+        """The small files that the script may read, as they were at submit."""
+        return self.path / "inputs"
+
+    @property
+    def file_records(self) -> Path:
+        """What the script has read and written, and where its files have been moved."""
+        return self.path / "files"
+
+    @property
+    def set_aside(self) -> Path:
+        """The user's files that the script has replaced or removed."""
+        return self.path / "set-aside"
+
+    @property
     def origin(self) -> Path:
         return self.path / "origin.json"
 
@@ -208,9 +223,16 @@ class RunFolder:
     def trace(self, rank: int) -> Path:
         return self.path / "trace" / f"rank-{rank}.jsonl"
 
-    def writers_of(self, folder: str) -> Path:
-        """Return where runs sign in when their scripts write checkpoints to `folder`."""
-        return self.home / "writers" / _digest(os.path.realpath(folder))
+    def claims_in(self, folder: str) -> Path:
+        """Return where runs claim the files that their scripts write to `folder`, which is a real path."""
+        return self.home / "claims" / _digest(folder)
+
+    def claim_lock(self, path: str) -> Path:
+        return self.home / "claims" / f"{_digest(path)}.lock"
+
+    def collisions(self, group: str) -> Path:
+        """Return where the runs of a sweep tell the others what keeps them apart."""
+        return self.home / "collisions" / group
 
     @property
     def start_times(self) -> Path:
@@ -236,11 +258,6 @@ class RunFolder:
             return JobSpec(**{name: value for name, value in stored.items() if name in JobSpec.__annotations__})
         except (AttributeError, TypeError):
             raise InputError(f"{self.spec_file} is gone or unreadable; was scratch purged?") from None
-
-
-def linked_folders_record(home: Path, project: Path) -> Path:
-    """Return the file that lists which of a project's folders its last snapshot linked."""
-    return home / "linked" / f"{_digest(os.path.realpath(project))}.json"
 
 
 def _highest_number_in(folder: Path) -> int:

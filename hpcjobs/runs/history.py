@@ -32,6 +32,7 @@ from hpcjobs.runs.event_types import (
     Notice,
     OwnCheckpointLoaded,
     OwnCheckpointsKept,
+    OwnLoopBegan,
     Released,
     ResumeChecked,
     Resumed,
@@ -82,6 +83,7 @@ class Cause(str, Enum):
     NON_FINITE = "non_finite"
     BUDGET = "budget"
     REQUEUED = "requeued"  # by `scontrol requeue`
+    COLLIDED = "collided"  # it was stopped before it touched another run's file
     NOT_SAVED = "not_saved"  # something that the result needs did not reach the disk
 
 
@@ -160,7 +162,8 @@ class History:
     @property
     def code_version(self) -> int:
         """Return how many resumes have brought new code. After one, places in the script say nothing."""
-        return sum(event["current_code"] for event in self.all(Resumed))
+        refused = {event.get("life") for event in self.all(Ended) if event.get("refused")}
+        return sum(event["current_code"] for event in self.all(Resumed) if event.get("life") not in refused)
 
     @property
     def is_too_new(self) -> bool:
@@ -226,10 +229,23 @@ class History:
     @property
     def held(self) -> bool:
         """Return whether it waits for other runs, and not yet for the scheduler."""
-        if self.deferred:
+        if self.deferred or self.held_behind:
             return True
         is_held = any(event.get("held") for event in self.in_this_generation(Submitted))
         return is_held and not (self.in_this_generation(Released) or self.in_this_generation(AllocationStarted))
+
+    @property
+    def held_behind(self) -> str | None:
+        """Return the folder of the run that it waits for, since both write the same files."""
+        holds = [event for event in self.in_this_generation(Submitted) if event.get("behind")]
+        since: list[Event] = [*self.in_this_generation(Released), *self.in_this_generation(AllocationStarted)]
+        is_held = holds and holds[-1]["job_id"] == self.job_ids[-1]
+        return holds[-1]["behind"] if is_held and all(e.get("job_id") != self.job_ids[-1] for e in since) else None
+
+    @property
+    def has_trained(self) -> bool:
+        """Return whether the script has been seen to train, in a fit or in a loop of its own."""
+        return bool(self.step or self.all(OwnLoopBegan))
 
     @property
     def completed(self) -> bool:

@@ -1,7 +1,7 @@
 """Take a snapshot of a project, so that an edit while the job waits changes nothing.
 
-Source and small config files are copied. Everything else is linked, so that paths built from
-`__file__` still find data and weights.
+Source and config files are copied. Everything else is linked, so that paths built from `__file__` still find data and
+weights. Other small text files are frozen apart from the snapshot, by `script_files/frozen.py`.
 
 What a script writes into a linked folder lands in the project, and what it writes into a copied one in the run folder.
 So the files that runs leave in a folder of results must never make it count as code.
@@ -9,143 +9,128 @@ So the files that runs leave in a folder of results must never make it count as 
 
 import itertools
 import os
-import re
-import shutil
-from collections import deque
-from collections.abc import Iterator, Sequence
+import subprocess
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError
-from hpcjobs.redaction import is_credentials_file
-from hpcjobs.runs.folder import RunFolder, linked_folders_record
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.script_files import frozen
+from hpcjobs.runs.script_files.claims import names_claimed_in
 from hpcjobs.spec import programs
 from hpcjobs.spec.job import JobSpec, is_installed_program
 
 SOURCE = (".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh")
 CONFIG = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
-MAX_CONFIG_BYTES = 1024 * 1024
 MAX_FILES = 20_000
 MAX_BYTES = 500 * 1024 * 1024
 # A folder with more entries than this is a data set, whatever scripts lie in it.
 MAX_ENTRIES = 10_000
-# A folder that shows no source within this many entries is data, and is linked unread.
-SURVEY_ENTRIES = 2_000
-_NEVER_CODE = {"node_modules", "site-packages"}
-# Tools keep copies of source deep in these. A project's own package of such a name has modules at its top.
-_USUALLY_RESULTS = re.compile(r"wandb|mlruns|multirun|tensorboard|out|(\w+_)?(output|log|result|checkpoint|ckpt)s?")
-# Loggers and trainers write these, and config files beside them.
-_LEFT_BY_A_RUN = re.compile(r"version_\d+|checkpoint-\d+|\.hydra|events\.out\.tfevents\..*")
-_USUALLY_CONFIGS = re.compile(r"(?i)(\w+[-_])?(conf(ig(uration)?)?|cfg|setting|h?param)s?")
-_OPTION_FOR_OUTPUT = re.compile(
-    r"(?i)(.*[-_.+])?(o|out|output|outfile|save|results?|report|metrics)([-_](file|path|to|json))?"
-)
+MOST_CONFIGS_ALIKE = 1000
 
 
-def take_snapshot(spec: JobSpec, target: Path, home: Path) -> list[str]:
-    """Build the snapshot at `target`; return the copied files' relative paths."""
+class Snapshot(NamedTuple):
+    """What a snapshot holds, by paths relative to the project."""
+
+    copied: list[str]
+    credentials: list[str]  # left live
+
+
+def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path) -> Snapshot:
+    """Build the snapshot at `target`, and freeze the project's other small files in `inputs`."""
     root, script = Path(spec.code), Path(spec.script)
+    freezer, size = frozen.Freezer(run), 0
     copied: list[str] = []
-    size = 0
-    pending = [root]
-    folders, linked = _Folders(root, script, home), set()
-    while pending:
-        folder = pending.pop()
-        copy = files.make_folder(target / folder.relative_to(root))
-        for entry in os.scandir(folder):
-            path = Path(entry.path)
-            if entry.name == "__pycache__" or path == home:
-                continue
-            leads_to_script = path in script.parents and not is_installed_program(script)
-            name = str(path.relative_to(root))
-            if leads_to_script or folders.is_code(entry):
-                pending.append(path)
-            elif path == script or _is_copied(entry):
-                size += entry.stat().st_size
-                if size <= MAX_BYTES:
-                    shutil.copyfile(path, copy / entry.name)
+    level = [root]
+    while level:
+        listed = {folder: list(os.scandir(folder)) for folder in level}
+        inner = [each for entries in listed.values() for each in entries if frozen.may_enter(each)]
+        ignored = _ignored_by_git(root, [each.path for each in inner])
+        kinds = {each.path: _is_code(run, each, each.path in ignored) for each in inner if each.path != str(run.home)}
+        level = []
+        for folder, entries in listed.items():
+            copy = files.make_folder(target / folder.relative_to(root))
+            configs = frozen.not_data((each for each in entries if each.name.endswith(CONFIG)), MOST_CONFIGS_ALIKE)
+            wanted = {*configs, *(each for each in entries if each.name.endswith(SOURCE) or Path(each) == script)}
+            for entry in entries:
+                path = Path(entry.path)
+                if entry.name == "__pycache__" or path == run.home:
+                    continue
+                if kinds.get(entry.path) or (path in script.parents and not is_installed_program(script)):
+                    level.append(path)
+                    continue
+                is_copied = entry in wanted and os.path.isfile(entry)
+                size += entry.stat().st_size if is_copied else 0
+                if len(copied) >= MAX_FILES or size > MAX_BYTES:
+                    raise InputError(
+                        f"{root} holds over {MAX_FILES} source files or {MAX_BYTES >> 20} MiB of them, "
+                        "too much for a snapshot; name a smaller folder with --set code=FOLDER."
+                    )
+                if is_copied and (content := freezer.read(entry.path, is_text=True)) is not None:
+                    (copy / entry.name).write_bytes(content)
                     (copy / entry.name).chmod(entry.stat().st_mode & 0o755)
-                copied.append(name)
-            else:
-                (copy / entry.name).symlink_to(path)
-                if entry.is_dir(follow_symlinks=False):
-                    linked.add(name)
-            if len(copied) > MAX_FILES or size > MAX_BYTES:
-                raise InputError(
-                    f"{root} holds over {MAX_FILES} source files or {MAX_BYTES >> 20} MiB of them, "
-                    "too much for a snapshot; name a smaller folder with --set code=FOLDER."
-                )
-    folders.remember(linked)
-    return sorted(copied)
+                    copied.append(str(path.relative_to(root)))
+                else:
+                    (copy / entry.name).symlink_to(path)
+                    freezer.add_link(entry)
+                    if entry.path in kinds:
+                        freezer.add_folder(entry.path)
+            for entry in frozen.not_data(each for each in entries if each not in wanted and each.name[0] != "."):
+                freezer.add(entry.path)
+    freezer.store(inputs, frozen.PROJECT)
+    return Snapshot(sorted(copied), sorted({os.path.relpath(path, root) for path in freezer.credentials}))
 
 
-def _is_copied(entry: os.DirEntry[str]) -> bool:
-    if is_credentials_file(entry.name):  # it is linked, so that no second copy exists
-        return False
-    if not entry.name.endswith(SOURCE + CONFIG) or not os.path.isfile(entry) or not os.access(entry, os.R_OK):
-        return False
-    return entry.name.endswith(SOURCE) or entry.stat().st_size <= MAX_CONFIG_BYTES
+def _ignored_by_git(root: Path, folders: Sequence[str]) -> set[str]:
+    checkout = next((each for each in (root, *root.parents) if os.path.exists(each / ".git")), None)
+    if not folders or not (checkout or os.path.exists(root / ".gitignore")):
+        return set()
+    with ignoring(OSError, subprocess.SubprocessError), tempfile.TemporaryDirectory() as empty:
+        # With an empty repository, a .gitignore counts whether or not the project has one.
+        subprocess.run(["git", "init", "--bare", "--template=", empty], capture_output=True, timeout=60)
+        git = [
+            "git",
+            "-C",
+            str(checkout or root),
+            f"--git-dir={empty}",
+            "--work-tree=.",
+            "check-ignore",
+            "--stdin",
+            "-z",
+        ]
+        asked = {os.fsencode(f"./{os.path.relpath(folder, checkout or root)}/"): folder for folder in folders}
+        result = subprocess.run(
+            [*git, "check-ignore", "--stdin", "-z"], input=b"\0".join(asked), capture_output=True, timeout=60
+        )
+        return {asked[name] for name in result.stdout.split(b"\0") if name in asked}
+    return set()
 
 
-class _Folders:
-    """Tells a project's folders of code from those of data and results."""
-
-    def __init__(self, root: Path, script: Path, home: Path) -> None:
-        self._root, self._script, self._home = root, script, home
-        self._record = linked_folders_record(home, root)
-        # A folder that held no code at the last submit may hold a run's files now, whatever it is called.
-        self._linked_before = set(files.read_json(self._record) or [])
-
-    def remember(self, linked: set[str]) -> None:
-        if linked != self._linked_before:
-            files.write_json(self._record, sorted(linked))
-
-    def is_code(self, entry: os.DirEntry[str]) -> bool:
-        if not self._may_enter(entry):
+def _is_code(run: RunFolder, folder: os.DirEntry[str], is_ignored: bool) -> bool:
+    """Return whether a folder holds source, or configs and no data set. What runs have written counts for neither."""
+    with os.scandir(folder) as entries:
+        if any(itertools.islice(entries, MAX_ENTRIES, None)):
             return False
-        with os.scandir(entry) as entries:
-            if any(itertools.islice(entries, MAX_ENTRIES, None)):
-                return False
-        if _is_package(entry):
+    if _is_package(folder):
+        return True
+    count = config_bytes = 0
+    has_configs = False
+    for entries_found in frozen.listings(folder.path, run.home):
+        count += len(entries_found)
+        likely = [each for each in entries_found if each.name.endswith(SOURCE + CONFIG)]
+        written = names_claimed_in(run, os.path.realpath(Path(likely[0]).parent)) if likely else set()
+        likely = [each for each in likely if each.name not in written]
+        if any(each.name.endswith(SOURCE) for each in likely):
             return True
-        names = []
-        for inside in itertools.islice(self._breadth_first(entry), SURVEY_ENTRIES):
-            if inside.name.endswith(SOURCE):
-                return True
-            names.append(inside.name)
-        if any(map(_LEFT_BY_A_RUN.fullmatch, names)) and not self._is_for_configs(entry):
-            return False
-        return len(names) < SURVEY_ENTRIES and any(name.endswith(CONFIG) for name in names)
-
-    def _may_enter(self, entry: os.DirEntry[str]) -> bool:
-        if not entry.is_dir(follow_symlinks=False) or entry.name.startswith(".") or entry.name in _NEVER_CODE:
-            return False
-        is_environment = any(os.path.exists(f"{entry.path}/{sign}") for sign in ("pyvenv.cfg", "conda-meta"))
-        if is_environment or entry.path == str(self._home) or not os.access(entry.path, os.R_OK | os.X_OK):
-            return False
-        was_linked = os.path.relpath(entry.path, self._root) in self._linked_before
-        is_results = was_linked or _USUALLY_RESULTS.fullmatch(entry.name)
-        if not is_results or self._is_for_configs(entry):
-            return True
-        with os.scandir(entry.path) as entries:
-            # A script may store a copy of itself beside its results.
-            return any(
-                (each.name.endswith(".py") and each.name != self._script.name) or _is_package(each)
-                for each in itertools.islice(entries, SURVEY_ENTRIES)
-            )
-
-    def _is_for_configs(self, entry: os.DirEntry[str]) -> bool:
-        """A Hydra project has config groups such as configs/logs."""
-        return any(map(_USUALLY_CONFIGS.fullmatch, Path(entry.path).relative_to(self._root).parts))
-
-    def _breadth_first(self, folder: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
-        pending = deque([folder])
-        while pending:
-            with os.scandir(pending.popleft()) as entries:
-                for entry in entries:
-                    yield entry
-                    if self._may_enter(entry):
-                        pending.append(entry)
+        if is_ignored:  # tools keep copies of source deep in such folders, but a checkout has modules at its top
+            return any(map(_is_package, entries_found))
+        configs = frozen.not_data(likely, MOST_CONFIGS_ALIKE) if config_bytes <= frozen.MOST_BYTES else []
+        has_configs, config_bytes = has_configs or bool(configs), config_bytes + sum(e.stat().st_size for e in configs)
+    return has_configs and count < frozen.MOST_ENTRIES and config_bytes <= frozen.MOST_BYTES
 
 
 def _is_package(entry: os.DirEntry[str]) -> bool:
@@ -192,39 +177,3 @@ class CodeSnapshot:
         relative = self._relative(entry)
         is_frozen = relative == "." or any(name.startswith(f"{relative}/") for name in self._copied)
         return os.path.normpath(self._root / relative) if is_frozen else entry
-
-    def arguments(self, arguments: Sequence[str]) -> list[str]:
-        """Return the script's arguments. `--out results.json` stays as it is, though a run has left that file."""
-        shown = []
-        for before, argument in zip(["", *arguments], arguments, strict=False):
-            option = argument.partition("=")[0] if "=" in argument else before if before.startswith("-") else ""
-            shown.append(argument if _OPTION_FOR_OUTPUT.fullmatch(option) else self.argument(argument))
-        return shown
-
-    def argument(self, argument: str) -> str:
-        """Point an argument that names a copied config, alone or after `=`, at the snapshot's copy."""
-        key, equals, value = argument.partition("=")
-        for prefix, path in (("", argument), (key + equals, value)):
-            if path.endswith(CONFIG) and (copy := self.copy_of(path)):
-                return prefix + str(copy)
-        return argument
-
-    def changed_configs(self) -> list[str]:
-        """Return the configs that the source mentions by name, and whose live copy has changed."""
-        live = Path(self._spec.code)
-        changed = [
-            name
-            for name in sorted(self._copied)
-            if name.endswith(CONFIG) and _content(live / name) != _content(self._root / name)
-        ]
-        if not changed:
-            return []
-        source = b"".join(_content(path) or b"" for path in self.sources)
-        return [name for name in changed if os.fsencode(Path(name).stem) in source]
-
-
-def _content(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return None

@@ -61,7 +61,8 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
     known |= params
     given |= {
         "params": params,
-        "args": [*(_fill(arg, known, settings.where["args"]) for arg in given.get("args", [])), *script_args],
+        "args": [_fill(arg, known, settings.where["args"]) for arg in given.get("args", [])]
+        + with_own_folder(script_args, paths["run_dir"]),
         **{
             name: [_fill(word, known, settings.where[name]) for word in given.get(name, [])]
             for name in ("prepare", "on_end", "restart_args")
@@ -70,7 +71,9 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
         "env": {
             **(_cache_variables(paths["cache"]) if given.get("prepare") else {}),
             **{
-                name: text if name in settings.literal_env else _fill(text, known, settings.where["env"])
+                name: with_own_folder([text], paths["run_dir"])[0]
+                if name in settings.literal_env
+                else _fill(text, known, settings.where["env"])
                 for name, text in given.get("env", {}).items()
             },
         },
@@ -82,6 +85,13 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
     _check_text(spec)
     staging.check(spec)
     return spec
+
+
+def with_own_folder(typed: Sequence[str], run_dir: str) -> list[str]:
+    """Fill in the placeholders for a run's own folders. Any other in what the user typed, as in a prompt, is text."""
+    run_id = os.path.basename(run_dir)
+    known = {"run_dir": run_dir, "run_id": run_id, "local_dir": staging.local_dir_marker(run_id)}
+    return [_PLACEHOLDER.sub(lambda match: known.get(match[1], match[0]), text) for text in typed]
 
 
 def with_script_values(spec: JobSpec, swept: Mapping[str, str], sources: Sequence[str]) -> JobSpec:
@@ -97,7 +107,7 @@ def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str], script_a
     known["local_dir"] = staging.local_dir_marker(paths["run_id"])
     for name in given.keys() & {"on_end", "restart_args"}:
         given[name] = [_fill(word, known, settings.where[name]) for word in given[name]]
-    earlier = given.get("restart_args", old.restart_args)
+    earlier, script_args = given.get("restart_args", old.restart_args), with_own_folder(script_args, paths["run_dir"])
     # The same `resume` typed twice does not give the script its arguments twice.
     if script_args and earlier[-len(script_args) :] != list(script_args):
         given["restart_args"] = [*earlier, *script_args]
@@ -223,7 +233,7 @@ def _fill_params(settings: Settings, built_in: Mapping[str, str]) -> dict[str, s
     params: dict[str, str] = {}
     for name, text in written.items():
         if name in settings.literal_params:
-            params[name] = settings.literal_params[name]
+            [params[name]] = with_own_folder([settings.literal_params[name]], built_in["run_dir"])
         else:
             params[name] = _fill(text, {**built_in, **params}, settings.where["params"])
         if name in inputs and params[name]:

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from hpcjobs import files, words
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
@@ -97,6 +99,14 @@ class RunStatus:
     @cached_property
     def history(self) -> History:
         return History.of(self.run)
+
+    @property
+    def outputs(self) -> list[str]:
+        from hpcjobs.runs.outputs import output_paths  # which a list of runs does not need
+
+        with ignoring(HpcjobsError):  # the run folder is gone
+            return output_paths(self.run, self.run.read_spec(), self.history)
+        return []
 
     @property
     def is_done(self) -> bool:

@@ -18,6 +18,7 @@ from hpcjobs.runs.history import Attempt, Cause, History
 from hpcjobs.schedulers.base import Allocation, JobState
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.values import duration
+from hpcjobs.supervisor import script_files
 from hpcjobs.supervisor.causes import RootCause, find_cause, from_start_check, with_usual_detail
 from hpcjobs.supervisor.decisions import RULES, adds_restart_args, budget_seconds, hang_timeout_multiplier
 from hpcjobs.supervisor.launchers import LauncherGroup
@@ -116,6 +117,7 @@ class Attempts:
         # Arguments that the user has just typed are never left out.
         if attempt.with_restart_args and history.recent_attempts and self._had_nothing_to_load(root, outcome):
             root = root._replace(code=ErrorCode.NO_CHECKPOINT)
+        script_files.after_attempt(self._run, number)
         self._record_end(attempt, root, outcome)
         return root, job_state
 

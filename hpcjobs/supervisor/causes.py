@@ -65,6 +65,8 @@ def find_cause(
         unwarned = job_state.requeued and outcome.silent_nodes and was_first
         return with_usual_detail(Cause.NODE_LOST if unwarned else job_state.cause)
     fault = min(outcome.faults, key=_blame_order, default=None)
+    if fault and fault.get("code") == ErrorCode.COLLISION and not outcome.out_of_time:
+        return RootCause(Cause.COLLIDED, f"it {fault['detail']}")
     if fault and fault["fault"] in (FaultKind.LAUNCH, FaultKind.NON_FINITE):
         return _from_fault(fault, outcome, hosts)
     if outcome.out_of_time or outcome.out_of_budget:

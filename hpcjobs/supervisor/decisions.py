@@ -50,6 +50,7 @@ RULES = {
     Cause.RANK_KILLED: Rule(Action.RESTART, _AGAIN, "the nodes still answer", True, may_be_the_node=True),
     Cause.HUNG: Rule(Action.RESTART, _AGAIN, "waiting would waste the allocation", True, may_be_the_node=True),
     Cause.SIGNALLED: Rule(Action.RESTART, _AGAIN, "the allocation is still ours", True),
+    Cause.COLLIDED: Rule(Action.RESTART, _AGAIN, "each run keeps its own files"),
     Cause.BAD_NODE: Rule(Action.RESUBMIT, _AGAIN, "other nodes may pass", True),
     Cause.NODE_LOST: Rule(Action.REQUEUE, _AGAIN, "it needs another node", True, may_be_the_node=True),
     Cause.TIME_LIMIT: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation", True),
@@ -149,7 +150,8 @@ def adds_restart_args(history: History, spec: JobSpec) -> bool:
     if history.recent_attempts and history.recent_attempts[-1].code == ErrorCode.NO_CHECKPOINT:
         return False
     is_asked_for = any(event.get("with_args") for event in history.all(Resumed))
-    return is_asked_for or any(attempt.ran for attempt in history.attempts)
+    has_begun = (each.ran and (each.trained or each.cause is not Cause.COLLIDED) for each in history.attempts)
+    return is_asked_for or any(has_begun)
 
 
 def hang_timeout_multiplier(attempts: Sequence[Attempt]) -> float:

@@ -11,8 +11,11 @@ class Rehearsal:
 
     def __init__(self, run: RunFolder, events: EventWriter) -> None:
         self._run, self._events = run, events
-        # A rehearsal that is itself preempted begins again, or its straight pass would not be straight.
-        self._round = run.last_claimed_attempt() + 1
+        self.begin()
+
+    def begin(self) -> None:
+        """A rehearsal that is itself interrupted begins again, or its straight pass would not be straight."""
+        self._round = self._run.last_claimed_attempt() + 1
         self._pass = STRAIGHT
 
     @property

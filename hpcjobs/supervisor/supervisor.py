@@ -18,8 +18,10 @@ from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause, History, State
 from hpcjobs.runs.provenance import record_packages
+from hpcjobs.runs.script_files import moving
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import JobPhase, JobState
+from hpcjobs.supervisor import script_files
 from hpcjobs.supervisor.attempts import Attempts, say
 from hpcjobs.supervisor.causes import RootCause, with_usual_detail
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
@@ -103,8 +105,12 @@ class Supervisor:
 
     def _run_attempts(self) -> int:
         first, rehearsal = True, self._attempts.rehearsal
+        if rehearsal:
+            moving.undo_rehearsal(self._run)
         while True:
             try:
+                if not self._chain.other_owner() and (status := self._make_way(first)) is not None:
+                    return status
                 number = self._chain.claim_attempt()
             except OSError as error:
                 return self._end(State.STOPPED, f"could not write to the run folder: {error.strerror}", Cause.NOT_SAVED)
@@ -117,8 +123,12 @@ class Supervisor:
             if problem := self._keep_checkpoints():
                 return self._end(State.STOPPED, problem, Cause.NOT_SAVED)
             root, job_state = self._attempts.run(number)
-            if root.cause is Cause.FINISHED and rehearsal and rehearsal.advance():
-                continue
+            if rehearsal and root.cause in (Cause.FINISHED, Cause.COLLIDED):
+                moving.undo_rehearsal(self._run)
+                if root.cause is Cause.COLLIDED:
+                    rehearsal.begin()
+                elif rehearsal.advance():
+                    continue
             decision = self._decide(number, root, job_state)
             if decision.action is Action.REPLACE and not self._replace(number, decision):
                 decision = self._decide(number, root, job_state)  # a spare has died meanwhile
@@ -130,6 +140,23 @@ class Supervisor:
             until = time.monotonic() + decision.delay
             while time.monotonic() < until and not self._signals.any and self._allocation.seconds_left() > 60:
                 time.sleep(0.1)
+
+    def _make_way(self, is_first: bool) -> int | None:
+        """While another run writes where this one would, wait in the queue. Return the job's exit status if so."""
+        while other := script_files.before_attempt(self._run, self._spec, self._events, keeps_turn=not is_first):
+            self._attempts.stop_launchers()
+            self._chain.withdraw_successor()
+            with ignoring(HpcjobsError):  # with no room in the queue, it waits here
+                self._chain.hold_behind(other)
+                say(f"run {other.id} writes the same files; a new job waits for it to end")
+                self._allocation.forbid_requeue()
+                release_ready([self._run])  # it may have ended meanwhile
+                return EXIT_UNFINISHED
+            if self._signals.any or self._allocation.seconds_left() < REFUSED_SECONDS * 2:
+                self._events.write(HandOverFailed, after_attempt=self._run.last_claimed_attempt(), reason="no room")
+                return EXIT_UNFINISHED
+            time.sleep(REFUSED_SECONDS)
+        return None
 
     def _take_over(self) -> str | None:
         """Close what earlier allocations left open; return why the run must stop, if it must."""
@@ -287,6 +314,9 @@ class Supervisor:
         """`cause` is given where it is not that of the last attempt."""
         # First, so that a run which is seen to have ended has no process left.
         self._attempts.stop_launchers()
+        if self._spec.rehearsal:
+            with ignoring(OSError):  # `rehearse` tries again, and tells
+                moving.undo_rehearsal(self._run)
         self._events.write(Ended, state=state, reason=reason, cause=cause)
         if self._events.error:
             state, reason = State.STOPPED, f"{reason}, and that could not be recorded: {self._events.error}"

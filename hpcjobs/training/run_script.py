@@ -28,9 +28,11 @@ from hpcjobs.training import hydra
 from hpcjobs.training.process import failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
+from hpcjobs.training.process.imported import ImportedVersions
 from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
 from hpcjobs.training.process.seeds import script_seed
+from hpcjobs.training.script_files.watcher import Watcher
 from hpcjobs.training.wandb.tracking import tracking
 
 # What is called once the script has imported each module.
@@ -58,9 +60,12 @@ def run_rank(config: RankConfig) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
 
-    code = CodeSnapshot(rank.run, rank.spec)
+    code, imported = CodeSnapshot(rank.run, rank.spec), ImportedVersions(rank)
+    own = OwnTraining(rank, code.script)
+    watcher = Watcher(rank, own)
     try:
-        _prepare(rank, code, sampler)
+        _prepare(rank, code, sampler, own, watcher)
+        when_imported("torch", imported.watch_torch)
         if is_installed_program(code.script):
             _execute_installed(str(rank.spec.module))
         else:
@@ -70,21 +75,25 @@ def run_rank(config: RankConfig) -> int:
             failures.report(rank, request)
             return 1
     except BaseException as error:
+        watcher.on_failure(error)
         failures.report(rank, error)
         return 1
+    imported.update()
     rank.flush_events()
     rank.record_ending(Ending.YIELDED if _left_early(rank) else Ending.FINISHED)
     return 0
 
 
-def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> None:
+def _prepare(
+    rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler, own: OwnTraining, watcher: Watcher
+) -> None:
     os.chdir(rank.spec.workdir)
     local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
     restart_args = rank.spec.restart_args if rank.config.with_restart_args else []
     arguments = [
         staging.on_this_node(text, rank.spec, rank.run.id, local_dir) for text in (*rank.spec.args, *restart_args)
     ]
-    sys.argv = [str(code.script), *code.arguments(arguments)]
+    sys.argv = [str(code.script), *watcher.start(arguments)]
     if restart_args:
         rank.say(f"this is a restart, so the script also gets {shlex.join(restart_args)}")
     first = rank.run.code if is_installed_program(code.script) else import_root(code.script, rank.spec.module)
@@ -93,13 +102,6 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     worker_signals.shield_future_children()
     for text in rank.config.notices:
         rank.notice(text)
-    if rank.number == 0 and (changed := code.changed_configs()):
-        rank.notice(
-            f"{', '.join(changed)} changed after the submit. The script sees the change if it opens the file "
-            "from its working directory, and the snapshot's copy if it gets the path from an argument or __file__."
-        )
-
-    own = OwnTraining(rank, code.script)
 
     # A spawned rank imports nothing before the script does, which may set variables first.
     seed = script_seed(rank.spec.seed)

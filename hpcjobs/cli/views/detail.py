@@ -14,7 +14,6 @@ from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import NodeGivenUp, NodeReplaced, OwnCheckpointsKept
 from hpcjobs.runs.history import Attempt, State
 from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
-from hpcjobs.runs.outputs import output_folders
 from hpcjobs.status.run_status import RunStatus, Summary
 
 _EXACTNESS = {
@@ -37,7 +36,6 @@ def detail(status: RunStatus) -> str:
         ("job", status.job_id),
         ("folder", entry.dir),
         *_command(status),
-        *_listed("outputs", output_folders(status.run, history)),
         ("step", _progress(status)),
         ("checkpoint", _checkpoint(status)),
         ("in memory", _in_memory(status)),
@@ -87,6 +85,7 @@ def _command(status: RunStatus) -> list[tuple[str, str]]:
         ("command", shlex.join([spec.module or str(shown), *spec.args])),
         ("", f"in {spec.workdir}, with {size} --seed {spec.seed}"),
         ("on restart", shlex.join(spec.restart_args)),
+        *_listed("outputs", status.outputs),
     ]
 
 

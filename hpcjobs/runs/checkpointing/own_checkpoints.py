@@ -44,7 +44,7 @@ NOT_LOADED = (
 
 
 def expects_a_fit(script: Path) -> bool:
-    """Guess from its text. That only spares a script the cost of being watched from its start."""
+    """Guess from its text, which tells before the script has imported its Trainer."""
     with ignoring(OSError):
         return bool(_MAY_FIT.search(script.read_bytes()))
     return False
@@ -86,8 +86,9 @@ def is_named_as_checkpoint(path: str) -> bool:
     )
 
 
-def note(run: RunFolder, attempt: int, rank: int, path: str, in_own_loop: bool) -> None:
-    files.append_text(run.own_saves(attempt, rank), json.dumps({"path": path, "in_own_loop": in_own_loop}) + "\n")
+def note(run: RunFolder, attempt: int, rank: int, path: str, in_own_loop: bool, is_other: bool = False) -> None:
+    row = {"path": path, "in_own_loop": in_own_loop, "is_other": is_other}
+    files.append_text(run.own_saves(attempt, rank), json.dumps(row) + "\n")
 
 
 class Noted(NamedTuple):
@@ -95,6 +96,7 @@ class Noted(NamedTuple):
     rank: str
     path: str
     in_own_loop: bool  # after an optimizer step outside any fit
+    is_other: bool = False  # nothing marks it as a checkpoint, so it is copied but is no sign of progress
 
     @property
     def is_surely_one(self) -> bool:
@@ -103,7 +105,7 @@ class Noted(NamedTuple):
 
 def all_noted(run: RunFolder, history: History) -> list[Noted]:
     return [
-        Noted(attempt.number, os.path.basename(record), row["path"], row["in_own_loop"])
+        Noted(attempt.number, os.path.basename(record), row["path"], row["in_own_loop"], row.get("is_other", False))
         for attempt in history.attempts
         for record in files.paths_in(run.own_saves(attempt.number, 0).parent)
         for row in files.read_json_lines(record)
@@ -112,7 +114,7 @@ def all_noted(run: RunFolder, history: History) -> list[Noted]:
 
 def noted(run: RunFolder, history: History) -> list[Noted]:
     """Return the checkpoints that the script began to write, oldest first. Many may be gone again."""
-    saves = all_noted(run, history)
+    saves = [save for save in all_noted(run, history) if not save.is_other]
     # What a script writes before it trains is its data, and what it writes after a fit is its result.
     in_own_loop = [save for save in saves if save.in_own_loop]
     return in_own_loop if in_own_loop or history.has_fits or history.all(OwnLoopBegan) else saves

@@ -13,7 +13,7 @@ from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.event_types import Notice, OwnCheckpointsKept
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.history import Attempt, History
+from hpcjobs.runs.history import Attempt, Cause, History
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.supervisor.own_checkpoints.checkpoint_search import written_so_far
 
@@ -34,7 +34,8 @@ def keep_newest(run: RunFolder, spec: JobSpec, events: EventWriter, is_ending: C
 
     history = History.of(run)
     saves = written_so_far(run, spec, history)
-    if not saves:
+    others = [each for each in own_checkpoints.all_noted(run, history) if each.is_other and not history.has_fits]
+    if not (saves or others) or history.attempts[-1].cause is Cause.COLLIDED:
         return
     for unfinished in run.kept_checkpoints.glob(".*"):
         files.remove(unfinished)
@@ -45,7 +46,9 @@ def keep_newest(run: RunFolder, spec: JobSpec, events: EventWriter, is_ending: C
         return
     try:
         # Two, since the interruption may have cut the last save short.
-        paths = copy.make(own_checkpoints.newest(saves, 2), run.kept_after(attempt))
+        paths = copy.make(
+            [*own_checkpoints.newest(saves, 2), *own_checkpoints.newest(others, 2)], run.kept_after(attempt)
+        )
     except OSError:
         paths = copy.make(own_checkpoints.newest(saves, 1), run.kept_after(attempt))
     if not paths:

@@ -193,7 +193,6 @@ class Fit:
         session.fix_seeds()
         self._note_schedule()
         self._loggers.begin()
-        model_checkpoint.warn_of_shared_folders(self._rank, trainer)
         if self._rank.config.rehearsal_pass:
             self._rehearser = Rehearser(self._rank, trainer, session.number)
             self._rehearser.shorten()

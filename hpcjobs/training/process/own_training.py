@@ -9,22 +9,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpcjobs.debug import ignoring
+from hpcjobs.errors import ErrorCode
 from hpcjobs.libraries.patching import around, assign
+from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.checkpointing import own_checkpoints
+from hpcjobs.runs.checkpointing.checkpoints import progress_mark
 from hpcjobs.runs.event_types import Notice, OwnCheckpointLoaded, OwnLoopBegan
 from hpcjobs.runs.history import History
+from hpcjobs.runs.script_files.record import is_below
 from hpcjobs.training.process.rank import Place, Rank
 
-_FILE_EVENTS = frozenset({"open", "os.mkdir", "os.rename"})
 _WITH_A_TRAINER = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers.trainer"})
 _PARTLY_OWN = (
     "The script also trains outside its fits, and has resumed that from a checkpoint of its own. "
     "hpcjobs cannot check that part."
-)
-_NOT_THIS_RUNS = (
-    "The script got restart_args before it had been seen to save. If it has loaded a checkpoint, that may be one "
-    "that an earlier run left in its folder."
 )
 # Libraries make a step or two to set up an optimizer's state, before the fit.
 SET_UP_STEPS = 3
@@ -33,52 +31,33 @@ BURST = 1000
 
 
 class OwnTraining:
-    """It only watches. Nothing that goes wrong here reaches the script."""
+    """The rank's `Watcher` tells it of the script's files."""
 
     def __init__(self, rank: Rank, script: Path) -> None:
         self._rank, self._began = rank, time.monotonic()
         self._projects = (os.path.realpath(rank.spec.workdir), rank.spec.workdir, str(rank.run.path))
         self._noted: set[tuple[str, bool]] = set()
-        self._is_watching = self._has_told = False
+        self._others: set[str] = set()
+        self._has_told = False
         self._steps = 0  # outside fits
         self._yet_to_load: set[str] = set()  # the checkpoints of earlier attempts; known to rank 0
-        self._had_saved = False
+        self._has_nothing_to_load = False  # though it was told to, by restart_args
         if rank.number == 0 and rank.config.attempt > 1:
-            saves = own_checkpoints.noted(rank.run, History.of(rank.run))
+            saves = own_checkpoints.noted(rank.run, history := History.of(rank.run))
             self._yet_to_load = {save.path for save in saves if save.is_surely_one}
             if copies := sorted(rank.run.kept_checkpoints.glob("attempt-*")):
                 rank.say(f"a copy of the newest checkpoints that the script had written is in {copies[-1]}")
-            self._had_saved = bool(saves or copies)
-        # Such a script is spared the cost of watching, until it saves or makes a step outside a fit.
+            # Arguments that the user has just typed are never left out.
+            is_restart = rank.config.with_restart_args and len(history.recent_attempts) > 1
+            self._has_nothing_to_load = is_restart and not (saves or copies or progress_mark(rank.run))
         self._expects_fit = own_checkpoints.expects_a_fit(script)
-        if self._yet_to_load or not self._expects_fit:
-            self._watch_files()
-
-    def _watch_files(self) -> None:
-        """See what Python code opens, makes and renames. That cannot be undone, and slows calls such as `id`."""
-
-        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in _FILE_EVENTS:
-                with ignoring(Exception):
-                    self._on_file_event(event, *arguments)
-
-        if not self._is_watching:
-            self._is_watching = True
-            sys.addaudithook(on_event)
 
     def watch_torch(self, torch: ModuleType) -> None:
-        """torch.save and safetensors write from compiled code, of which Python sees nothing."""
-        around(torch, "save")(self._saving("f"))
+        around(torch, "save")(self._save_whole)
         assign(torch.serialization, "save", torch.save)  # pickle looks for it there
 
     def watch_safetensors(self, module: ModuleType) -> None:
-        around(module, "save_file")(self._saving("filename"))
-
-        @around(module, "load_file")
-        def load_file(load: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
-            with ignoring(Exception):
-                self._on_read(filename)
-            return load(filename, *args, **kwargs)
+        around(module, "save_file")(self._save_whole)
 
     def on_optimizer_step(self, *_: object) -> None:
         if self._rank.place in (Place.IN_A_FIT, Place.IN_OWN_LOOP):
@@ -88,12 +67,9 @@ class OwnTraining:
             self._rank.place = Place.IN_OWN_LOOP
             if self._rank.number == 0:
                 self._rank.events.write(OwnLoopBegan)
-            self._watch_files()
             self._tell_once()
             if self._yet_to_load:
                 self._tell(own_checkpoints.NOT_LOADED)
-            elif self._rank.config.with_restart_args and not self._had_saved:
-                self._tell(_NOT_THIS_RUNS)
             self._yet_to_load = set()
 
     @property
@@ -104,68 +80,68 @@ class OwnTraining:
     def _is_outside_fits(self) -> bool:
         return self._rank.place in (Place.BEFORE_TRAINING, Place.IN_OWN_LOOP)
 
-    def _saving(self, keyword: str) -> Callable[..., Any]:
-        def save_and_note(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            record, target = self._rank.record, args[1] if args[1:] else kwargs.get(keyword)
-            if not self._is_outside_fits or record.saving:
-                return save(*args, **kwargs)
-            path = target if isinstance(target, os.PathLike) else getattr(target, "name", target)
-            if isinstance(path, str | os.PathLike):
-                self._watch_files()  # it may be renamed next
-                with ignoring(Exception):
-                    self._on_write(path, is_weights=True)
-            if os.getpid() != self._rank.pid:
-                return save(*args, **kwargs)
-            record.saving = True  # the launcher lets it finish before it kills this rank for another's fault
-            try:
-                return save(*args, **kwargs)
-            finally:
-                record.saving = False
+    def _save_whole(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        record = self._rank.record
+        if not self._is_outside_fits or record.saving or os.getpid() != self._rank.pid:
+            return save(*args, **kwargs)
+        record.saving = True  # the launcher lets it finish before it kills this rank for another's fault
+        try:
+            return save(*args, **kwargs)
+        finally:
+            record.saving = False
 
-        return save_and_note
-
-    def _on_file_event(self, event: str, path: Any, second: Any, third: Any, *_: Any) -> None:
-        if isinstance(path, int):
-            return
-        if event == "open" and not third & (os.O_WRONLY | os.O_RDWR):
-            self._on_read(path)
-        elif not self._is_outside_fits:
-            return
-        elif event == "os.rename":
-            source = os.path.realpath(os.fsdecode(path))
-            is_folder = os.path.isdir(source)
-            held_one = any(each == source or (is_folder and each.startswith(f"{source}/")) for each, _ in self._noted)
-            self._on_write(second, is_weights=held_one)
-        elif event == "os.mkdir":
-            if own_checkpoints.is_numbered(os.fsdecode(path)):  # not the folder for all of them
-                self._on_write(path)
-        elif not third & os.O_APPEND:
-            self._on_write(path)
-
-    def _on_read(self, path: Any) -> None:
+    def on_read(self, path: str) -> None:
         if not self._yet_to_load or os.getpid() != self._rank.pid:
             return
-        absolute = os.path.abspath(os.fsdecode(path))
-        is_likely = absolute in self._yet_to_load or own_checkpoints.checkpoint_of(absolute)
+        is_likely = os.path.normpath(path) in self._yet_to_load or own_checkpoints.checkpoint_of(path)
         # Removing an old checkpoint opens its folder, too.
-        if is_likely and os.path.isfile(absolute):
-            real = Path(os.path.realpath(absolute))
+        if is_likely and os.path.isfile(path):
+            real = Path(os.path.realpath(path))
             if self._yet_to_load.intersection(map(str, [real, *real.parents])):
                 self._yet_to_load = set()
                 self._rank.events.write(OwnCheckpointLoaded)
                 if History.of(self._rank.run).has_fits:
                     self._rank.notice(_PARTLY_OWN, unverified=True)
 
-    def _on_write(self, path: Any, is_weights: bool = False) -> None:
-        rank, in_own_loop = self._rank, self._rank.place is Place.IN_OWN_LOOP
-        found = own_checkpoints.checkpoint_of(os.path.abspath(os.fsdecode(path)), is_weights, self._projects)
-        if not found or ((checkpoint := os.path.realpath(found)), in_own_loop) in self._noted:
+    def on_new_input(self, path: str, is_weights: bool) -> None:
+        """The script reads a file that this run has not written, and that no earlier attempt has read."""
+        rank = self._rank
+        if not self._has_nothing_to_load or rank.record.trained or os.getpid() != rank.pid:
             return
-        if len(self._noted) < BURST + time.monotonic() - self._began and rank.run.cache not in Path(found).parents:
-            self._noted.add((checkpoint, in_own_loop))
-            own_checkpoints.note(rank.run, rank.config.attempt, rank.number, checkpoint, in_own_loop)
-            self._yet_to_load.discard(checkpoint)  # what it reads there from now on is this attempt's
-            if not (self._expects_fit or self._has_a_trainer) and own_checkpoints.is_named_as_checkpoint(checkpoint):
+        first = rank.run.attempt(1) / "claim.json"
+        # One that is newer than the run may be its own, from a writer that cannot be watched.
+        is_older = os.path.isfile(path) and os.path.getmtime(path) < os.path.getmtime(first)
+        if is_older and (is_weights or own_checkpoints.checkpoint_of(path)):
+            text = f"was stopped before it loaded {path}, which this run did not write"
+            rank.record_ending(Ending.FAILED, text, ErrorCode.NO_CHECKPOINT)
+            rank.exit()
+
+    def holds_weights(self, path: str) -> bool:
+        return any(is_below(each, path) for each, _ in self._noted)
+
+    def on_rename(self, source: str, target: str, is_watched: bool) -> None:
+        if self._is_outside_fits:
+            self.on_write(target, self.holds_weights(os.path.realpath(source)), is_watched)
+
+    def on_write(self, path: str, is_weights: bool, is_watched: bool) -> None:
+        """A file that `is_watched` is neither ours nor a cache, and is copied before a restart whatever its name."""
+        rank, in_own_loop = self._rank, self._rank.place is Place.IN_OWN_LOOP
+        if not self._is_outside_fits:
+            return
+        found = own_checkpoints.checkpoint_of(os.path.normpath(path), is_weights, self._projects)
+        if not (found or is_watched) or ((real := os.path.realpath(found or path)), in_own_loop) in self._noted:
+            return
+        if len(self._noted) + len(self._others) > BURST + time.monotonic() - self._began:
+            return
+        if not found:
+            if real not in self._others and (in_own_loop or "torch" not in sys.modules):
+                self._others.add(real)
+                own_checkpoints.note(rank.run, rank.config.attempt, rank.number, real, in_own_loop, is_other=True)
+        elif rank.run.cache not in Path(found).parents:
+            self._noted.add((real, in_own_loop))
+            own_checkpoints.note(rank.run, rank.config.attempt, rank.number, real, in_own_loop)
+            self._yet_to_load.discard(real)  # what it reads there from now on is this attempt's
+            if not (self._expects_fit or self._has_a_trainer) and own_checkpoints.is_named_as_checkpoint(real):
                 self._tell_once()
 
     def _tell_once(self) -> None:

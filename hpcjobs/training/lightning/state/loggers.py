@@ -15,7 +15,8 @@ from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import around
-from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.runs.choices import Choice, choose_once, chosen_value
+from hpcjobs.runs.script_files import claims
 from hpcjobs.training.components.curves import Curves, Ends
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.import_hooks import when_imported
@@ -45,7 +46,13 @@ def _keep_versions(rank: Rank, package: str) -> None:
 
     def next_version(original: Callable[[Any], int], logger: Any) -> int:
         which = type(logger).__name__, str(logger.root_dir)
-        return choose_once(rank.state, Choice.LOGGER_VERSION, *which, next(asked[which]), value=original(logger))
+        subject = (*which, next(asked[which]))
+        if (chosen := chosen_value(rank.state, Choice.LOGGER_VERSION, *subject)) is not None:
+            return int(chosen)
+        # Runs that start together would all find the same number unused.
+        folder = os.path.realpath(logger.root_dir)
+        free = (n for n in itertools.count(original(logger)) if claims.reserve(rank.run, f"{folder}/version_{n}"))
+        return choose_once(rank.state, Choice.LOGGER_VERSION, *subject, value=next(free))
 
     for name in ("TensorBoardLogger", "CSVLogger"):
         around(resolve(package, f"loggers.{name}"), "_get_next_version")(next_version)

@@ -11,8 +11,6 @@ from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.patching import around
 from hpcjobs.runs.event_types import ScriptCheckpoint
-from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.history import History
 from hpcjobs.training.components.kept_files import point
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
@@ -60,26 +58,6 @@ def _stamp(path: str) -> tuple[int, int] | None:
 def _check_writable(path: Path) -> None:
     files.append_text(trial := files.temporary_beside(path), "")
     trial.unlink()
-
-
-def _folders(trainer: Trainer) -> set[str]:
-    return {str(folder) for each in trainer.checkpoint_callbacks if (folder := getattr(each, "dirpath", None))}
-
-
-def warn_of_shared_folders(rank: Rank, trainer: Trainer) -> None:
-    for folder in _folders(trainer) if rank.number == 0 else ():
-        with ignoring(OSError):
-            writers = rank.run.writers_of(folder)
-            files.write_text(writers / rank.run.id, str(rank.run.path))
-            for entry in writers.glob("[!.]*"):
-                other = RunFolder(Path(entry.read_text()))
-                if not other.path.exists() or History.of(other).ending:
-                    entry.unlink(missing_ok=True)
-                elif other != rank.run:
-                    rank.notice(
-                        f"Run {other.id} also writes checkpoints to {folder}, so each may overwrite or "
-                        "delete the other's. Give each run its own folder, such as {{ run_dir }}/outputs."
-                    )
 
 
 # By monitored metric: each best checkpoint of the trials so far, with its score made so that lower is better.

@@ -1,0 +1,137 @@
+"""The script reads its small files as they were at submit. Of the others, a change between attempts is reported."""
+
+import os
+import stat
+import time
+import zlib
+from collections.abc import Callable
+from functools import cached_property
+
+from hpcjobs.debug import ignoring
+from hpcjobs.redaction import Redactor, is_credentials_file
+from hpcjobs.runs.event_types import AllocationStarted
+from hpcjobs.runs.history import History
+from hpcjobs.runs.script_files import claims, frozen, separation
+from hpcjobs.runs.script_files.claims import Owner
+from hpcjobs.runs.script_files.record import Record, Stamp, stamp_of
+from hpcjobs.training.process.rank import Rank
+
+# A file system's clock is coarser than the process's.
+CLOCK_SECONDS = 0.02
+# A file that the script reads again and again is looked at this often.
+RECHECK_SECONDS = 1
+
+
+class Inputs:
+    def __init__(self, rank: Rank, record: Record, note: Callable[..., None]) -> None:
+        self._rank, self._record, self._note = rank, record, note
+        self._frozen = frozen.FrozenFiles(rank.run, rank.spec)
+        self.names = set(map(os.path.basename, self._frozen.stamps))  # most reads need no closer look
+        self._verdicts: dict[str, tuple[float, str | None]] = {}
+        self._children: list[tuple[float, float]] = []
+        self._noted: set[str] = set()
+        self._live = {row["live"] for row in record.rows("live")}
+
+    def child_ran(self, since: float) -> None:
+        self._children.append((since - CLOCK_SECONDS, time.time()))
+        self._verdicts.clear()
+
+    def forget_verdicts(self) -> None:
+        self._verdicts.clear()
+
+    def _key(self, path: str) -> str | None:
+        return next((key for key in (frozen.key_of(path), os.path.realpath(path)) if key in self._frozen.stamps), None)
+
+    def frozen_copy(self, path: str) -> str | None:
+        """Return the copy to read in the place of a file that someone has changed or removed since the submit."""
+        looked_at, copy = self._verdicts.get(path, (-RECHECK_SECONDS, None))
+        if time.monotonic() - looked_at >= RECHECK_SECONDS:
+            key = self._key(path)
+            copy = str(self._frozen.copy(key)) if key and self._was_edited(key) else None
+            self._verdicts[path] = time.monotonic(), copy
+            if copy:
+                self._rank.notice(f"{key} has changed since the submit. The script gets it as it was then.")
+        return copy
+
+    def for_argument(self, text: str) -> str | None:
+        """Compiled code, other processes and `os.path.exists` would see the live file, so the argument changes too."""
+        if os.path.basename(text) not in self.names or not (copy := self.frozen_copy(path := os.path.abspath(text))):
+            return None
+        # Only the snapshot has a file's neighbours too, which the script may look for.
+        return copy if self._key(path) in self._frozen.in_snapshot or not os.path.exists(path) else None
+
+    def _was_edited(self, key: str) -> bool:
+        real = os.path.realpath(key)
+        if real in self._live or real in self._record.written:
+            return False
+        try:
+            now = os.stat(key)
+        except FileNotFoundError:
+            return True
+        if stamp_of(now) == self._frozen.stamps[key]:
+            return False
+        with open(key, "rb") as file:
+            if now.st_size <= frozen.LARGEST and file.read() == self._frozen.content(key):
+                return False
+        if (claim := claims.claim_on(self._rank.run, real)) and Owner(claim.run).has_written(real, claim.use):
+            return False
+        if any(start <= now.st_mtime <= end for start, end in (*self._children, *self._times_of_unseen_writers)):
+            self.read_live(real)
+            return False
+        return True
+
+    def read_live(self, path: str) -> None:
+        """For a frozen file that the run has changed, though not by a write that it has claimed."""
+        if path in self._frozen.stamps and path not in self._live:
+            self._live.add(path)
+            self._note(live=path)
+
+    @cached_property
+    def _history(self) -> History:
+        return History.of(self._rank.run)
+
+    @cached_property
+    def _times_of_unseen_writers(self) -> list[tuple[float, float]]:
+        """Return when the set-up lines ran, and the earlier stages."""
+        stages = separation.earlier_stages(self._rank.spec)
+        times = [(a.started_at, a.started_at + a.seconds) for stage in stages for a in stage.history.attempts]
+        if self._rank.spec.setup:
+            times += [(event["since"] - 1, event["time"]) for event in self._history.all(AllocationStarted)]
+        return times
+
+    def note_read(self, path: str, real: str) -> None:
+        """Record a file that the script reads live, and compare it with what the attempts that trained have read."""
+        if real in self._noted or real in self._record.written:
+            return
+        self._noted.add(real)
+        with ignoring(OSError):
+            if not stat.S_ISREG((now := os.stat(real)).st_mode):
+                return
+            is_frozen = os.path.basename(path) in self.names and self._key(path)
+            claim = claims.claim_on(self._rank.run, real)
+            is_shared = claim is not None and (claim.use in claims.FOR_ALL or claim.run == self._rank.run)
+            version = None if is_shared or (is_frozen and not claim) else _version(real, now)
+            self._note(read=real, version=version, attempt=self._rank.config.attempt)
+            if version and (before := self._read_by_training.get(real)) and before != version:
+                self._rank.notice(
+                    f"{real} has changed between attempts, so the run has trained on two versions of it. Only small "
+                    "text files are kept as they were at submit; leave its other inputs alone until it has ended.",
+                    inexact=True,
+                )
+
+    @cached_property
+    def _read_by_training(self) -> dict[str, Stamp | None]:
+        earlier = (each for each in self._history.attempts if each.number < self._rank.config.attempt)
+        trained = {each.number for each in earlier if each.trained or each.made_progress}
+        return {row["read"]: row["version"] for row in self._record.rows("read") if row["attempt"] in trained}
+
+
+def _version(path: str, now: os.stat_result) -> Stamp:
+    """A small file goes by its content, less any tokens, which may be renewed."""
+    if now.st_size > frozen.LARGEST:
+        return stamp_of(now)
+    with open(path, "rb") as file:
+        content = file.read()
+    if b"\0" not in content and (os.path.basename(path)[0] == "." or is_credentials_file(os.path.basename(path))):
+        content = Redactor().thoroughly(content.decode(errors="replace")).encode()
+    return [zlib.crc32(content)]

@@ -1,0 +1,387 @@
+"""Before the script writes to a path, the path becomes this run's, at no cost to another run or to the user's files."""
+
+import contextlib
+import errno
+import filecmp
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+from hpcjobs import files
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import ErrorCode
+from hpcjobs.node.shared_state import Ending, Phase
+from hpcjobs.runs.checkpointing.own_checkpoints import is_numbered
+from hpcjobs.runs.event_types import Collided
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
+from hpcjobs.runs.script_files import claims, moving, separation
+from hpcjobs.runs.script_files.claims import Claim, Owner, Use
+from hpcjobs.runs.script_files.record import Argument, Record, is_below, place_in
+from hpcjobs.training.process.rank import Place, Rank
+from hpcjobs.training.script_files.arguments import Arguments
+from hpcjobs.training.script_files.wrappers import Access
+
+LOOK_SECONDS = 0.5
+# How long a script waits at a write before it is stopped: for a file to turn out to be a lock; where a stop would
+# redo a little; and at least, where it would redo all. Other ranks give up on this one after ten minutes.
+LOCK_SECONDS, SHORT_WAIT_SECONDS, LONG_WAIT_SECONDS = 2, 30, 480
+# A script that has made no optimizer step may train in another way. Until it has run this long, nothing is lost.
+START_UP_SECONDS, START_UP_WITHOUT_TORCH_SECONDS = 60, 2
+# After this many new files, one more is claimed each second: such a script is writing a data set.
+BURST = 1000
+LARGEST_COPY = 1 << 28  # of a file that a rehearsal writes into
+_OF_A_COLLISION = (errno.EEXIST, errno.ENOENT, errno.ENOTEMPTY)
+
+
+class Outputs:
+    """Paths are real paths."""
+
+    def __init__(self, rank: Rank, record: Record, arguments: Arguments, note: Callable[..., None]) -> None:
+        self._rank, self._run, self._spec = rank, rank.run, rank.spec
+        self._record, self._arguments, self._note = record, arguments, note
+        self._mover = moving.Mover(rank.run, rank.spec, f"{rank.config.attempt}-{rank.number}")
+        self._began, self._claimed = time.monotonic(), 0
+        self._writes: dict[str, int] = {}  # how often this process has replaced each
+        self._unclaimed: set[str] = set()  # made by this process
+        self._appended: set[str] = set()  # a second start would do so again
+        self._tables: set[str] = set()  # other runs' files that it has read in order to add to them
+        self._instead: dict[str, str] = {}  # in a rehearsal, the copies of files that it writes into
+        self._owners: dict[RunFolder, tuple[float, Owner]] = {}
+        self._locked_at = -float("inf")
+        # We made more runs out of one command, and so it is we who must keep them apart.
+        self._is_multiplied = bool(rank.spec.group or rank.spec.from_run or rank.spec.rehearsal)
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._rank.record.trained) or self._rank.place in (Place.AFTER_A_FIT, Place.IN_OWN_LOOP)
+
+    def is_own(self, path: str) -> bool:
+        return path in self._writes or path in self._unclaimed or path in self._record.written
+
+    def _owner(self, claim: Claim) -> Owner:
+        looked_at, owner = self._owners.get(claim.run, (0, None))
+        if owner is None or time.monotonic() - looked_at > LOOK_SECONDS:
+            self._owners[claim.run] = time.monotonic(), (owner := Owner(claim.run))
+        return owner
+
+    @cached_property
+    def _stages(self) -> set[str]:
+        return {stage.run.id for stage in separation.earlier_stages(self._spec)}
+
+    # Writing.
+
+    def before_write(self, path: str, how: Access, is_weights: bool = False) -> str | None:
+        """Return a path to open instead, if there is one."""
+        if how is Access.TEMPORARY:
+            self._unclaimed.add(path)
+        elif how is Access.CREATE and os.path.lexists(path):
+            pass  # the call fails, as the script may count on
+        elif how is Access.UPDATE or (how is Access.REPLACE and path in self._tables and not is_weights):
+            return self._update(path)
+        elif path not in self._unclaimed:
+            self._instead.pop(path, None)
+            self._take(path, how)
+        return None
+
+    def _update(self, path: str) -> str | None:
+        if path in self._appended or path in self._unclaimed or os.path.isdir(path):
+            return self._instead.get(path)
+        self._appended.add(path)
+        claim = claims.claim_on(self._run, path)
+        if self._spec.rehearsal and os.path.isfile(path) and not (claim and claim.run == self._run):
+            return self._copy_for_rehearsal(path)
+        if claim is None or claim.use not in claims.FOR_ALL:
+            claims.store(path, Claim(claim.run if claim else self._run, Use.SHARED))
+        self._note_written(path)
+        return None
+
+    def _copy_for_rehearsal(self, path: str) -> str | None:
+        """The file cannot be set aside and put back, since others may be adding to it."""
+        copy = place_in(self._rank.state.outputs, self._spec, path)
+        if os.path.getsize(path) > LARGEST_COPY:
+            self._rank.notice(f"{path} is too large to copy, so what the rehearsal writes into it is real.")
+            return None
+        if not copy.exists():
+            with files.replacing(files.make_folder(copy.parent) / copy.name) as temporary:
+                shutil.copy(path, temporary)
+        return self._instead.setdefault(path, str(copy))
+
+    def _note_written(self, path: str) -> None:
+        if path not in self._writes:
+            self._writes[path] = 0
+            self._note(wrote=path, by=sorted(each for each in self._arguments.seen if is_below(path, each.path)))
+
+    def _take(self, path: str, how: Access) -> None:
+        """Claim a path, once what is there is safe."""
+        claim = claims.claim_on(self._run, path)
+        if claim is None and not os.path.lexists(path):
+            if how is Access.REMOVE:
+                return
+            if self._claimed > BURST + time.monotonic() - self._began:
+                self._unclaimed.add(path)
+                return
+        if claim is None or claim.run != self._run:
+            waiting_since = time.monotonic()
+            with self._rank.timer.during(Phase.SAVE) if claim else contextlib.nullcontext():
+                while not self._try_to_take(path, how, time.monotonic() - waiting_since):
+                    self._rank.record.progress_at = self._rank.now()  # this is no hang
+                    time.sleep(LOOK_SECONDS)
+            if claim:
+                (self._run.file_records / "waits-for").unlink(missing_ok=True)
+        if how is Access.REMOVE:
+            if not (claim and claim.use is Use.LOCK):
+                claims.drop(self._run, path)
+            return
+        self._note_written(path)
+        self._writes[path] += 1
+        if claim and claim.run == self._run and claim.use is Use.PREPARED and self._use(path) is Use.RESULT:
+            claims.store(path, Claim(self._run, Use.RESULT))
+
+    def _use(self, path: str) -> Use:
+        may_be_cache = "torch" in sys.modules and not self.has_trained and self._writes.get(path, 0) < 2
+        return Use.PREPARED if may_be_cache else Use.RESULT
+
+    def _try_to_take(self, path: str, how: Access, waited: float) -> bool:
+        claim = claims.claim_on(self._run, path)
+        if claim and (claim.run == self._run or claim.use is Use.LOCK):
+            return True
+        owner = self._owner(claim) if claim else None
+        if owner and owner.spec.rehearsal and not owner.is_running:  # it was killed before it could clear up
+            moving.undo_rehearsal(owner.run)
+            claims.drop(owner.run, path)
+            return False
+        if claim and owner and not self._may_take(path, claim, owner, waited):
+            return False
+        if not claim and self._spec.rehearsal and os.path.isfile(path) and (found := self._giving(path)):
+            self._leave(path, None, found)
+        with claims.locked(self._run, path):
+            if claims.claim_on(self._run, path) != claim:
+                return False
+            self._clear(path, how, claim, owner)
+            claims.store(path, Claim(self._run, self._use(path)))
+        self._claimed += 1
+        return True
+
+    def _clear(self, path: str, how: Access, claim: Claim | None, owner: Owner | None) -> None:
+        with ignoring(FileNotFoundError):
+            found = os.lstat(path)
+            if not (found.st_size or claim or self._spec.rehearsal) or os.path.isdir(path):
+                return
+            # A process that the script started, or compiled code, has made it, and the script is clearing up.
+            if how is Access.REMOVE and not claim and found.st_mtime >= self._attempt_began:
+                return
+            if self._mover.clear(path, claim, owner, may_copy=self._is_multiplied or bool(owner and not owner.ended)):
+                # The script finds a file there, as it expects, and one that was private stays so.
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT, found.st_mode & 0o777))
+
+    @cached_property
+    def _attempt_began(self) -> float:
+        """By the file system's clock."""
+        with ignoring(OSError):
+            return (self._run.attempt(self._rank.config.attempt) / "claim.json").stat().st_mtime
+        return time.time()
+
+    def before_rename(self, source: str, target: str) -> None:
+        """Call this for each file, if a folder is renamed."""
+        is_own = self.is_own(source)
+        if not is_own and (self._spec.rehearsal or claims.claim_on(self._run, source)):
+            self._keep_copy(source)
+        # Two runs have made the same entry of a cache.
+        is_same = not self.has_trained and os.path.isfile(target) and filecmp.cmp(source, target, shallow=False)
+        if (is_own or os.path.lexists(target) or self._spec.rehearsal) and not is_same:
+            self.before_write(target, Access.REPLACE)
+        elif not is_same:  # the user's file stays the user's, unless the script has just had it made
+            with ignoring(OSError):
+                if os.lstat(source).st_mtime >= self._attempt_began:
+                    self.before_write(target, Access.REPLACE)
+        claims.drop(self._run, source)
+
+    def _keep_copy(self, path: str) -> None:
+        """Its owner gets the file, and the script a copy to do with as it likes."""
+        spare = files.temporary_beside(Path(path))
+        shutil.copy2(path, spare)
+        try:
+            self._take(path, Access.REPLACE)
+            spare.replace(path)
+        finally:
+            spare.unlink(missing_ok=True)
+
+    def on_lock(self, path: str, is_held: bool) -> None:
+        self._locked_at = time.monotonic() if is_held else -float("inf")
+        claim = claims.claim_on(self._run, path) if not is_held else None
+        if claim and claim.use is not Use.LOCK and not os.path.getsize(path):
+            claims.store(path, Claim(claim.run, Use.LOCK))
+
+    # Collisions.
+
+    def _giving(self, path: str, owner: Owner | None = None) -> list[Argument]:
+        """Return the arguments by which the script can be sent elsewhere."""
+        if not self._is_multiplied:
+            return []
+        records = [Record(self._run), *([owner.record] if owner else [])]
+        found = separation.giving(path, self._arguments.seen, self._spec, records)
+        # Until a run has trained, the record does not show all that the script reads.
+        is_known = self.has_trained or self._spec.rehearsal or (owner and (owner.ended or owner.history.has_trained))
+        return [each for each in found if is_known or not separation.holds_unknown_files(self._run, each.path)]
+
+    def _may_take(self, path: str, claim: Claim, owner: Owner, waited: float) -> bool:
+        """Return False to wait. This may end the attempt."""
+        rank, ran_for = self._rank, time.monotonic() - self._began - waited
+        arguments = [] if owner.run.id in self._stages else self._giving(path, owner)
+        repeats = any(not any(is_below(each, one.path) for one in arguments) for each in self._appended)
+        start_up = START_UP_SECONDS if "torch" in sys.modules else START_UP_WITHOUT_TORCH_SECONDS
+        costs_nothing = self._spec.rehearsal or not (self.has_trained or repeats or ran_for > start_up)
+        may_leave = os.getpid() == rank.pid and (self._spec.restart or self._spec.rehearsal)
+        if not owner.is_running:
+            if arguments and costs_nothing and may_leave:
+                self._leave(path, owner, arguments)
+            separation.tell_sweep(self._run, self._spec, arguments)
+            return True
+        is_saved = rank.place in (Place.IN_A_FIT, Place.AFTER_A_FIT) and not rank.has_declined
+        if costs_nothing:
+            patience: float = 0 if arguments and os.path.exists(path) and os.path.getsize(path) else LOCK_SECONDS
+        else:
+            patience = SHORT_WAIT_SECONDS if is_saved else max(ran_for, LONG_WAIT_SECONDS)
+        # A script that prepares a cache finds it on its second start, once the other has finished it.
+        may_be_cache = costs_nothing and claim.use is Use.PREPARED and not (arguments or self._has_collided_on(path))
+        if may_be_cache and not owner.history.has_trained:
+            patience = LONG_WAIT_SECONDS
+        if waited > LOCK_SECONDS:
+            self._say_that_it_waits(path, owner, arguments)
+        if may_leave and (waited >= patience or (rank.asked_to_stop and (costs_nothing or is_saved))):
+            self._leave(path, owner, arguments, waits=not (arguments or may_be_cache))
+        peers_give_up = (rank.world_size > 1 or os.getpid() != rank.pid) and waited > LONG_WAIT_SECONDS
+        return rank.asked_to_stop or peers_give_up or self._is_first_of_a_circle(owner)
+
+    def on_failure(self, path: str, error: OSError) -> None:
+        """Another run has made a folder first, or taken a file away between the script's look and its use."""
+        rank, spec = self._rank, self._spec
+        is_saved = rank.place in (Place.IN_A_FIT, Place.AFTER_A_FIT) and not rank.has_declined
+        may_leave = self._is_multiplied and spec.restart and (is_saved or not self.has_trained)
+        if not may_leave or error.errno not in _OF_A_COLLISION or self._has_collided_on(path):
+            return
+        siblings = [Owner(each) for each in self._run.members_of(spec.group) if each != self._run] if spec.group else []
+        siblings += [Owner(RunFolder(Path(spec.from_run)))] if spec.from_run else []
+        folder = os.path.dirname(path) if error.errno == errno.ENOENT else path
+        is_output = folder == path or path in self._writes
+        for owner in (each for each in siblings if each.run.id not in self._stages):
+            has_written = any(is_below(each, folder) for each in owner.record.written)
+            if path in owner.record.written or (is_output and (has_written or owner.is_running)):
+                arguments = self._giving(path, owner)
+                if not (arguments or owner.is_running):
+                    self._move_results(owner, lambda each: is_below(each, path))
+                self._leave(path, owner, arguments, waits=owner.is_running and not arguments)
+
+    def _has_collided_on(self, path: str) -> bool:
+        return any(event.get("path") == path for event in History.of(self._run).all(Collided))
+
+    def _say_that_it_waits(self, path: str, owner: Owner, arguments: list[Argument]) -> None:
+        with ignoring(OSError):
+            files.write_text(self._run.file_records / "waits-for", owner.run.id)
+        if owner.spec.group == self._spec.group:
+            separation.tell_sweep(self._run, self._spec, arguments)
+        self._rank.notice(_collision(path, owner, "This run waited at that write."), from_any_rank=True)
+
+    def _is_first_of_a_circle(self, owner: Owner) -> bool:
+        """Return whether runs wait for each other, and this is the oldest of them."""
+        circle = [self._run]
+        with ignoring(OSError):
+            run = owner.run
+            while run not in circle:
+                circle.append(run)
+                run = RunFolder(run.path.with_name((run.file_records / "waits-for").read_text()))
+            ages = {each: (History.of(each).events[0]["time"], each.id) for each in circle}
+            return run == self._run == min(circle, key=ages.__getitem__)
+        return False
+
+    def _leave(self, path: str, owner: Owner | None, arguments: list[Argument], waits: bool = False) -> NoReturn:
+        """End the attempt before the script touches the file. The supervisor starts the next when it is due."""
+        rank, run, spec = self._rank, self._run, self._spec
+        separation.redirect(run, f"{rank.config.attempt}-{rank.number}", arguments)
+        separation.tell_sweep(run, spec, arguments)
+        if owner and waits:
+            is_of_sweep = bool(spec.group) and owner.spec.group == spec.group
+            if is_of_sweep:
+                separation.take_turns(run, str(spec.group))
+            then = "The sweep's runs therefore go one at a time." if is_of_sweep else "This run goes on after that one."
+            rank.notice(_collision(path, owner, then), from_any_rank=True)
+        rank.events.write(Collided, path=path, owner=str(owner.run.path) if owner else "", waits=waits)
+        whose = f"run {owner.run.id}" if owner else "the user"
+        rank.record_ending(
+            Ending.FAILED, f"was stopped before it touched {path}, a file of {whose}", ErrorCode.COLLISION
+        )
+        rank.exit()
+
+    # Reading.
+
+    def before_read(self, path: str, is_weights: bool) -> str | None:
+        """Return a path to open instead, if there is one."""
+        claim = claims.claim_on(self._run, path)
+        if path in self._instead or claim is None or claim.run == self._run:
+            return self._instead.get(path)
+        if self.is_own(path) and claim.use not in claims.FOR_ALL:
+            return Record(self._run).moved.get(path)  # a run that could not wait has taken its place
+        owner = self._owner(claim)
+        if owner.spec.rehearsal and not owner.is_running:
+            moving.undo_rehearsal(owner.run)
+            return None
+        if not is_weights and (self.has_trained or time.monotonic() - self._locked_at < LOCK_SECONDS):
+            self._tables.add(path)
+        elif not self.has_trained and owner.is_result(claim.use) and owner.has_written(path, claim.use):
+            if owner.run.id in self._stages or self._run.origin.exists():
+                return None
+            if os.getpid() == self._rank.pid and self._is_unasked(path, owner):
+                self._avoid_reading(path, owner)
+            self._rank.notice(f"The script read {path}, which run {owner.run.id} wrote.")
+        return None
+
+    def _is_unasked(self, path: str, owner: Owner) -> bool:
+        """Return whether the script only finds the file because an earlier run of it has used the same place."""
+        spec, theirs, rank = self._spec, owner.spec, self._rank
+        if spec.group and spec.group == theirs.group:
+            return True
+        if (spec.script, spec.module) != (theirs.script, theirs.module):
+            return False
+        if rank.config.with_restart_args and not self._was_read_before(path):
+            return bool(History.of(self._run).recent_attempts[1:])  # or else the user has just typed them
+        named_by = {each for each in self._arguments.seen if is_below(path, each.path)}
+        is_sibling = str(owner.run.path) == spec.from_run or theirs.group or theirs.from_run
+        is_unasked = named_by <= set(owner.record.written.get(path, []))
+        return is_unasked and (owner.is_running or bool(self._is_multiplied and is_sibling and not spec.rehearsal))
+
+    def _was_read_before(self, path: str) -> bool:
+        return any(row["read"] == path for row in self._record.rows("read"))
+
+    def _avoid_reading(self, path: str, owner: Owner) -> NoReturn:
+        """The script has seen that the file exists, so it must start again whatever is done."""
+        if (arguments := self._giving(path, owner)) or owner.is_running:
+            self._leave(path, owner, arguments, waits=not arguments)
+        # All of its checkpoint goes, and the checkpoints before it, or the script would find one of those.
+        self._move_results(owner, lambda each: _series_of(each) == _series_of(path))
+        self._leave(path, owner, [])
+
+    def _move_results(self, owner: Owner, is_in_the_way: Callable[[str], bool]) -> None:
+        for each, use in moving.files_of(owner).items():
+            with claims.locked(self._run, each):
+                is_its = owner.is_result(use) and claims.claim_on(self._run, each) == Claim(owner.run, use)
+                if is_its and is_in_the_way(each):
+                    self._mover.to_owner(each, owner)
+                    moving.remove_emptied(each, self._spec)
+
+
+def _series_of(path: str) -> Path:
+    """Return the folder of a file, or the one that holds its `checkpoint-50` and the like."""
+    return next((each for each in Path(path).parents[2::-1] if is_numbered(str(each))), Path(path)).parent
+
+
+def _collision(path: str, owner: Owner, then: str) -> str:
+    return (
+        f"Run {owner.run.id} also writes {path}. {then} For runs side by side, give each its own path, as with an "
+        "argument `--out '{{ run_dir }}/outputs'`."
+    )

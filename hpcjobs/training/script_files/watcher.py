@@ -1,0 +1,219 @@
+"""Hears of every file that the script touches, and passes on those that matter. Nothing here fails the script."""
+
+import itertools
+import os
+import shutil
+import site
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcjobs import files
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.runs.script_files.record import Record, is_below, note
+from hpcjobs.training.process.own_training import OwnTraining
+from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.script_files import wrappers
+from hpcjobs.training.script_files.arguments import Arguments
+from hpcjobs.training.script_files.inputs import Inputs
+from hpcjobs.training.script_files.outputs import Outputs
+from hpcjobs.training.script_files.wrappers import Access
+
+# Looking at a file takes calls to the file system, which a data set must be spared. So only this many files of one
+# type are looked at in a folder, in the folders within one folder, and two levels below one.
+MOST_READS = (16, 128, 512)
+LOOK_AGAIN_SECONDS = 10
+MOST_FILES_IN_A_RENAME = 10_000
+_OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/lib", "/lib64", "/run")
+
+
+class Watcher:
+    """The `wrappers.Listener` of a rank. Loader workers that are forked from the rank inherit it."""
+
+    def __init__(self, rank: Rank, own: OwnTraining) -> None:
+        self._rank, self._own, record = rank, own, Record(rank.run)
+        self._arguments = Arguments(rank, record)
+        self._inputs = Inputs(rank, record, self._note)
+        self._outputs = Outputs(rank, record, self._arguments, self._note)
+        self._looked_at: Counter[tuple[str, int, str]] = Counter()
+        self._folder = os.path.realpath(rank.run.path)
+        self._in_snapshot: set[str] = set()
+        self._seen: dict[str, float] = {}  # when each was last looked at
+        self._written: set[str] = set()
+        self._read_before = {row["read"] for row in record.rows("read")}
+        self._named_caches: tuple[str, ...] = ()
+        self._caches: tuple[str, ...] = ()
+        self._hidden = f"{os.path.realpath(Path.home())}/."
+        self._project = [os.path.realpath(each) for each in (rank.spec.workdir, rank.spec.code)]
+        libraries = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
+        libraries += [each for each in sys.path if os.path.basename(each) in ("site-packages", "dist-packages")]
+        self._never = self._outside_project([*_OF_THE_SYSTEM, *libraries, str(Path(__file__).parents[2])])
+        self._of_the_node = self._outside_project([os.environ["HPCJOBS_LOCAL_DIR"], *_local_disks(rank)])
+        home = rank.run.home
+        self._ours = self._outside_project([str(home / each) for each in ("claims", "collisions", "shard-index")])
+
+    def _outside_project(self, folders: Sequence[str]) -> tuple[str, ...]:
+        both = {each for folder in folders for each in (folder, os.path.realpath(folder))}
+        return tuple(f"{each}/" for each in both if not any(is_below(project, each) for project in self._project))
+
+    def start(self, arguments: Sequence[str]) -> list[str]:
+        """Return the arguments as the script gets them."""
+        changed = self._arguments.on_command_line(arguments, self._inputs.for_argument)
+        self._arguments.watch_defaults()
+        wrappers.listen(self)
+        return changed
+
+    def _note(self, **row: Any) -> None:
+        note(self._rank.run, f"{self._rank.config.attempt:03}-rank{self._rank.number}", **row)
+
+    def access(self, path: str, how: Access, is_weights: bool) -> str | None:
+        if path.startswith(self._never):
+            return None
+        with ignoring(OSError, ValueError, HpcjobsError):
+            return self._read(path, is_weights) if how is Access.READ else self._write(path, how, is_weights)
+        return None
+
+    def _read(self, path: str, is_weights: bool) -> str | None:
+        self._own.on_read(path)
+        name = path.rpartition(os.sep)[2]
+        is_frozen = name in self._inputs.names
+        # Loader workers are started anew for each epoch, and would look at the same data again.
+        is_late_worker = self._outputs.has_trained and os.getpid() != self._rank.pid
+        if not is_frozen and (is_late_worker or not self._is_worth_a_look(path, name)):
+            return None
+        real = os.path.realpath(path)
+        if is_below(real, self._folder) or real.startswith((*self._never, *self._ours, *self._of_the_node)):
+            return None
+        if instead := self._outputs.before_read(real, is_weights):
+            return instead
+        if self._outputs.is_own(real):
+            return None
+        if is_frozen and (copy := self._inputs.frozen_copy(path)):
+            return copy
+        if self._rank.number == 0 and not is_late_worker and not self._is_in_a_cache(real):
+            self._inputs.note_read(path, real)
+            if real not in self._read_before:
+                self._own.on_new_input(real, is_weights)
+        return None
+
+    def _is_worth_a_look(self, path: str, name: str) -> bool:
+        if (looked_at := self._seen.get(path)) is not None:
+            is_due = time.monotonic() - looked_at > LOOK_AGAIN_SECONDS or path in self._written
+            self._seen[path] = time.monotonic() if is_due else looked_at
+            return is_due
+        folder, suffix, keys = path, name.rpartition(".")[2] if "." in name else "", []
+        for level, most in enumerate(MOST_READS):
+            folder = folder.rpartition(os.sep)[0]
+            if self._looked_at[key := (folder, level, suffix)] >= most:
+                return False
+            keys.append(key)
+        self._seen[path] = time.monotonic()
+        self._looked_at.update(keys)
+        return True
+
+    def _write(self, path: str, how: Access, is_weights: bool) -> str | None:
+        # Removing a link, or putting another in its place, touches no file.
+        real = _real_folder(path) if how is Access.REMOVE else os.path.realpath(path)
+        self._inputs.forget_verdicts()
+        if how in (Access.REPLACE, Access.CREATE):
+            self._own.on_write(path, is_weights, is_watched=self._is_watched(real, is_weights))
+        if is_below(real, self._folder):
+            self._write_in_own_folder(real)
+        if not self._is_watched(real, is_weights) or (os.path.exists(real) and not self._holds_data(real)):
+            return None
+        self._inputs.read_live(real)
+        self._written.add(path)
+        return self._outputs.before_write(real, how, is_weights)
+
+    def _holds_data(self, real: str) -> bool:
+        return os.path.isfile(real) and (self._rank.spec.rehearsal or not os.path.islink(real))
+
+    def _write_in_own_folder(self, real: str) -> None:
+        if is_below(real, f"{self._folder}/code") and real not in self._in_snapshot:
+            self._in_snapshot.add(real)
+            self._note(wrote=real)
+            if os.path.isfile(real) and os.lstat(real).st_nlink > 1:  # the runs of a sweep share their copies
+                with files.replacing(Path(real)) as temporary:
+                    shutil.copy2(real, temporary)
+
+    def _is_watched(self, real: str, is_weights: bool) -> bool:
+        if real.startswith((*self._never, *self._ours, *self._of_the_node)) or is_below(real, self._folder):
+            return False
+        return not self._is_in_a_cache(real) or (is_weights and self._outputs.has_trained)
+
+    def _is_in_a_cache(self, real: str) -> bool:
+        """Return whether it is where libraries keep what they share: the user's hidden folders, and those named so."""
+        names = [name for name in os.environ if "CACHE" in name or name in ("HF_HOME", "TORCH_HOME")]
+        named = (str(self._rank.run.cache), *(os.environ[name] for name in names))
+        if named != self._named_caches:
+            self._named_caches, self._caches = named, self._outside_project(list(filter(os.path.isabs, named)))
+        is_hidden = real.startswith(self._hidden) and not any(is_below(real, each) for each in self._project)
+        return is_hidden or real.startswith(self._caches)
+
+    def rename(self, source: str, target: str) -> None:
+        with ignoring(OSError, ValueError, HpcjobsError):
+            source, target = _real_folder(source), _real_folder(target)
+            self._own.on_rename(source, target, self._is_watched(target, is_weights=False))
+            self._inputs.forget_verdicts()
+            if is_below(target, self._folder):
+                self._write_in_own_folder(target)
+            if source == target or not self._is_watched(target, is_weights=self._own.holds_weights(source)):
+                return
+            for each in itertools.islice(_files_at(source), MOST_FILES_IN_A_RENAME):
+                new = target + each[len(source) :]
+                if self._holds_data(each) or self._holds_data(new):
+                    self._inputs.read_live(new)
+                    self._outputs.before_rename(each, new)
+
+    def remove_tree(self, folder: str) -> None:
+        with ignoring(OSError, ValueError, HpcjobsError):
+            if not os.path.islink(folder) and self._is_watched(f"{(real := os.path.realpath(folder))}/", False):
+                for path in list(_files_at(real)):
+                    self._write(path, Access.REMOVE, False)
+
+    def make_folder(self, folder: str) -> None:
+        with ignoring(OSError, ValueError):
+            if (path := os.path.normpath(folder)) in self._arguments.made:
+                self._arguments.made.remove(path)
+                os.rmdir(path)  # the script makes it itself, and may insist that it is new
+            elif self._rank.spec.rehearsal and not os.path.exists(path) and self._is_watched(path, False):
+                self._note(made=os.path.realpath(path))
+
+    def on_failure(self, error: BaseException) -> None:
+        """End the attempt as a collision instead, if that is what the script's error comes from."""
+        if isinstance(error, OSError) and isinstance(path := error.filename2 or error.filename, str):
+            with ignoring(OSError, ValueError, HpcjobsError), wrappers.unwatched():
+                if self._is_watched(real := os.path.realpath(path), False):
+                    self._outputs.on_failure(real, error)
+
+    def lock(self, descriptor: int, is_held: bool) -> None:
+        with ignoring(OSError, ValueError):
+            if self._is_watched(real := os.readlink(f"/proc/self/fd/{descriptor}"), False):
+                self._outputs.on_lock(real, is_held)
+
+    def child_ran(self, since: float) -> None:
+        self._inputs.child_ran(since)
+
+
+def _real_folder(path: str) -> str:
+    folder, name = os.path.split(path.rstrip(os.sep))
+    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+def _files_at(path: str) -> Iterator[str]:
+    if os.path.islink(path) or os.path.isfile(path):
+        yield path
+    else:
+        yield from (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+
+
+def _local_disks(rank: Rank) -> list[str]:
+    """The same path there is another file on each node."""
+    device = os.stat(rank.run.path).st_dev
+    folders = (tempfile.gettempdir(), "/tmp", "/var/tmp")
+    return [each for each in folders if os.path.isdir(each) and os.stat(each).st_dev != device]

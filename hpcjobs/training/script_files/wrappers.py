@@ -1,0 +1,301 @@
+"""Wrappers around the calls by which Python code, and the compiled libraries that we know, reach files.
+
+An audit hook would see more, but it slows `id` and `deepcopy` in the whole process.
+"""
+
+import builtins
+import contextlib
+import fcntl
+import functools
+import importlib.machinery
+import io
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from types import ModuleType
+from typing import Any, Protocol
+
+from hpcjobs.libraries.internals import resolve
+from hpcjobs.libraries.patching import around, assign
+from hpcjobs.training.process.import_hooks import when_imported
+
+
+class Access(Enum):
+    READ = auto()
+    REPLACE = auto()
+    UPDATE = auto()  # append, or write into what is there
+    CREATE = auto()  # fails if the file exists
+    TEMPORARY = auto()  # the same, as `tempfile` does it
+    REMOVE = auto()
+
+
+class Listener(Protocol):
+    """It is told before each call. Paths are absolute."""
+
+    def access(self, path: str, how: Access, is_weights: bool) -> str | None:
+        """Return a path to open instead, if there is one."""
+
+    def rename(self, source: str, target: str) -> None: ...
+    def remove_tree(self, folder: str) -> None: ...
+    def make_folder(self, folder: str) -> None: ...
+    def lock(self, descriptor: int, is_held: bool) -> None: ...
+    def child_ran(self, since: float) -> None: ...
+
+
+class _State(threading.local):
+    is_busy = False  # what the listener itself does is not the script's doing
+    is_loading_weights = False
+
+
+_state = _State()
+_listener: Listener | None = None
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    before, _state.is_busy = _state.is_busy, True
+    try:
+        yield
+    finally:
+        _state.is_busy = before
+
+
+def _tell(method: str, *arguments: Any) -> Any:
+    if _listener is None or _state.is_busy:
+        return None
+    with unwatched():
+        return getattr(_listener, method)(*arguments)
+
+
+def _absolute(path: Any, folder_descriptor: int | None = None) -> str | None:
+    """Return None for a descriptor or a file object, and for a name that is relative to an open folder."""
+    if folder_descriptor is not None or not isinstance(path, str | bytes | os.PathLike):
+        return None
+    try:
+        text = os.fsdecode(path)
+        return os.path.join(os.getcwd(), text) if text and text[0] != os.sep else text or None
+    except (OSError, TypeError):
+        return None
+
+
+def _checked(path: Any, how: Access, is_weights: bool = False, folder_descriptor: int | None = None) -> Any:
+    absolute = _listener and _absolute(path, folder_descriptor)
+    return (absolute and _tell("access", absolute, how, is_weights or _state.is_loading_weights)) or path
+
+
+@functools.lru_cache(64)
+def _by_mode(mode: str) -> Access:
+    if "w" in mode and "-" not in mode:
+        return Access.REPLACE
+    if "x" in mode or "-" in mode:
+        return Access.CREATE
+    return Access.UPDATE if "a" in mode or "+" in mode else Access.READ
+
+
+def _open(original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    is_plain = isinstance(mode, str) and kwargs.get("opener") is None
+    return original(_checked(file, _by_mode(mode)) if is_plain else file, mode, *args, **kwargs)
+
+
+def _open_code(original: Callable[..., Any], path: str) -> Any:
+    return original(_checked(path, Access.READ))
+
+
+def _os_open(original: Callable[..., int], path: Any, flags: int, mode: int = 0o777, **kwargs: Any) -> int:
+    if flags & os.O_EXCL:
+        how = Access.TEMPORARY if mode == 0o600 else Access.CREATE
+    elif flags & (os.O_WRONLY | os.O_RDWR):
+        how = Access.REPLACE if flags & os.O_TRUNC else Access.UPDATE
+    else:
+        how = Access.READ
+    return original(_checked(path, how, False, kwargs.get("dir_fd")), flags, mode, **kwargs)
+
+
+def _remove(original: Callable[..., None], path: Any, **kwargs: Any) -> None:
+    original(_checked(path, Access.REMOVE, False, kwargs.get("dir_fd")), **kwargs)
+
+
+def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
+    if (source := _absolute(src, kwargs.get("src_dir_fd"))) and (target := _absolute(dst, kwargs.get("dst_dir_fd"))):
+        _tell("rename", source, target)
+    original(src, dst, **kwargs)
+
+
+def _link(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
+    original(src, _checked(dst, Access.CREATE, False, kwargs.get("dst_dir_fd")), **kwargs)
+
+
+def _make_folder(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+    if folder := _absolute(path, kwargs.get("dir_fd")):
+        _tell("make_folder", folder)
+    original(path, *args, **kwargs)
+
+
+def _remove_tree(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+    if folder := _absolute(path, kwargs.get("dir_fd")):
+        _tell("remove_tree", folder)
+    original(path, *args, **kwargs)
+
+
+def _lock(original: Callable[..., None], file: Any, operation: int, *args: Any) -> None:
+    descriptor = file if isinstance(file, int) else file.fileno()
+    _tell("lock", descriptor, False)  # before it waits: the file is a lock, whoever gets it
+    original(file, operation, *args)
+    if not operation & fcntl.LOCK_UN:
+        _tell("lock", descriptor, True)
+
+
+def _run_child(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    since = time.time()
+    status = original(*args, **kwargs)
+    _tell("child_ran", since)
+    return status
+
+
+class _Wrapped:
+    """Stands in for a built-in function. Unlike a Python function, it does not become a method in a class."""
+
+    def __init__(self, module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+        self._original, self._wrapper = getattr(module, name), wrapper
+        functools.update_wrapper(self, self._original)
+        self.__module__ = module.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._wrapper(self._original, *args, **kwargs)
+        except OSError as error:
+            error.__traceback__ = None  # it then ends at the script's own line
+            raise
+
+    def __reduce__(self) -> str:
+        return str(self._original.__name__)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+_OF_PYTHON: list[tuple[ModuleType, str, Callable[..., Any]]] = [
+    (builtins, "open", _open),
+    (io, "open_code", _open_code),
+    (os, "open", _os_open),
+    (os, "remove", _remove),
+    (os, "unlink", _remove),
+    (os, "rename", _rename),
+    (os, "replace", _rename),
+    (os, "link", _link),
+    (os, "mkdir", _make_folder),
+    (os, "system", _run_child),
+    (shutil, "rmtree", _remove_tree),
+    (fcntl, "flock", _lock),
+    (fcntl, "lockf", _lock),
+]
+
+
+@functools.cache
+def install() -> None:
+    """Call this before libraries are imported, since some keep `open` in a table of their own."""
+    wrapped = {id(getattr(module, name)): _Wrapped(module, name, wrapper) for module, name, wrapper in _OF_PYTHON}
+    # Python's own imports go through these two.
+    holders = [each for name, each in sys.modules.items() if name not in ("posix", "_io") and type(each) is ModuleType]
+    for holder in (*holders, getattr(pathlib, "_NormalAccessor", pathlib)):
+        for name in [name for name, value in vars(holder).items() if id(value) in wrapped]:
+            setattr(holder, name, wrapped[id(vars(holder)[name])])
+    for supported in (os.supports_dir_fd, os.supports_follow_symlinks):
+        supported.update([wrapped[id(each)] for each in supported if id(each) in wrapped])
+
+
+def listen(listener: Listener) -> None:
+    global _listener
+    install()
+    _listener = listener
+    _watch_imports()
+    _watch_children()
+    when_imported("torch", _watch_torch)
+    when_imported("safetensors", _watch_safetensors)
+    for package, owner, name, place, keyword, how in _COMPILED:
+        when_imported(package, functools.partial(_watch_compiled, owner, name, place, keyword, how))
+
+
+def _watch_imports() -> None:
+    """A config in Python is imported from its live path, as is a module once the script has changed `sys.path`."""
+
+    @around(importlib.machinery.SourceFileLoader, "get_code")
+    def get_code(original: Callable[..., Any], loader: Any, name: str) -> Any:
+        if (copy := _checked(loader.path, Access.READ)) is loader.path:
+            return original(loader, name)
+        return loader.source_to_code(loader.get_data(copy), loader.path)
+
+
+def _watch_children() -> None:
+    started: dict[int, float] = {}
+
+    @around(subprocess.Popen, "__init__")
+    def start(init: Callable[..., None], child: Any, *args: Any, **kwargs: Any) -> None:
+        started[id(child)] = time.time()
+        init(child, *args, **kwargs)
+
+    @around(subprocess.Popen, "wait")
+    def wait(original: Callable[..., int], child: Any, *args: Any, **kwargs: Any) -> int:
+        status = original(child, *args, **kwargs)
+        if since := started.pop(id(child), None):
+            _tell("child_ran", since)
+        return status
+
+
+def _wrap(owner: Any, name: str, place: int, keyword: str, how: Access | None, is_weights: bool = False) -> None:
+    """The function's path is at that place among its arguments. Without `how`, a mode follows the path."""
+
+    @around(owner, name)
+    def check_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        access = how or _by_mode(str(kwargs.get("mode", args[place + 1] if args[place + 1 :] else "r")))
+        if args[place:]:
+            # Weights that go to an open file have been seen, but not as weights.
+            is_open = is_weights and isinstance(args[place], io.IOBase)
+            path = _checked(getattr(args[place], "name", None) if is_open else args[place], access, is_weights)
+            args = args if is_open else (*args[:place], path, *args[place + 1 :])
+        elif keyword in kwargs:
+            kwargs[keyword] = _checked(kwargs[keyword], access, is_weights)
+        return original(*args, **kwargs)
+
+
+def _watch_torch(torch: ModuleType) -> None:
+    _wrap(torch, "save", 1, "f", Access.REPLACE, is_weights=True)
+    _wrap(torch.jit, "load", 0, "f", Access.READ, is_weights=True)
+    _wrap(torch.jit.ScriptModule, "save", 1, "f", Access.REPLACE, is_weights=True)
+
+    @around(torch, "load")
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before, _state.is_loading_weights = _state.is_loading_weights, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _state.is_loading_weights = before
+
+    assign(torch.serialization, "load", torch.load)  # pickle looks for it there
+
+
+def _watch_safetensors(safetensors: ModuleType) -> None:
+    """Its modules for each framework take these two from the package as they are imported."""
+    _wrap(safetensors, "serialize_file", 1, "filename", Access.REPLACE, is_weights=True)
+    _wrap(safetensors, "safe_open", 0, "filename", Access.READ, is_weights=True)
+
+
+# The package, the owner and the name of a function, and the place and the keyword of its path.
+_COMPILED: list[tuple[str, str, str, int, str, Access | None]] = [
+    ("sqlite3", "", "connect", 0, "database", Access.UPDATE),
+    ("sqlite3", "dbapi2", "connect", 0, "database", Access.UPDATE),
+    ("h5py", "File", "__init__", 1, "name", None),
+    ("cv2", "", "imwrite", 0, "filename", Access.REPLACE),
+    ("pyarrow.parquet", "ParquetWriter", "__init__", 1, "where", Access.REPLACE),
+]
+
+
+def _watch_compiled(owner: str, name: str, place: int, keyword: str, how: Access | None, module: ModuleType) -> None:
+    if hasattr(found := resolve(module.__name__, owner), name):
+        _wrap(found, name, place, keyword, how)
