@@ -11,7 +11,7 @@ from hpcjobs.cli.output import print_json
 from hpcjobs.cli.views.table import table
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
-from hpcjobs.status.observe import observe
+from hpcjobs.status.observe import observe_and_repair
 from hpcjobs.status.run_status import RunStatus
 
 RECENT = 10
@@ -50,7 +50,7 @@ def status(
         current = (entry if entry.read_only else index.by_id(entry.id) for entry in named)
         entries = list(filter(None, current)) if runs else index.entries()
         entries = [e for e in entries if _is_called(e, name) and (not since or time.time() - e.created <= since)]
-        statuses = [each for each in observe(entries) if not states or each.state.value in states]
+        statuses = [each for each in observe_and_repair(entries) if not states or each.state.value in states]
         return statuses if runs or show_all or is_filtered else _recent(statuses)
 
     def view(statuses: list[RunStatus]) -> str:
@@ -58,7 +58,7 @@ def status(
             return "No run matches." if is_filtered else "No runs yet. Try `hpcjobs submit onset`."
         screen = shutil.get_terminal_size() if watch and sys.stdout.isatty() else None
         if not runs or len(named) > len(runs):
-            text = table(statuses, fold=not (runs or is_filtered), screen=screen)
+            text = table(statuses, fold=not (runs or is_filtered), screen=screen, dated=not runs)
         else:
             from hpcjobs.cli.views.detail import detail
 

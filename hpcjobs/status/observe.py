@@ -17,34 +17,45 @@ from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import Job, JobPhase
 from hpcjobs.spec.job import MAX_RUNS, JobSpec
 from hpcjobs.status.run_status import RunStatus, Summary
-from hpcjobs.status.state import record_ending, status_of, submit_is_gone
+from hpcjobs.status.state import status_of, submit_is_gone
 
 WAITS_FOR_ROOM = "waiting for room under the site's limit on submitted jobs"
 
 
 def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
-    """Return each run's status, with one round of questions to each scheduler however many there are."""
-    statuses = {entry.id: status for entry in entries if (status := _remembered(entry))}
-    histories = {entry: History.of(entry.folder) for entry in entries if entry.id not in statuses}
-    held = _add_what_they_wait_for(histories, statuses)
+    """Return each run's status, with one round of questions to each scheduler. Nothing is written, queued or run."""
+    remembered, read = _look(entries, ask_scheduler)
+    return [remembered.get(entry.id) or read[entry.id] for entry in entries]
+
+
+def observe_and_repair(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
+    """Also finish what no supervisor was there to: record endings, queue runs that lack a job, release held ones."""
+    remembered, read = _look(entries, ask_scheduler)
+    for status in read.values():
+        if status.ending_is_unrecorded or status.needs_job or status.may_lack_supervisor:
+            from hpcjobs.status.repair import repair  # seldom needed, and slow to import
+
+            repair(status)
+        if status.history.ending and not status.history.is_too_new:
+            _remember(status)
+    if due := [status.run for status in read.values() if status.is_due]:
+        with ignoring(HpcjobsError):
+            release_ready(due)
+    return [remembered.get(entry.id) or read[entry.id] for entry in entries]
+
+
+def _look(entries: Sequence[IndexEntry], ask_scheduler: bool) -> tuple[dict[str, RunStatus], dict[str, RunStatus]]:
+    """Return, by id, the runs whose ending the index holds, and the others with the runs that they wait for."""
+    remembered = {entry.id: status for entry in entries if (status := _remembered(entry))}
+    histories = {entry: History.of(entry.folder) for entry in entries if entry.id not in remembered}
+    held = _add_what_they_wait_for(histories, remembered)
     live = [entry for entry, history in histories.items() if not history.ending and not history.is_too_new]
     live = [entry for entry in live if not entry.read_only]
     jobs, stale = _ask(live, histories) if ask_scheduler else ({}, {})
-    for entry, history in histories.items():
-        statuses[entry.id] = status = status_of(entry, history, jobs.get(entry), stale.get(entry))
-        if status.needs_job:
-            from hpcjobs.status.pick_up import pick_up
-
-            pick_up(status)
-        elif status.may_lack_supervisor:
-            from hpcjobs.status.pick_up import end_if_unsupervised
-
-            end_if_unsupervised(status)
-        if status.history.ending and not history.is_too_new:
-            _remember(status)
-    held = {run_id: spec for run_id, spec in held.items() if statuses[run_id].state is State.PENDING}
-    _explain_holds(held, statuses, may_release=ask_scheduler)
-    return [statuses[entry.id] for entry in entries]
+    read = {entry.id: status_of(entry, each, jobs.get(entry), stale.get(entry)) for entry, each in histories.items()}
+    held = {run_id: spec for run_id, spec in held.items() if read[run_id].state is State.PENDING}
+    _explain_holds(held, remembered | read)
+    return remembered, read
 
 
 def _remember(status: RunStatus) -> None:
@@ -121,13 +132,12 @@ def _ask(
     return jobs, stale
 
 
-def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus], may_release: bool) -> None:
-    """Say what each held run waits for, and release any whose turn came when no supervisor was there to."""
+def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus]) -> None:
+    """Say what each held run waits for, and mark those whose turn has come."""
     live = (status for run_id, status in statuses.items() if run_id not in held and not status.state.ended)
     places_taken = Counter(status.entry.group.id for status in live if status.entry.group)
     stalled = {spec.group for run_id, spec in held.items() if statuses[run_id].history.deferred} - places_taken.keys()
     cancelled = {group for group in stalled if _was_emptied_by_scancel(group, statuses.values())}
-    due = []
     for run_id in sorted(held, key=lambda run_id: (statuses[run_id].entry.created, held[run_id].position)):
         status, spec = statuses[run_id], held[run_id]
         before = {name: statuses.get(name) for name in map(os.path.basename, spec.after)}
@@ -149,13 +159,10 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus], may
             status.reason = WAITS_FOR_ROOM  # the next of its group to end queues it
         elif status.history.deferred and spec.group in cancelled:
             status.state, status.reason = State.CANCELLED, "the jobs of its group were cancelled"
-            record_ending(status, status.state, status.reason)
+            status.ending_is_unrecorded = True
         elif status.jobs is not None:
-            due.append(status.run)
+            status.is_due = True
             status.reason = WAITS_FOR_ROOM if status.history.deferred else status.reason
-    if due and may_release:
-        with ignoring(HpcjobsError):
-            release_ready(due)
 
 
 def _was_emptied_by_scancel(group: str | None, statuses: Iterable[RunStatus]) -> bool:
@@ -178,7 +185,7 @@ def _blocked_by(run_id: str, blocker: RunStatus | None) -> str:
 
 
 def watch(entries: Sequence[IndexEntry], timeout: float | None = None) -> Iterator[list[RunStatus]]:
-    """Yield the runs' status a few times a second, until all are done or the time is up."""
+    """Yield the runs' status a few times a second, until all are done or the time is up. It repairs them too."""
     began = time.monotonic()
     next_question = began
     ended: dict[IndexEntry, RunStatus] = {}
@@ -189,7 +196,7 @@ def watch(entries: Sequence[IndexEntry], timeout: float | None = None) -> Iterat
         if ask:
             # Events tell of most endings at once, so the scheduler is asked less and less often.
             next_question = now + min(2 + (now - began) / 10, 60)
-        current = {status.entry: status for status in observe([e for e in entries if e not in ended], ask)}
+        current = {status.entry: status for status in observe_and_repair([e for e in entries if e not in ended], ask)}
         ended |= {entry: status for entry, status in current.items() if status.state.ended}
         yield (statuses := [ended.get(entry) or current[entry] for entry in entries])
         if timed_out or all(status.is_done for status in statuses):

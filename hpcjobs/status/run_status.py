@@ -65,6 +65,8 @@ class RunStatus:
     blocker: str | None = None  # the run that it waits for, and that has ended without completing
     half_queued: bool = False  # its group's submit was interrupted
     needs_job: bool = False  # it was left without one, through no fault of its own
+    ending_is_unrecorded: bool = False  # only the scheduler has told of it
+    is_due: bool = False  # it is held or has no job yet, though its turn has come
 
     @property
     def blocked(self) -> bool:
@@ -150,6 +152,7 @@ class RunStatus:
             "label": entry.label,
             "cluster": entry.cluster,
             "created": entry.created,
+            "project": entry.project,
             "stale": self.stale,
             "suspended": self.suspended,
         }

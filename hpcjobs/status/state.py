@@ -5,8 +5,7 @@ import time
 
 from hpcjobs import files
 from hpcjobs.lifecycle.backlog import failed_hand_over, pick_ups
-from hpcjobs.runs.event_types import EndObserved, Submitting
-from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.event_types import Submitting
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers.base import Job, JobPhase
@@ -66,7 +65,7 @@ def _ending_seen(status: RunStatus, any_alive: bool) -> tuple[State, str] | None
     """Return the end of a run whose supervisor could not record it, or RESTARTING if it only lacks a job."""
     history, jobs, job = status.history, status.jobs, status.job
     if history.deferred and history.cancel_requested:
-        record_ending(status, State.CANCELLED, "it was cancelled")
+        status.ending_is_unrecorded = True
         return State.CANCELLED, "it was cancelled"
     if status.job_id is None:
         return None if history.deferred else _ending_without_a_job(status)
@@ -97,7 +96,7 @@ def _ending_seen(status: RunStatus, any_alive: bool) -> tuple[State, str] | None
         may_yet_tell = status.entry.scheduler == "slurm" and _age(history) < ACCOUNTING_SECONDS
         if job is None and (may_yet_tell or not is_surely_ours):
             return ending
-    record_ending(status, *ending)
+    status.ending_is_unrecorded = True
     return ending
 
 
@@ -128,14 +127,3 @@ def _ending_without_a_job(status: RunStatus) -> tuple[State, str] | None:
     # It may have queued the job, and left, since its events were read.
     is_interrupted = submit_is_gone(status, status.entry.position) and not History.of(status.run).job_ids
     return (State.FAILED, "its submit was interrupted") if is_interrupted else None
-
-
-def record_ending(status: RunStatus, state: State, reason: str) -> None:
-    """Slurm forgets a job within minutes."""
-    from hpcjobs.lifecycle.notify import notify
-
-    if status.run.spec_file.exists():
-        EventWriter(status.run, "observer", generation=status.history.generation).write(
-            EndObserved, state=state, reason=reason
-        )
-        notify(status.run, status.history.generation, state, reason, wait=False)

@@ -21,7 +21,7 @@ from hpcjobs.runs import index
 from hpcjobs.runs.event_types import AllocationStarted, AttemptEnded, AttemptStarted, Ended, FitStarted, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.schedulers.slurm_reasons import explain
-from hpcjobs.status.observe import observe
+from hpcjobs.status.observe import observe, observe_and_repair
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
 
@@ -160,12 +160,21 @@ def test_the_best_value_is_of_every_row_however_many_runs_there_are(recorded):
 
 def test_a_resume_that_comes_second_loses_however_late_it_reads_on(recorded):
     recorded.event(90, Ended, state="failed", reason="raised")
-    observe([recorded.entry])
+    observe_and_repair([recorded.entry])
     seen = observe(index.entries())
     files.claim(recorded.run.generation(1), {"time": time.time()})
     assert observe(index.entries())[0].state == "pending"
-    with mock.patch("hpcjobs.control.resume.observe", return_value=seen), pytest.raises(InputError, match="just been"):
+    with (
+        mock.patch("hpcjobs.control.resume.observe_and_repair", return_value=seen),
+        pytest.raises(InputError, match="just been"),
+    ):
         resume(index.entries(), {}, [], current_code=False)
+
+
+def test_the_colours_of_an_error_are_not_shown_as_text(recorded):
+    recorded.event(90, Ended, state="failed", reason="raised: \x1b[1mdo those steps\x1b[0m")
+    for command in (["status"], ["status", "last"], ["wait", "last"]):
+        assert "raised: do those steps" in " ".join(CliRunner().invoke(main, command).output.split())
 
 
 def test_the_first_cause_is_told_from_the_timeouts_that_follow(recorded):

@@ -1,20 +1,38 @@
-"""Queue a run that the site has left without a job: its supervisor was killed, or could not reach Slurm in time."""
+"""Finish what a run's supervisor could not: it was killed, or did not reach Slurm in time."""
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, InputError, QueueFull
 from hpcjobs.lifecycle.backlog import note_pick_up, queue_next_job, right_to_queue
 from hpcjobs.lifecycle.job_chain import excluded_nodes
+from hpcjobs.lifecycle.notify import notify
 from hpcjobs.lifecycle.takeover import end_unsupervised_job
-from hpcjobs.runs.event_types import NodeReleased, Notice
+from hpcjobs.runs.event_types import EndObserved, NodeReleased, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import State
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.status.run_status import RunStatus
-from hpcjobs.status.state import record_ending
 
 
-def pick_up(status: RunStatus) -> None:
-    """Of several commands at once, one does it. `status` is brought up to date."""
+def repair(status: RunStatus) -> None:
+    """`status` is brought up to date."""
+    if status.ending_is_unrecorded:
+        _record_ending(status)
+    elif status.needs_job:
+        _pick_up(status)
+    elif status.may_lack_supervisor:
+        _end_if_unsupervised(status)
+
+
+def _record_ending(status: RunStatus) -> None:
+    """Slurm forgets a job within minutes."""
+    run, generation = status.run, status.history.generation
+    if run.spec_file.exists():
+        EventWriter(run, "observer", generation=generation).write(EndObserved, state=status.state, reason=status.reason)
+        notify(run, generation, status.state, status.reason, wait=False)
+
+
+def _pick_up(status: RunStatus) -> None:
+    """Of several commands at once, one does it."""
     try:
         with right_to_queue(status.run, status.history) as is_ours:
             if is_ours:
@@ -23,12 +41,12 @@ def pick_up(status: RunStatus) -> None:
         if isinstance(error, InputError) and not isinstance(error, QueueFull):
             status.state, status.needs_job = State.FAILED, False
             status.reason += f", and no job could be queued to go on. {error}"
-            record_ending(status, status.state, status.reason)
+            _record_ending(status)
         else:
             status.reason += f"; no job could be queued yet to go on: {error}"
 
 
-def end_if_unsupervised(status: RunStatus) -> None:
+def _end_if_unsupervised(status: RunStatus) -> None:
     """Slurm lets a job with spare nodes run on when its first node dies, and its watchdog may have died too."""
     with ignoring(HpcjobsError, OSError):
         spec, job_id = status.run.read_spec(), str(status.job_id)
