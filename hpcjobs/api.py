@@ -33,7 +33,7 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         """Return the fields of `status --json`. A group has `id`, `name`, `state`, and those of its `runs`."""
-        return self._shown(observe.observe(self._entries))
+        return self._shown(observe.observe_and_repair(self._entries))
 
     def metrics(self) -> dict[str, Any]:
         """Return each metric's history so far, as a list of (step, value). A group has one such dict for each run id.

@@ -12,7 +12,7 @@ from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import JobPhase
 from hpcjobs.spec.places import user_name
-from hpcjobs.status.observe import observe
+from hpcjobs.status.observe import observe, observe_and_repair
 from hpcjobs.status.run_status import RunStatus
 
 TIMEOUT_SECONDS = 60
@@ -35,7 +35,7 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
         for status in statuses:
             _tell_jobs(status, told, insist=status.entry in asked_before)
         time.sleep(min(0.3 + (time.monotonic() - began) / 5, 5))
-        statuses = observe(entries)
+        statuses = observe_and_repair(entries)
     if stale := next((status for status in statuses if status.stale and not status.state.ended), None):
         raise SchedulerError(
             f"The cancel of {stale.entry.id} is recorded, but {stale.stale}. Its job will find it when it runs."

@@ -27,7 +27,7 @@ from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
 from hpcjobs.spec.resolve import amended
 from hpcjobs.spec.settings import Settings, command_line_entries
-from hpcjobs.status.observe import observe
+from hpcjobs.status.observe import observe_and_repair
 from hpcjobs.status.run_status import RunStatus, state_of_group
 
 # With another of these it would be a different run.
@@ -55,7 +55,7 @@ def resume(
     script_args: Sequence[str] = (),
 ) -> dict[IndexEntry, list[str]]:
     """Queue a run again, or those of a group that ended unfinished; return what changed in each, in words."""
-    statuses = observe(entries)
+    statuses = observe_and_repair(entries)
     chosen = [status for status in statuses if status.state.ended and status.state is not State.COMPLETED]
     half_queued = {status.entry.group.id for status in statuses if status.half_queued and status.entry.group}
     if not chosen and not half_queued:

@@ -8,7 +8,7 @@ from submitit.core.core import InfoWatcher, Job
 from hpcjobs.control.cancel import cancel
 from hpcjobs.runs import index
 from hpcjobs.runs.logs.reading import LogFile
-from hpcjobs.status.observe import observe
+from hpcjobs.status.observe import observe, observe_and_repair
 from hpcjobs.status.run_status import RunStatus
 
 _STATES = {"restarting": "REQUEUED", "stopped": "TIMEOUT"}
@@ -44,7 +44,7 @@ class _Watcher(InfoWatcher):
 
     def update(self) -> None:
         self._last_status_check = time.time()
-        statuses = observe(list(filter(None, map(index.by_id, self._registered - self._finished))))
+        statuses = observe_and_repair(list(filter(None, map(index.by_id, self._registered - self._finished))))
         self._seen |= {status.entry.id: status for status in statuses}
         self._finished |= {status.entry.id for status in statuses if status.state.value == "completed"}
 
