@@ -12,6 +12,15 @@ def enclosing_job() -> str | None:
     return job_id if job_id and shutil.which("srun") else None
 
 
+def has_slurm() -> bool:
+    """Slurm's commands may be installed on a machine that belongs to no cluster."""
+    if not shutil.which("sbatch"):
+        return False
+    from hpcjobs.schedulers.slurm import Slurm
+
+    return Slurm().is_configured()
+
+
 def scheduler_named(name: str) -> Scheduler:
     if name == "slurm":
         from hpcjobs.schedulers.slurm import Slurm

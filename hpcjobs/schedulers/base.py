@@ -106,8 +106,11 @@ class Allocation(Protocol):
 class Scheduler(Protocol):
     """The scheduler as seen from the login node. Queries raise SchedulerError when it does not answer."""
 
-    def cluster_name(self, ask: bool = True) -> str | None:
-        """Return what tells this scheduler from others that share the disk. Without `ask`, it makes no call."""
+    def cluster_name(self, ask: bool = True, remember: bool = True) -> str | None:
+        """Return what tells this scheduler from others that share the disk. Without `ask`, it makes no call.
+
+        Without `remember`, it does not store the answer.
+        """
 
     def node_kinds(self) -> list[NodeKind]:
         """Return the kinds of node in every partition."""

@@ -29,7 +29,7 @@ _DETACH = """bash -c '[ -z "$3" ] || kill -STOP $$; exec bash "$0" >>"$1$$$2" 2>
 class Local:
     """The `Scheduler` for this machine: a job is a detached process."""
 
-    def cluster_name(self, ask: bool = True) -> str | None:
+    def cluster_name(self, ask: bool = True, remember: bool = True) -> str | None:
         return socket.gethostname()
 
     def node_kinds(self) -> list[NodeKind]:

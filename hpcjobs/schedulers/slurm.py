@@ -98,7 +98,7 @@ def _sbatch(*arguments: str, environment: Mapping[str, str] | None) -> str:
 class Slurm:
     """The `Scheduler` for Slurm, through its commands."""
 
-    def cluster_name(self, ask: bool = True) -> str | None:
+    def cluster_name(self, ask: bool = True, remember: bool = True) -> str | None:
         remembered = places.index_folder().parent / "clusters" / os.uname().nodename
         for path in filter(None, [os.environ.get("SLURM_CONF"), *_CONFIG_FILES, remembered]):
             with ignoring(OSError):
@@ -106,10 +106,22 @@ class Slurm:
                     return found[1].lower()
         with ignoring(SchedulerError):
             if ask and (found := _CLUSTER_NAME.search(call("scontrol", "show", "config"))):
-                with ignoring(OSError):
-                    files.write_text(remembered, found[0])
+                if remember:
+                    with ignoring(OSError):
+                        files.write_text(remembered, found[0])
                 return found[1].lower()
         return None
+
+    def is_configured(self) -> bool:
+        """Return whether a cluster is set up here, whether or not its controller answers."""
+        if os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER") or self.cluster_name(ask=False):
+            return True
+        try:
+            call("scontrol", "ping")
+        except CommandFailed as error:
+            # With no file, Slurm's commands look for a controller in the DNS. They say this only if it names none.
+            return "DNS SRV lookup failed" not in error.message
+        return True
 
     @functools.cached_property
     def _node_kinds(self) -> list[NodeKind]:
