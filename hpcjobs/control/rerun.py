@@ -25,7 +25,7 @@ from hpcjobs.runs.event_types import FitCalled, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
-from hpcjobs.schedulers import enclosing_job, scheduler_named
+from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
@@ -51,7 +51,7 @@ def plan_rerun(
     _check_source(earlier, old, current_code)
     entries = _changes(old, flags, assignments, continues)
     run = RunFolder.new(earlier.home, next((str(each.value) for each in entries if each.key == "name"), old.name))
-    scheduler = "local" if local or not shutil.which("sbatch") else old.scheduler
+    scheduler = "local" if local or not has_slurm() else old.scheduler
     moved = _with_own_paths(old, earlier, run)
     spec = dataclasses.replace(
         moved,
