@@ -1,8 +1,6 @@
 """Work out a submit's runs, whole and checked, without creating anything. A dry run ends here."""
 
 import dataclasses
-import re
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +9,7 @@ from hpcjobs.errors import InputError, SchedulerError
 from hpcjobs.runs import index
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.index import Group
-from hpcjobs.schedulers import enclosing_job, scheduler_named
+from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec import places
@@ -51,11 +49,10 @@ def plan(
     first_trial: Plan | None = None,
 ) -> list[Plan]:
     """`trials` make a sweep whose points another program has chosen. They join that of `first_trial`, if given."""
-    scheduler_name = "local" if local or not shutil.which("sbatch") else "slurm"
+    scheduler_name = "local" if local or not has_slurm() else "slurm"
     scheduler = scheduler_named(scheduler_name)
-    expansion = expand(
-        target, flags, assignments, sweeps, None if scheduler_name == "local" else scheduler.cluster_name()
-    )
+    cluster = None if scheduler_name == "local" else scheduler.cluster_name(remember=False)
+    expansion = expand(target, flags, assignments, script_args, sweeps, cluster)
     if trials:
         expansion = Expansion(expansion.shared, "sweep", [trial.as_member(expansion.members[0]) for trial in trials])
     allocation = enclosing_job() if scheduler_name == "local" else None
@@ -69,7 +66,6 @@ def plan(
     # One seed for all, so that the runs differ only in what was asked for.
     seed = first_trial.spec.seed if first_trial else random_seed()
     outside: dict[str, list[RunFolder]] = {}
-    sources: dict[str, list[str]] = {}
     plans = []
     for position, member in enumerate(expansion.members, trials[0].number if trials else 0):
         run = whole.member(member.key)
@@ -90,17 +86,14 @@ def plan(
             allocation=allocation,
             tasks_per_node=tasks_per_node,
         )
-        if (member.swept or _is_multirun(spec)) and spec.script not in sources:
-            sources[spec.script] = sources_of(spec)
-        spec = with_script_values(spec, member.script_values, sources.get(spec.script, []))
+        spec = with_script_values(spec, member.script_values, member.sources)
         if allocation and "nodes" not in member.settings.values:
             spec = dataclasses.replace(spec, nodes=scheduler.node_kinds()[0].count)
         spec = fitted_to_cluster(spec, scheduler)
         if rehearsal:
             time_limit = spec.time if "time" in flags else min(spec.time, REHEARSAL_TIME)
             spec = dataclasses.replace(spec, rehearsal=True, time=time_limit, max_restarts=1)
-        notes = _notes(spec, member, sources.get(spec.script, []))
-        plans.append(Plan(run, spec, render(spec, run), group, member.label, notes))
+        plans.append(Plan(run, spec, render(spec, run), group, member.label, _notes(spec, member)))
     return plans
 
 
@@ -109,18 +102,12 @@ def _is_multirun(spec: JobSpec) -> bool:
     return not has_launcher and not {"-m", "--multirun"}.isdisjoint(spec.args)
 
 
-def _notes(spec: JobSpec, member: Member, sources: Sequence[str]) -> list[str]:
+def _notes(spec: JobSpec, member: Member) -> list[str]:
     notes = []
-    if _is_multirun(spec) and any(map(arguments.is_hydra_script, sources)):
+    if _is_multirun(spec) and any(map(arguments.is_hydra_script, member.sources or sources_of(spec))):
         notes.append(arguments.MULTIRUN_IN_ONE_RUN)
     if spec.spare_nodes and spec.scheduler == "local":
         notes.append("A local run has no spare nodes, so spare_nodes is ignored.")
-    passes_seed = any(re.search(r"\{\{\s*seed\s*\}\}", word) for word in member.settings.values.get("args", []))
-    if "seed" in member.swept and arguments.reads_a_seed(sources) and not passes_seed:
-        notes.append(
-            "--sweep seed sets the seed that hpcjobs gives each run, but the script seems to set its own. "
-            "To sweep that one, write --sweep args.seed=A,B."
-        )
     return notes
 
 

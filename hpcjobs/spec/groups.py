@@ -1,18 +1,27 @@
 """From one submit to its runs: one for each variant, each point of a sweep and each stage."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.spec.job import MAX_RUNS
+from hpcjobs.spec.job import MAX_RUNS, import_root
 from hpcjobs.spec.options import OPTIONS, canonical
+from hpcjobs.spec.resolve import project_root
 from hpcjobs.spec.settings import Gathered, Settings, gather
-from hpcjobs.spec.target.arguments import split_values
+from hpcjobs.spec.target import placeholders
+from hpcjobs.spec.target.arguments import split_values, values_in, with_values
+from hpcjobs.spec.target.declared import options_in
+from hpcjobs.spec.target.seed import seed_argument
+from hpcjobs.spec.target.sources import program_sources, trains_without_arguments
 from hpcjobs.spec.yaml_file import Part
+
+_Sources = Callable[[Settings], tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Member:
     swept: dict[str, str] = field(default_factory=dict)  # its values in a sweep, as they were typed
     script_values: dict[str, str] = field(default_factory=dict)  # those of them that are the script's own
     args: list[str] = field(default_factory=list)  # its own arguments, after the shared ones
+    sources: tuple[str, ...] = ()  # of its script, in a sweep
 
 
 @dataclass(frozen=True)
@@ -61,11 +71,17 @@ class Expansion:
 
 
 def expand(
-    target: str, flags: Mapping[str, str], assignments: Sequence[str], sweeps: Sequence[str], cluster: str | None
+    target: str,
+    flags: Mapping[str, str],
+    assignments: Sequence[str],
+    script_args: Sequence[str],
+    sweeps: Sequence[str],
+    cluster: str | None,
 ) -> Expansion:
     gathered = gather(target, flags, assignments, cluster)
     stages, variants = gathered.job_file.stages, gathered.job_file.variants
-    axes = _axes(sweeps, gathered)
+    sources, find_seed = _source_reader(), functools.cache(seed_argument)
+    axes = _axes(sweeps, gathered, sources)
     count = math.prod(map(len, axes)) * max(len(variants), 1) * max(len(stages), 1)
     if count > MAX_RUNS:
         raise InputError(f"That would be {count} runs, and one submit takes {MAX_RUNS}; sweep fewer values.")
@@ -74,7 +90,8 @@ def expand(
 
     points = itertools.product(enumerate(_or_none(variants), 1), itertools.product(*axes))
     is_sweep = bool(variants or axes)
-    members = []
+    members: list[Member] = []
+    to_check = []
     for number, ((place, variant), point) in enumerate(points, 1):
         named = [variant.name or f"variant{place}"] if variant else []
         key = (named[0] if named and not point else str(number)) if is_sweep else ""
@@ -83,10 +100,20 @@ def expand(
         swept = {"variant": named[0]} if named and point else {}
         swept |= {value.key: value.text.replace("\\,", ",") for value in point}
         own = {value.key.removeprefix("args."): value.text for value in point if value.is_the_scripts}
+        at_point = []
         for member in _members_at(gathered, variant, ours, key, label):
-            members.append(dataclasses.replace(member, swept=swept, script_values=own))
+            its_sources = sources(member.settings) if is_sweep else ()
+            member = dataclasses.replace(member, swept=swept, script_values=own, sources=its_sources)
+            _check_not_replaced(member, variant, script_args)
+            at_point.append(_with_own_seed(member, script_args, find_seed) if "seed" in swept else member)
+        members += at_point
+        to_check += [(value, variant, at_point) for value in point if not value.is_the_scripts]
     swept_by_us = [axis[0].assignment for axis in axes if not axis[0].is_the_scripts]
     _check_every_value_counts(target, gathered, members, [*assignments, *swept_by_us], flags)
+    if own_keys := [axis[0].key for axis in axes if axis[0].is_the_scripts]:
+        _check_arguments_are_read(own_keys, members)
+    for value, variant, at_point in to_check:
+        _check_it_arrives(value, stages, variant, at_point)
     return Expansion(gathered.settings, "sweep" if is_sweep else "pipeline" if stages else None, members)
 
 
@@ -94,7 +121,22 @@ def _or_none(parts: Sequence[Part]) -> Sequence[Part | None]:
     return parts or [None]
 
 
-def _axes(sweeps: Sequence[str], gathered: Gathered) -> list[list[_Value]]:
+def _source_reader() -> _Sources:
+    """Each script is read once, however many runs it has."""
+
+    @functools.cache
+    def read(script: Path, module: str | None, code: str | None) -> tuple[str, ...]:
+        root = Path(code or project_root(import_root(script, module) / script.name))
+        return tuple(program_sources(script, module, root))
+
+    def sources(settings: Settings) -> tuple[str, ...]:
+        given = settings.values
+        return read(Path(given["script"]), given.get("module"), given.get("code")) if "script" in given else ()
+
+    return sources
+
+
+def _axes(sweeps: Sequence[str], gathered: Gathered, sources: _Sources) -> list[list[_Value]]:
     axes: dict[tuple[bool, str], list[_Value]] = {}
     for sweep in sweeps:
         key, equals, text = sweep.partition("=")
@@ -105,7 +147,7 @@ def _axes(sweeps: Sequence[str], gathered: Gathered) -> list[list[_Value]]:
                 f"--sweep: the runs of one sweep share their {key}; submit them apart, "
                 f"or write args.{key} for the script's own."
             )
-        is_the_scripts = _is_the_scripts(key, gathered)
+        is_the_scripts = _is_the_scripts(key, gathered, sources)
         name = (is_the_scripts, canonical(key.removeprefix("args.")))
         if name in axes:
             raise InputError(f"--sweep names {key} twice; give all its values at once.")
@@ -115,13 +157,17 @@ def _axes(sweeps: Sequence[str], gathered: Gathered) -> list[list[_Value]]:
     return list(axes.values())
 
 
-def _is_the_scripts(key: str, gathered: Gathered) -> bool:
+def _is_the_scripts(key: str, gathered: Gathered, sources: _Sources) -> bool:
     """A key is the script's own unless it names a setting or a parameter of the job file."""
     parts = [*gathered.job_file.stages, *gathered.job_file.variants]
     params = [*gathered.settings.values.get("params", {})]
     params += [name for part in parts for entry in part.entries if entry.key == "params" for name in entry.value]
     prefixes = ("env.", "sbatch.", *(f"{stage.name}." for stage in gathered.job_file.stages))
-    if canonical(key) in OPTIONS or key in params or key.startswith(prefixes):
+    setting = OPTIONS.get(canonical(key))
+    if setting and setting.added_later and key not in params and not gathered.job_file.stages:
+        # A sweep that is older than the setting must go on reaching the script.
+        return any(each.dest == canonical(key) for each in options_in(sources(gathered.settings)).values())
+    if setting or key in params or key.startswith(prefixes):
         return False
     if gathered.job_file.stages:
         raise InputError(
@@ -184,6 +230,66 @@ def _stages_before(settings: Settings, so_far: Mapping[str | None, Member]) -> l
     return list(settings.values.get("after", names[-1:]))
 
 
+def _check_it_arrives(value: _Value, stages: Sequence[Part], variant: Part | None, members: list[Member]) -> None:
+    """Refuse a swept setting or parameter that would label these runs, though none of them gets it."""
+    if variant and _sets(variant, value.key, or_parameter=True):
+        raise InputError(
+            f"{variant.where}: this variant sets its own {value.key}, so --sweep cannot change it there. "
+            "Remove that from the job file; `hpcjobs init TEMPLATE` gives you a copy of a template."
+        )
+    for stage, member in zip(_or_none(stages), members, strict=True):
+        settings, prefix = member.settings, f"{stage.name}." if stage else ""
+        name = value.key.removeprefix(prefix)
+        if stage and name == value.key and (_sets(stage, name) or prefix + name in settings.literal_params):
+            continue
+        if name in settings.values.get("params", {}):
+            if placeholders.uses(name, settings):
+                return
+        elif canonical(name) in OPTIONS or name.startswith(("env.", "sbatch.")):
+            return
+    whose = f"{variant.where}: this variant" if variant else "--sweep: the job"
+    raise InputError(
+        f"{whose} does not use {value.key}, so its runs would be equal. Use its placeholder in `args`, "
+        f"or sweep args.{value.key} for an argument of the script."
+    )
+
+
+def _check_arguments_are_read(keys: list[str], members: list[Member]) -> None:
+    for sources, member in {member.sources: member for member in members}.items():
+        if trains_without_arguments(sources):
+            raise InputError(
+                f"--sweep: {member.settings.values['script']} reads no arguments, so it would not get {keys[0]}. "
+                "Give it that option, with argparse for example."
+            )
+
+
+def _check_not_replaced(member: Member, variant: Part | None, script_args: Sequence[str]) -> None:
+    """The arguments after `--` come last, so they would override a parameter that sets this run apart."""
+    of_variant = [name for entry in variant.entries if entry.key == "params" for name in entry.value] if variant else []
+    swept = {*member.swept, *(key.partition(".")[2] for key in member.swept if not key.startswith("args."))}
+    later = with_values(script_args, member.script_values, member.sources)
+    for name in member.settings.values.get("params", {}):
+        if name not in (*swept, *of_variant):
+            continue
+        if argument := placeholders.replaced_argument(name, member.settings, later, member.sources):
+            raise InputError(
+                f"The runs differ in the parameter {name}, but the script would not get it, as its argument "
+                f"{argument} is given again on the command line; leave that out."
+            )
+
+
+def _with_own_seed(member: Member, script_args: Sequence[str], find: Callable[..., str | None]) -> Member:
+    """A script that seeds itself overrides the run's seed, so it gets the swept one as an argument too."""
+    given = member.settings.values
+    args = (*given.get("args", []), *script_args)
+    key = find(Path(given["script"]), args, member.sources)
+    if key is None or key.lstrip("+") in (name.lstrip("+") for name in member.script_values):
+        return member
+    if placeholders.placeholders_of("seed", member.settings).search(values_in(args).get(key.lstrip("+"), "")):
+        return member  # the job file passes it on
+    return dataclasses.replace(member, script_values={**member.script_values, key: str(given["seed"])})
+
+
 def _check_every_value_counts(
     target: str, gathered: Gathered, members: list[Member], assignments: list[str], flags: Mapping[str, str]
 ) -> None:
@@ -210,7 +316,10 @@ def _check_every_value_counts(
 def _sets(part: Part, key: str, or_parameter: bool = False) -> bool:
     if canonical(key) in ("after", "setup"):  # these add up
         return False
+    group, _, name = key.partition(".")
     return any(
-        canonical(entry.key) == canonical(key) or (or_parameter and entry.key == "params" and key in entry.value)
+        canonical(entry.key) == canonical(key)
+        or (or_parameter and entry.key == "params" and key in entry.value)
+        or (entry.key == group and group in ("env", "sbatch") and name in entry.value)
         for entry in part.entries
     )

@@ -82,3 +82,47 @@ def test_stages_have_their_own_resources_and_see_earlier_ones():
 def test_mistakes(job, sweeps, message):
     with pytest.raises(InputError, match=message):
         group(job, *sweeps)
+
+
+def test_a_template_whose_variant_sets_the_swept_parameter_is_refused():
+    with pytest.raises(InputError, match="this variant sets its own precision"):
+        plan("resnet", {}, [], [], local=True, sweeps=["precision=32-true,bf16-mixed"])
+
+
+def sweep_of(job, sweeps, args=()):
+    Path("job.yaml").write_text(f"script: train.py\nparams: {{lr: 1, out: 'runs/{{{{ lr }}}}'}}\n{job}")
+    return plan("job.yaml", {}, [], args, local=True, sweeps=sweeps)
+
+
+@pytest.mark.parametrize(
+    ("job", "sweeps", "args", "message"),
+    [
+        ("", ["lr=1,2"], [], "does not use lr"),
+        ("args: ['{{ lr }}']\nvariants: [{}, {args: [x]}]", ["lr=1,2"], [], "this variant does not use lr"),
+        ("stages:\n  a: {args: ['{{ lr }}']}\n  b: {}", ["b.lr=1,2"], [], "does not use b.lr"),
+        ("variants: [{}, {gpus: 1}]", ["gpus=1,2"], [], "sets its own gpus"),
+        ("variants: [{}, {env: {A: x}}]", ["env.A=1,2"], [], "sets its own env.A"),
+        ("args: [--lr, '{{ lr }}', '--out={{ out }}']", ["lr=1,2"], ["--lr=3"], "given again"),
+        ("args: ['opt.lr={{ lr }}']", ["lr=1,2"], ["++opt.lr=3"], "given again"),
+        ("args: ['--lr={{ lr }}']", ["lr=1,2", "args.lr=3,4"], [], "given again"),
+        ("args: ['--lr={{ lr }}']\nvariants: [{}, {params: {lr: 2}}]", [], ["--lr", "3"], "given again"),
+    ],
+)
+def test_a_label_that_a_run_would_not_get_is_refused(job, sweeps, args, message):
+    with pytest.raises(InputError, match=message):
+        sweep_of(job, sweeps, args)
+
+
+@pytest.mark.parametrize(
+    ("job", "args"),
+    [
+        ("args: ['{{ out }}']", []),
+        ("env: {LR: '{{ lr }}'}", []),
+        ("stages:\n  a: {}\n  b: {args: ['{{ lr }}']}", []),
+        ("args: ['--lr={{ lr }}', '--out={{ out }}', '--name=x{{ lr }}']", ["--name", "y", "--out", "z"]),
+        ("args: [--set, 'lr={{ lr }}']", ["--set", "depth=3"]),
+        ("args: [--config, '{{ lr }}']", ["--config", "more.yaml"]),
+    ],
+)
+def test_a_parameter_may_arrive_in_any_way(job, args):
+    assert sweep_of(job, ["lr=1,2"], args)[-1].spec.params["lr"] == "2"

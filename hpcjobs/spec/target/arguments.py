@@ -1,16 +1,14 @@
 """A script's own arguments: writing a swept value in the form that the script takes, and reading values back."""
 
-import ast
-import functools
 import re
 from collections.abc import Mapping, Sequence
 
 from hpcjobs.errors import InputError
+from hpcjobs.spec.target.declared import Declared, dest_of, options_in
 
 _READS_OVERRIDES = re.compile(r"\bhydra\.main\b|\bfrom hydra import\b.*\bmain\b|OmegaConf\.from_cli\b")
 _OVERRIDE = re.compile(r"~[\w./@]+|[+~]{0,2}\w[\w./@-]*=.*", re.DOTALL)
 _OPTION = re.compile(r"--?[A-Za-z_][\w.+-]*(=.*)?", re.DOTALL)
-_SWITCHES = ("store_true", "store_false", "store_const", "BooleanOptionalAction")
 MULTIRUN_IN_ONE_RUN = (
     "Hydra's --multirun trains its trials one after another in this one run, and their curves are joined. For a run "
     "each, submit with --sweep KEY=A,B in its place, or run `python SCRIPT -m hydra/launcher=hpcjobs KEY=A,B`."
@@ -19,6 +17,10 @@ MULTIRUN_IN_ONE_RUN = (
 
 def is_hydra_script(source: str) -> bool:
     return bool(_READS_OVERRIDES.search(source)) and "hydra" in source
+
+
+def reads_overrides(sources: Sequence[str]) -> bool:
+    return any(map(_READS_OVERRIDES.search, sources))
 
 
 def split_values(text: str) -> list[str]:
@@ -48,7 +50,7 @@ def with_values(args: Sequence[str], values: Mapping[str, str], sources: Sequenc
             args.insert(max(overrides, default=len(args)), f"{key}={text}")
         else:
             end = args.index("--") if "--" in args else len(args)
-            args[end:end] = _as_option(key, text.replace("\\,", ","), sources)
+            args[:end] = _with_option(args[:end], key, text.replace("\\,", ","), options_in(sources))
     return args
 
 
@@ -64,50 +66,60 @@ def _takes_overrides(key: str, args: Sequence[str], sources: Sequence[str]) -> b
         return False
     if re.search(r"^[+~]|[/@]", key) or any(word.startswith(f"{key}=") for word in args):
         return True
-    if any(map(_READS_OVERRIDES.search, sources)):
+    if reads_overrides(sources):
         return not any(f"{quote}--{key}{quote}" in source for source in sources for quote in "'\"")
-    # An installed program shows us no source, but its other arguments show their form.
+    if any(option.dest == dest_of(key) for option in options_in(sources).values()):
+        return False
+    # Where the source does not tell, the other arguments show their form.
     return bool(args) and all(map(_OVERRIDE.fullmatch, args))
 
 
-def _as_option(key: str, text: str, sources: Sequence[str]) -> list[str]:
-    declared = _declared_options(sources)
+def _with_option(args: list[str], key: str, text: str, declared: Mapping[str, Declared]) -> list[str]:
     spellings = [key] if key.startswith("-") else [f"--{key}", f"--{key.replace('_', '-')}", f"-{key}"]
-    option = next((each for each in spellings if each in declared), spellings[0])
-    if declared.get(option) not in _SWITCHES:
+    by_dest = (flag for flag, option in declared.items() if option.dest == key)
+    flag = next((each for each in (*spellings, *by_dest) if each in declared), spellings[0])
+    option = declared.get(flag, Declared(key))
+    if option.sets is None:
+        text = option.spellings.get(text.lower(), text)
         # argparse takes a word such as -1e-3 for another option.
-        return [f"{option}={text}"] if text.startswith("-") else [option, text]
+        return [*args, f"{flag}={text}"] if text.startswith("-") else [*args, flag, text]
     if text.lower() not in ("true", "false"):
-        raise InputError(f"--sweep: the script's {option} takes no value; sweep it as {key}=true,false.")
-    if text.lower() == "true":
-        return [option]
-    return [f"--no-{option[2:]}"] if declared[option] == "BooleanOptionalAction" else []
+        raise InputError(f"--sweep: the script's {flag} takes no value; sweep it as {key}=true,false.")
+    wanted = text.lower() == "true"
+    if dest_of(key) != option.dest:  # as `no_amp` is for `amp`, and then true means that the switch is given
+        wanted = wanted == option.sets
+    switches = {name: each.sets for name, each in declared.items() if each.dest == option.dest}
+    setting_it = [name for name in (flag, *switches) if switches[name] == wanted]
+    if not setting_it and option.default != wanted:
+        raise InputError(
+            f"--sweep: no argument gives the script {key}={text}, as that is not the default of {flag}. "
+            "Declare the option with action=argparse.BooleanOptionalAction."
+        )
+    return [*(word for word in args if _in_full(word, declared) not in switches), *setting_it[:1]]
 
 
-def _declared_options(sources: Sequence[str]) -> dict[str, str]:
-    """Return the options that argparse or click is plainly given, each with its action."""
-    declared: dict[str, str] = {}
-    for source in (each for each in sources if re.search(r"\.(add_argument|option)\(", each)):
-        declared |= _options_in(source)
-    return declared
+def _in_full(word: str, declared: Mapping[str, Declared]) -> str:
+    """argparse takes the start of an option for the whole."""
+    matches = [flag for flag in declared if flag.startswith(word)] if word.startswith("--") else []
+    return matches[0] if len(matches) == 1 else word
 
 
-@functools.cache
-def _options_in(source: str) -> dict[str, str]:
-    try:
-        calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
-    except (SyntaxError, ValueError, RecursionError):
-        return {}
-    declared: dict[str, str] = {}
-    for call in (each for each in calls if getattr(each.func, "attr", "") in ("add_argument", "option")):
-        given = {each.arg: ast.unparse(each.value).strip("'").rpartition(".")[2] for each in call.keywords}
-        action = "store_true" if given.get("is_flag") == "True" else given.get("action", "")
-        declared |= {str(name.value): action for name in call.args if isinstance(name, ast.Constant)}
-    return declared
+def names_set_by(args: Sequence[str], sources: Sequence[str]) -> list[str | None]:
+    """Return, for each word that holds a value, the name of what it sets. A later value for that name replaces it."""
+    declared = options_in(sources)
 
+    def name(before: str, word: str) -> str | None:
+        flag, _, value = word.partition("=") if _OPTION.fullmatch(word) else (before, "", word)
+        if _OVERRIDE.fullmatch(value):
+            return dest_of(value.partition("=")[0].lstrip("+~"))
+        if not value or "=" in flag or not _OPTION.fullmatch(flag):
+            return None
+        # LightningCLI merges its config files, and `--callbacks+` adds to a list.
+        may_add_up = flag.endswith("+") or value.endswith((".yaml", ".yml", ".json"))
+        option = declared.get(_in_full(flag, declared), Declared(dest_of(flag), adds_up=may_add_up))
+        return None if option.adds_up else option.dest
 
-def reads_a_seed(sources: Sequence[str]) -> bool:
-    return any(re.search(r"""["']--seed["']|\b(cfg|config)(\.seed\b|(\.get\(|\[)["']seed)""", s) for s in sources)
+    return list(map(name, ["", *args], args))
 
 
 def values_in(args: Sequence[str]) -> dict[str, str]:
