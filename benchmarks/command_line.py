@@ -44,7 +44,7 @@ def _fill(lab, user, ended, count):
     """Ended runs are copies of a real one's records. Queued ones are real jobs, which wait for tomorrow."""
     with mock.patch.dict(os.environ, HPCJOBS_HOME=str(user.home)):
         model, present = index.by_id(ended.id), len(index.entries())
-        user.write("queued.yaml", "script: job.py\nparams: {n: 0}\nsbatch: {begin: now+1day}\n")
+        user.write("queued.yaml", "script: job.py\nsbatch: {begin: now+1day}\n")
         queued = round((count - present) * LIVE)
         user.run("submit", "queued.yaml", "--sweep", f"n={','.join(map(str, range(queued)))}")
         for number in range(present + queued, count):

@@ -129,7 +129,7 @@ def test_prepare_runs_once_before_anything_queues(user):
     )
     user.write("use.py", "import sys\nprint('found', open(sys.argv[1]).read())\n")
     job = "script: use.py\nparams: {status: 0, n: 0}\nprepare: python fetch.py {{ cache }} {{ status }}\n"
-    user.write("job.yaml", job + "args: ['{{ cache }}/got']\n")
+    user.write("job.yaml", job + "args: ['{{ cache }}/got', '{{ n }}']\n")
     runs = user.submit_group("job.yaml", "--sweep", "n=1,2", "--wait")
     assert all("found x\n" in run.logs() for run in runs)
     assert "nothing was queued" in user.run("submit", "job.yaml", "--local", "--set", "status=3", status=1).stderr
