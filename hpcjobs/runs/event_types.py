@@ -189,6 +189,7 @@ class FitStarted(Event, total=False):
     step: int
     deterministic: bool
     from_memory: bool  # it resumed from a memory checkpoint
+    seed: int  # derived from torch's when the fit first began
 
 
 class ResumeChecked(Event, total=False):

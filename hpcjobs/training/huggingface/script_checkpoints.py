@@ -55,7 +55,10 @@ class ScriptCheckpoints(KeptFiles):
         if self._rank.number == 0:
             step = self._trainer.state.global_step
             folder = Path(os.path.abspath(self._trainer._get_output_dir(trial)), f"checkpoint-{step}")
-            self._rank.events.write(ScriptCheckpoint, path=str(folder), fit=self._fits.latest, step=step)
+            args, fit = self._trainer.args, self._fits.latest
+            monitor = args.metric_for_best_model and f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+            mode = "max" if args.greater_is_better else "min"
+            self._rank.events.write(ScriptCheckpoint, path=str(folder), fit=fit, step=step, monitor=monitor, mode=mode)
             (folder / STATE_FILE).unlink(missing_ok=True)  # a step that is redone writes over its folder
 
     def after_saving(self) -> None:

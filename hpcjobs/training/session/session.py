@@ -352,7 +352,12 @@ class Session:
         self.checks.begin(self.number, self._code_version, self.steps_passed, deterministic)
         if rank.number == 0:
             rank.events.write(
-                FitStarted, fit=self.number, step=self.step, deterministic=deterministic, from_memory=from_memory
+                FitStarted,
+                fit=self.number,
+                step=self.step,
+                deterministic=deterministic,
+                from_memory=from_memory,
+                seed=self._shared_seed()[0],
             )
         rank.record.step = self.step
 
