@@ -10,27 +10,35 @@ from typing import Any
 
 from hpcjobs.explain.costs import Costs, costs_of
 from hpcjobs.explain.spares import SpareCosts, spare_costs
-from hpcjobs.runs.event_types import Returned, ScriptCheckpoint, Submitted
-from hpcjobs.runs.metrics import Curve, Series, is_held_out, read_series
+from hpcjobs.runs.event_types import FitStarted, Returned, ScriptCheckpoint, Submitted
+from hpcjobs.runs.metrics import Curve, Series, is_held_out, loss_name, read_series
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.target.arguments import values_in
 from hpcjobs.status.run_status import RunStatus
 
 _HIGHER_IS_BETTER = re.compile(
-    r"(?i)(^|[^a-z])(acc(?!um)|f1|auc|auroc|auprc|m?iou|dice|m?ap(?![a-z])|bleu|rouge|psnr|ssim|score|reward|precision"
-    r"|recall|top|r2|mcc|pearson|spearman|matthews|exact_match|success|ndcg|mrr)"
+    r"acc|accuracy|f1|auc|auroc|auprc|m?iou|dice|m?ap|bleu|rouge(l|lsum)?|psnr|ssim|scores?|rewards?|precision|recall"
+    r"|top|r2|mcc|pearsonr?|spearmanr?|matthews|match|success|ndcg|mrr"
 )
+_LOWER_IS_BETTER = re.compile(r"loss|losses|err|errors?|perplexity|ppl|nll|r?mse|mae|mape|wer|cer|fid")
 _SETTINGS = ("nodes", "gpus", "gpu_model", "strategy", "partition", "seed")
 RETURNED = "return_value"  # of a Hydra script's main function, as a metric
 
 
+def _has_word(name: str, pattern: re.Pattern[str]) -> bool:
+    """`valLoss` and `top5` have the words `loss` and `top`, but `terrain` does not have `err`."""
+    words = (word for form in (r"[A-Za-z]+", r"[A-Za-z]+\d", r"[A-Z]?[a-z]+\d?") for word in re.findall(form, name))
+    return any(pattern.fullmatch(word.lower()) for word in words)
+
+
 def is_loss(name: str) -> bool:
-    return bool(re.search(r"(?i)loss|err|perplexity|(^|[^a-z])(ppl|nll|r?mse|mae|mape|wer|cer|fid)($|[^a-z])", name))
+    return _has_word(name, _LOWER_IS_BETTER)
 
 
 def higher_is_better(name: str) -> bool:
-    return bool(_HIGHER_IS_BETTER.search(name)) and not is_loss(name)
+    """This and `is_loss` guess from the name. That is enough for what is shown, but not for what is removed."""
+    return _has_word(name, _HIGHER_IS_BETTER) and not is_loss(name)
 
 
 @dataclass
@@ -61,6 +69,14 @@ class ReportRow:
         return {name: series.curve for name, series in self.series.items()}
 
     @cached_property
+    def values_by_step(self) -> dict[str, dict[int, float]]:
+        return {name: dict(curve) for name, curve in self.curves.items()}
+
+    @cached_property
+    def loss_name(self) -> str | None:
+        return loss_name(self.series)
+
+    @cached_property
     def objectives(self) -> dict[str, bool]:
         """Return the metrics that a sweeper or the script chooses by, each with whether higher is better."""
         history = self.status.history
@@ -71,6 +87,14 @@ class ReportRow:
             if monitor := event.get("monitor"):
                 told.setdefault(monitor, event.get("mode") == "max")
         return told
+
+    def knows_direction(self, name: str) -> bool:
+        return name in self.objectives or is_loss(name) or higher_is_better(name)
+
+    @cached_property
+    def torch_seed(self) -> int | None:
+        """Return the seed under which its training began, whoever set it."""
+        return next((event.get("seed") for event in self.status.history.all(FitStarted)), None)
 
     def best_of(self, name: str) -> float | None:
         if (series := self.series.get(name)) is None:

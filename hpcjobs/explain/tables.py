@@ -41,11 +41,16 @@ def _metrics(lines: Sequence[ReportRow], ranking: Ranking | None) -> list[str]:
     return list(dict.fromkeys([*first, *names]))
 
 
+def _heading(name: str, lines: Sequence[ReportRow], ranking: Ranking | None) -> str:
+    is_given = ranking and name == ranking.metric and not ranking.is_guess
+    return f"best {name}" if is_given or any(line.knows_direction(name) for line in lines) else f"lowest {name}"
+
+
 def results(lines: Sequence[ReportRow], ranking: Ranking | None) -> Table:
     names = _metrics(lines, ranking)
     shown = [name for name in names if is_held_out(name) or (ranking and name == ranking.metric)][:MOST_METRICS]
     shown = shown or list(filter(None, [loss_name(names)]))
-    table = [["RUN", "STATE", *lines[0].parameters, *(f"best {name}" for name in shown)]]
+    table = [["RUN", "STATE", *lines[0].parameters, *(_heading(name, lines, ranking) for name in shown)]]
     for line in lines:
         figures = ("-" if (value := _best(line, name, ranking)) is None else words.number(value) for name in shown)
         table.append([short_name(line, lines), line.status.state.value, *line.parameters.values(), *figures])

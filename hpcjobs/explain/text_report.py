@@ -33,6 +33,14 @@ def conclusions(lines: Sequence[ReportRow], ranking: Ranking | None) -> list[str
         texts.append(SpareCosts(*map(sum, zip(*map(astuple, spares), strict=True))).text)
     if ranking:
         texts += [ranking.order, ranking.verdict]
+        if names := ranking.without_effect:
+            texts.append(words.plain(f"No loss changes with {words.some(names)}; check that the script uses that."))
+        if ranking.repeats:
+            texts.append(
+                "Not counted as seeds, since they are the same training as another run: "
+                f"{words.some(sorted(ranking.repeats))}. The script seems to set a seed of its own. Give it an "
+                "argument for that, and sweep the argument."
+            )
         if (means := ranking.means)[1:]:
             best = f"{described(means[0].parameters)}, with {ranking.metric} {words.number(means[0].mean)}"
             texts.append(words.plain(f"Best mean over seeds: {best}."))

@@ -19,7 +19,7 @@ from hpcjobs.cli.views.table import table
 from hpcjobs.control.plan import plan
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
-from hpcjobs.runs.event_types import AttemptStarted, Ended, ScriptCheckpoint, Submitted
+from hpcjobs.runs.event_types import AttemptStarted, Ended, FitStarted, ScriptCheckpoint, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.status.observe import observe
 
@@ -97,6 +97,62 @@ def test_the_mean_over_seeds_may_favour_another_setting():
     assert "(lr=1e-3, seed=0)" in text and "Best mean over seeds: lr=1e-2, with val/acc 0.65." in text
 
 
+def test_a_parameter_that_the_script_ignores_is_named():
+    record(["lr=1,2", "depth=1,2"], [{"loss": loss} for loss in (1, 2, 1, 2)])
+    assert "No loss changes with lr;" in hpcjobs("report").stdout
+
+
+def test_equal_runs_are_one_seed():
+    runs = record(
+        ["lr=1,2", "seed=0,1,2"], [{"val/loss": loss, "speed": n} for n, loss in enumerate([3, 3, 3, 1, 1, 2])]
+    )
+    text = hpcjobs("report").stdout
+    assert re.search(r"\n2 +2 +1.5 +0.71\n1 +1 +3 +-\n", text)
+    assert f"as another run: {runs[1].id}, {runs[2].id}, {runs[4].id}." in text
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "seeds", "counted"),
+    [
+        ("loss", [1, 1.000001], [5, 5], False),  # as on a GPU
+        ("loss", [1, 1.000001], [5, 6], True),
+        ("loss", [1, 1.1], [5, 5], True),
+        ("loss", [1, 1], [5, 6], False),
+        ("val/acc", [1, 1], [5, 6], True),
+    ],
+)
+def test_the_seed_that_training_began_with_tells_equal_runs_from_close_ones(metric, values, seeds, counted):
+    for run, seed in zip(record(["seed=0,1"], [{metric: value} for value in values]), seeds, strict=True):
+        EventWriter(run, "rank0", generation=0).write(FitStarted, attempt=1, step=0, deterministic=False, seed=seed)
+    assert ("SEEDS" in hpcjobs("report").stdout) is counted
+
+
+@pytest.mark.parametrize(
+    ("names", "is_highest"),
+    [
+        (["val/terrain_iou", "val/mIoU", "valAcc", "val/top5", "eval_rouge1", "val/f1", "val_gloss_accuracy"], True),
+        (["val/top1_error", "valLoss", "val/score_loss", "val/RMSE", "val/laptops", "val/accumulated"], False),
+    ],
+)
+def test_a_name_is_read_by_its_whole_words(names, is_highest):
+    record(["model=a,b"], [dict.fromkeys(names, value) for value in (1, 2)])
+    assert {rows_of("--sort", name)[0]["model"] for name in names} == {"b" if is_highest else "a"}
+
+
+@pytest.mark.parametrize("sort", [[], ["--sort", "val/acc"], ["--sort", "val/win_rate"]])
+def test_nothing_is_removed_or_exported_on_a_guessed_direction(sort):
+    runs = record(["model=a,b"], [{"val/acc": value, "val/win_rate": value} for value in (1, 2)])
+    for command in (["clean", "grid", "--keep-best", "1", "--yes"], ["export", "grid", "--best", "--out", "w.pt"]):
+        assert ":max or --sort" in hpcjobs(*command, *sort, status=2).stderr
+    assert all(run.best.exists() for run in runs) and not Path("w.pt").exists()
+
+
+def test_the_scripts_own_direction_is_no_guess():
+    runs = record(["model=a,b"], [{"val/win_rate": value} for value in (1, 2)], monitor="val/win_rate", mode="max")
+    hpcjobs("clean", "grid", "--keep-best", "1", "--yes")
+    assert [run.best.exists() for run in runs] == [False, True]
+
+
 def test_values_stay_text_in_the_csv_file_and_on_the_page():
     typed = ["=1+1", "@SUM(A1)", "-2+3", 'say "a,b"\tc', "<script>é", "-1e-3", "0010"]
     values = ",".join(text.replace(",", "\\,").replace("\t", " ") for text in typed)
@@ -130,10 +186,10 @@ def test_separate_runs_show_only_the_argument_that_differs():
 
 def test_clean_keeps_the_best_and_what_a_resume_needs():
     worst, best, failed, live = record(["model=a,b,c,d"], [*SCORES, {"val/loss": 0}], states={2: "failed", 3: None})
-    hpcjobs("clean", "grid", "--keep-best", "1", "--yes")
+    hpcjobs("clean", "grid", "--keep-best", "1", "--sort", "val/loss:min", "--yes")
     left = [len(list(run.path.rglob("*.ckpt"))) for run in (worst, best, failed, live)]
     assert left == [0, 4, 4, 4] and len(rows_of()) == 4
-    hpcjobs("clean", "grid", "--keep-best", "1", "--sort", "val/acc", "--runs", "--yes")
+    hpcjobs("clean", "grid", "--keep-best", "1", "--sort", "val/acc:max", "--runs", "--yes")
     assert [entry.folder for entry in index.entries()] == [worst, live]
 
 
