@@ -14,7 +14,9 @@ from hpcjobs.words import plain
 
 @click.command()
 @flags.run
-@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="FILE.pt", help="The file to write.")
+@click.option(
+    "--out", required=True, type=click.Path(path_type=Path), metavar="FILE", help="A .pt or .safetensors file."
+)
 @click.option(
     "--best",
     is_flag=True,
@@ -22,13 +24,13 @@ from hpcjobs.words import plain
 )
 @flags.sort
 def export(run: str, out: Path, best: bool, sort: str | None) -> None:
-    """Write a run's weights as one plain state dict, for torch.load(FILE, weights_only=True).
+    """Write a run's weights as one plain state dict, for torch.load(FILE, weights_only=True) or for safetensors.
 
     The run may be still going, or have failed. DeepSpeed's shards are merged.
 
     \b
       hpcjobs export last --out model.pt
-      hpcjobs export grid --best --sort val/acc --out winner.pt
+      hpcjobs export grid --best --sort val/acc:max --out winner.pt
     """
     entries = index.find_all(run, to_read=True)
     is_sweep = bool(entries[1:] and entries[0].group and entries[0].group.kind == "sweep")
@@ -48,7 +50,7 @@ def export(run: str, out: Path, best: bool, sort: str | None) -> None:
             err=True,
         )
     if exported.left_out:
-        click.echo(f"Left out, as they are not plain values: {', '.join(exported.left_out)}.", err=True)
+        click.echo(f"Left out, as the format cannot hold them: {', '.join(exported.left_out)}.", err=True)
     click.echo(f"Wrote {out}: {exported.entries} entries, from {exported.source}")
 
 

@@ -95,6 +95,25 @@ def _loads_with_weights_only(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or value is None or type(value) in (bool, int, float, str)
 
 
+def _is_dense_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def _write_safetensors(weights: dict[str, torch.Tensor], out: Path) -> None:
+    try:
+        from safetensors.torch import save_file
+    except ImportError:
+        raise HpcjobsError("the job's environment lacks safetensors; install it there, or name a .pt file") from None
+    # The format has no shared memory, so tied weights are written under each of their names.
+    apart = {name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in weights.items()}
+    with files.replacing(out) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        save_file(apart, temporary, metadata={"format": "pt"})
+        temporary.chmod(mode)  # some versions make the file private
+        files.flush_to_disk(temporary)
+
+
 def _write(weights: dict[str, Any], out: Path) -> None:
     @functools.cache
     def alone(tensor: torch.Tensor) -> torch.Tensor:
@@ -121,11 +140,13 @@ def _read_if_intact(path: Path) -> tuple[dict[str, Any], int] | None:
 
 
 def export(out: Path, candidates: list[Path]) -> dict[str, Any]:
+    is_safetensors = out.suffix.lower() == ".safetensors"
+    fits, write = (_is_dense_tensor, _write_safetensors) if is_safetensors else (_loads_with_weights_only, _write)
     for path in candidates:
         if (found := _read_if_intact(path)) is not None:
             weights, frozen = found
-            plain = {name: value for name, value in weights.items() if _loads_with_weights_only(value)}
-            _write(plain, out)
+            plain = {name: value for name, value in weights.items() if fits(value)}
+            write(plain, out)
             left_out = sorted(weights.keys() - plain.keys())
             return {"source": str(path), "entries": len(plain), "left_out": left_out, "frozen": frozen}
     raise HpcjobsError(f"{candidates[0]} is damaged, or was being replaced")
