@@ -1,11 +1,14 @@
 """Numbers and other people's text, as we show them."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 
 def plain(text: str) -> str:
-    """Keep a script's text from acting on the terminal."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Keep a script's text from acting on the terminal. Its colours are dropped."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in re.sub(r"\x1b\[[0-9;]*m", "", text))
 
 
 def duration(seconds: float) -> str:

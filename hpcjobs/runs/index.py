@@ -34,6 +34,7 @@ class IndexEntry:
     group: Group | None = None
     label: str = ""  # within the group
     position: int = 0
+    project: str | None = None  # the folder that it was submitted from; older entries lack it
     # How the run ended, once someone has seen that. It spares listing a read of the run's events.
     summary: dict[str, Any] | None = field(default=None, compare=False)
     # It was named by its path, and is not one of this user's runs. Nothing may be written, queued or run for it.
@@ -150,7 +151,9 @@ def _is_a_run(run: RunFolder) -> bool:
 def _from_folder(run: RunFolder) -> IndexEntry:
     spec, events = run.read_spec(), read_events(run)
     created = events[0]["time"] if events else run.spec_file.stat().st_mtime
-    entry = IndexEntry(str(run.path), spec.name, spec.scheduler, created, position=spec.position, read_only=True)
+    entry = IndexEntry(
+        str(run.path), spec.name, spec.scheduler, created, position=spec.position, project=spec.workdir, read_only=True
+    )
     if not spec.group:
         return entry
     name, _, label = spec.name.partition("/")

@@ -97,7 +97,7 @@ def test_status_and_why_say_what_was_checked(user):
     assert checked["objects"] >= 4 and checked["losses"] >= 2 and checked["epochs"] >= 1
     for view in ("status", "why"):
         text = " ".join(user.run(view, run.id).stdout.split())
-        assert f"the loss of {checked['losses']} redone steps" in text and "the script's state" in text
+        assert "each loss that was computed again" in text and "the script's state" in text
     assert not (run.folder / "step-records").exists() and not (run.folder / "script-checkpoints").exists()
 
 

@@ -65,7 +65,8 @@ def resuming(summary: Summary) -> list[tuple[str, str | None]]:
         return [("resuming", exactness), ("checked", exactness and "nothing yet; each resume checks itself")]
     parts = [f"the script's state ({words.count(checked['objects'], 'value')})"]
     parts += ["the data's batches"] if checked["batches"] else []
-    parts += [f"the loss of {words.count(checked['losses'], 'redone step')}"] if checked["losses"] else []
+    # A step may have several losses, and one that was cut short has a loss but does not count as redone.
+    parts += ["each loss that was computed again"] if checked["losses"] else []
     parts += [f"the length of {words.count(checked['epochs'], 'redone epoch')}"] if checked["epochs"] else []
     return [
         ("resuming", exactness),

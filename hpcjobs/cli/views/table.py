@@ -12,18 +12,22 @@ import click
 
 from hpcjobs import words
 from hpcjobs.runs.history import State
+from hpcjobs.runs.index import IndexEntry
 from hpcjobs.runs.metrics import loss_name
 from hpcjobs.status.run_status import RunStatus, state_of_group
 
 WIDTH = 80
-_NAME_WIDTH, _BAR_WIDTH = 22, 6
+_NAME_WIDTH, _BAR_WIDTH, _ORIGIN_WIDTH = 22, 6, 48
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "red", "restarting": "yellow"}
 _FAILED, _LIVE = (State.FAILED, State.STOPPED), (State.RESTARTING, State.RUNNING)
 _MOST_IN_NEED = (*_FAILED, *_LIVE, State.PENDING, State.CANCELLED, State.COMPLETED)
 
 
-def table(statuses: list[RunStatus], fold: bool, screen: os.terminal_size | None = None) -> str:
-    """With a `screen` to fit, what most needs attention comes first, and the last line counts the rest."""
+def table(statuses: list[RunStatus], fold: bool, screen: os.terminal_size | None = None, dated: bool = False) -> str:
+    """With a `screen` to fit, what most needs attention comes first, and the last line counts the rest.
+
+    With `dated`, it says when and where each run was submitted.
+    """
     by_unit: dict[object, list[RunStatus]] = {}
     for status in statuses:
         by_unit.setdefault((fold and status.entry.group) or status.entry.id, []).append(status)
@@ -31,7 +35,17 @@ def table(statuses: list[RunStatus], fold: bool, screen: os.terminal_size | None
     if screen:
         units.sort(key=lambda members: min(_MOST_IN_NEED.index(each.state) for each in members))
     head = _row(on_terminal, "RUN", "STATE", "PROGRESS", "STEP/S", "LOSS", "TRIES", "LEFT")
-    blocks = [_group(each, on_terminal) if each[1:] else _run(each[0], on_terminal, not fold) for each in units]
+    is_wide = dated and on_terminal and shutil.get_terminal_size().columns >= WIDTH + 2 + _ORIGIN_WIDTH
+    if is_wide:
+        head[-1] += "  SUBMITTED"
+    blocks = []
+    for members in units:
+        row, note = _group(members, on_terminal) if members[1:] else _run(members[0], on_terminal, not fold)
+        if is_wide:
+            row[-1] += " " * (WIDTH + 1 - len(click.unstyle(row[-1]))) + _origin(members[0].entry)
+        elif dated:
+            note = "; ".join(filter(None, [_origin(members[0].entry), note]))
+        blocks.append(row + _note(note, most_lines=4 if dated else 3))
     if screen is None:
         return "\n".join([*head, *(line for block in blocks for line in block)])
     return "\n".join(_fitted(head, blocks, units, screen))
@@ -82,11 +96,23 @@ def _row(colour: bool, name: str, state: str, progress: str, rate: str, loss: st
     return [*above, f"{name:{_NAME_WIDTH}} {state} {progress:13} {rate:>7} {loss:>9} {tries:>5} {left:>6}".rstrip()]
 
 
-def _note(text: str) -> list[str]:
+def _origin(entry: IndexEntry) -> str:
+    text = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.created))
+    if not entry.project:
+        return text
+    home = os.environ.get("HOME", "").rstrip("/")
+    folder = f"~{entry.project[len(home) :]}" if home and f"{entry.project}/".startswith(f"{home}/") else entry.project
+    room, folder = _ORIGIN_WIDTH - len(f"{text} in "), words.plain(folder)
+    return f"{text} in {folder if len(folder) <= room else '…' + folder[1 - room :]}"
+
+
+def _note(text: str, most_lines: int) -> list[str]:
     if not text:
         return []
+    if len(text) <= WIDTH - 2 and text.isprintable():  # textwrap is slow for thousands of runs
+        return [f"  {text}"]
     width = max(shutil.get_terminal_size().columns, WIDTH) if sys.stdout.isatty() else WIDTH
-    return textwrap.wrap(words.plain(text), width, initial_indent="  ", subsequent_indent="  ", max_lines=3)
+    return textwrap.wrap(words.plain(text), width, initial_indent="  ", subsequent_indent="  ", max_lines=most_lines)
 
 
 def bar(done: float) -> str:
@@ -101,7 +127,8 @@ def _share_done(status: RunStatus) -> float | None:
     return summary.step / summary.total_steps if summary.total_steps else None
 
 
-def _run(status: RunStatus, colour: bool, with_label: bool) -> list[str]:
+def _run(status: RunStatus, colour: bool, with_label: bool) -> tuple[list[str], str]:
+    """Return its row, and what there is to say beyond that."""
     summary, forecast, done = status.summary, status.forecast, _share_done(status)
     loss = loss_name(summary.metrics)
     row = _row(
@@ -116,10 +143,10 @@ def _run(status: RunStatus, colour: bool, with_label: bool) -> list[str]:
     )
     label = status.entry.label if with_label and not status.entry.id.endswith(status.entry.label) else ""
     caution = "hpcjobs cannot resume it" if summary.resumable is False and status.state is not State.COMPLETED else ""
-    return row + _note("; ".join(filter(None, [label, remark(status), caution])))
+    return row, "; ".join(filter(None, [label, remark(status), caution]))
 
 
-def _group(members: list[RunStatus], colour: bool) -> list[str]:
+def _group(members: list[RunStatus], colour: bool) -> tuple[list[str], str]:
     group = members[0].entry.group
     assert group is not None
     done = sum(_share_done(member) or 0 for member in members) / len(members)
@@ -130,7 +157,7 @@ def _group(members: list[RunStatus], colour: bool) -> list[str]:
         text += f"; {failed.entry.label}: {failed.reason}"
     row = _row(colour, group.id, state_of_group(members).value, bar(done), "", "", tries, "")
     needs_no_note = all(member.state is State.COMPLETED for member in members) and not stale
-    return row + _note("" if needs_no_note else f"last known state, as {stale}; {text}" if stale else text)
+    return row, "" if needs_no_note else f"last known state, as {stale}; {text}" if stale else text
 
 
 def remark(status: RunStatus) -> str:
