@@ -33,7 +33,15 @@ def submit(plans: Sequence[Plan]) -> list[index.IndexEntry]:
     now, cluster = time.time(), scheduler.cluster_name()
     entries = [
         index.IndexEntry(
-            str(p.run.path), p.spec.name, p.spec.scheduler, now, cluster, p.group, p.label, p.spec.position
+            str(p.run.path),
+            p.spec.name,
+            p.spec.scheduler,
+            now,
+            cluster,
+            p.group,
+            p.label,
+            p.spec.position,
+            p.spec.workdir,
         )
         for p in plans
     ]
