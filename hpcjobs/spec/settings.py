@@ -107,6 +107,13 @@ def _check_program(settings: Settings) -> None:
 
 
 def _no_such_target(target: str) -> InputError:
+    is_shell_command = re.fullmatch(r"(.*/)?(python[\d.]*|bash|sh|srun|sbatch)( .*)?|.*\.(sh|sbatch|slurm)", target)
+    if is_shell_command or os.path.isfile(target):
+        return InputError(
+            f"hpcjobs starts the Python script itself, so it does not take {target!r}. Write `hpcjobs submit train.py "
+            "-- ARGS`. #SBATCH and set-up lines go into a job file, which `hpcjobs init train.py` writes; "
+            "docs/moving.md says where each line goes."
+        )
     return InputError(
         f"{target!r} is not a template, a .yaml job file, a .py script or an installed command or module."
         f"{did_you_mean(target, places.templates())} `hpcjobs templates` lists the templates."
