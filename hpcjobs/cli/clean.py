@@ -68,6 +68,11 @@ def clean(
         for each in removals
     ]
     click.echo(words.columns([*rows, ["in all", "", words.size(sum(each.size for each in removals))]]))
+    for each in removals:
+        if results := each.results:
+            click.echo(
+                words.plain(f"This removes the only copy of these results of {each.entry.id}: {words.some(results)}.")
+            )
     if dry_run:
         return
     try:

@@ -178,6 +178,7 @@ class Collided(Event, total=False):
     path: str
     owner: str  # that run's folder
     waits: bool  # for that run to end
+    had_just_begun: bool  # it had trained nothing
 
 
 class Imported(Event, total=False):

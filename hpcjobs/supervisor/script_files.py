@@ -12,7 +12,7 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files import claims, moving, separation
 from hpcjobs.runs.script_files.claims import Owner
-from hpcjobs.runs.script_files.record import Record, is_below
+from hpcjobs.runs.script_files.record import is_below
 from hpcjobs.spec.job import JobSpec
 
 
@@ -78,4 +78,17 @@ def _goes_first(run: RunFolder) -> bool:
 
 def after_attempt(run: RunFolder, attempt: int) -> None:
     with ignoring(OSError):
-        Record(run).store_stamps(attempt)
+        own = Owner(run)
+        false_starts = {event["attempt"] for event in own.history.all(Collided) if event["had_just_begun"]}
+        if all(each.number in false_starts for each in own.history.attempts) and not own.spec.rehearsal:
+            _remove_results(own)
+        own.record.store_stamps(attempt)
+
+
+def _remove_results(own: Owner) -> None:
+    """The script will write them again, and must not take them for those of training that it can go on from."""
+    outside = [path for path, use in moving.files_of(own).items() if use is claims.Use.RESULT]
+    inside = [row["wrote"] for row in own.record.rows("is_new") if os.path.isfile(row["wrote"])]
+    for path in {*outside, *inside}:
+        os.unlink(path)
+        claims.drop(own.run, path)

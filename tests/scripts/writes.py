@@ -27,7 +27,7 @@ PLACES = {
 
 for number, (way, place, name) in enumerate(json.loads(os.environ["PLAN"])):
     if str(number) in os.environ.get("GATED", "").split():
-        Path(os.environ["GATE"], f"{args.value}-waits").touch()
+        Path(os.environ["GATE"], f"{args.value}-waits").mkdir(exist_ok=True)
         while not Path(os.environ["GATE"], args.value).exists():
             time.sleep(0.02)
     path, text = PLACES[place] / name, f"{args.value} {place}/{name}"

@@ -161,12 +161,10 @@ def forget_claims(run: RunFolder) -> None:
             run.claims_in(os.path.dirname(path)).rmdir()
 
 
-def remove_emptied(path: str, spec: JobSpec) -> None:
+def remove_emptied(path: str, below: Path) -> None:
     """A script would take an empty checkpoint-N for a checkpoint."""
     with ignoring(OSError):
-        for folder in Path(path).parents:
-            if is_below(os.path.realpath(spec.workdir), str(folder)):
-                break
+        for folder in itertools.takewhile(lambda each: below in each.parents, Path(path).parents):
             folder.rmdir()
 
 

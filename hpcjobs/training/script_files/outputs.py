@@ -46,7 +46,7 @@ class Outputs:
         self._rank, self._run, self._spec = rank, rank.run, rank.spec
         self._record, self._arguments, self._note = record, arguments, note
         self._mover = moving.Mover(rank.run, rank.spec, f"{rank.config.attempt}-{rank.number}")
-        self._began, self._claimed = time.monotonic(), 0
+        self._began, self._waited, self._claimed = time.monotonic(), 0.0, 0
         self._writes: dict[str, int] = {}  # how often this process has replaced each
         self._unclaimed: set[str] = set()  # made by this process
         self._appended: set[str] = set()  # a second start would do so again
@@ -60,6 +60,20 @@ class Outputs:
     @property
     def has_trained(self) -> bool:
         return bool(self._rank.record.trained) or self._rank.place in (Place.AFTER_A_FIT, Place.IN_OWN_LOOP)
+
+    @property
+    def _ran_for(self) -> float:
+        return time.monotonic() - self._began - self._waited
+
+    @property
+    def _has_just_begun(self) -> bool:
+        start_up = START_UP_SECONDS if "torch" in sys.modules else START_UP_WITHOUT_TORCH_SECONDS
+        return not self.has_trained and self._ran_for < start_up
+
+    @property
+    def _is_saved(self) -> bool:
+        """Return whether a next attempt would go on from a checkpoint of ours."""
+        return self._rank.place in (Place.IN_A_FIT, Place.AFTER_A_FIT) and not self._rank.has_declined
 
     def is_own(self, path: str) -> bool:
         return path in self._writes or path in self._unclaimed or path in self._record.written
@@ -86,7 +100,9 @@ class Outputs:
             return self._update(path)
         elif path not in self._unclaimed:
             self._instead.pop(path, None)
+            was_there = how is Access.REMOVE and os.path.lexists(path)
             self._take(path, how)
+            return path if was_there and not os.path.lexists(path) else None
         return None
 
     def _update(self, path: str) -> str | None:
@@ -132,6 +148,7 @@ class Outputs:
                 while not self._try_to_take(path, how, time.monotonic() - waiting_since):
                     self._rank.record.progress_at = self._rank.now()  # this is no hang
                     time.sleep(LOOK_SECONDS)
+                    self._waited += LOOK_SECONDS
             if claim:
                 (self._run.file_records / "waits-for").unlink(missing_ok=True)
         if how is Access.REMOVE:
@@ -176,8 +193,8 @@ class Outputs:
             # A process that the script started, or compiled code, has made it, and the script is clearing up.
             if how is Access.REMOVE and not claim and found.st_mtime >= self._attempt_began:
                 return
-            if self._mover.clear(path, claim, owner, may_copy=self._is_multiplied or bool(owner and not owner.ended)):
-                # The script finds a file there, as it expects, and one that was private stays so.
+            is_moved = self._mover.clear(path, claim, owner, self._is_multiplied or bool(owner and not owner.ended))
+            if is_moved and how is not Access.REMOVE:  # a private file stays private
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT, found.st_mode & 0o777))
 
     @cached_property
@@ -232,38 +249,37 @@ class Outputs:
 
     def _may_take(self, path: str, claim: Claim, owner: Owner, waited: float) -> bool:
         """Return False to wait. This may end the attempt."""
-        rank, ran_for = self._rank, time.monotonic() - self._began - waited
+        rank = self._rank
         arguments = [] if owner.run.id in self._stages else self._giving(path, owner)
         repeats = any(not any(is_below(each, one.path) for one in arguments) for each in self._appended)
-        start_up = START_UP_SECONDS if "torch" in sys.modules else START_UP_WITHOUT_TORCH_SECONDS
-        costs_nothing = self._spec.rehearsal or not (self.has_trained or repeats or ran_for > start_up)
+        costs_nothing = self._spec.rehearsal or (self._has_just_begun and not repeats)
         may_leave = os.getpid() == rank.pid and (self._spec.restart or self._spec.rehearsal)
         if not owner.is_running:
             if arguments and costs_nothing and may_leave:
                 self._leave(path, owner, arguments)
             separation.tell_sweep(self._run, self._spec, arguments)
             return True
-        is_saved = rank.place in (Place.IN_A_FIT, Place.AFTER_A_FIT) and not rank.has_declined
         if costs_nothing:
             patience: float = 0 if arguments and os.path.exists(path) and os.path.getsize(path) else LOCK_SECONDS
         else:
-            patience = SHORT_WAIT_SECONDS if is_saved else max(ran_for, LONG_WAIT_SECONDS)
+            patience = (
+                SHORT_WAIT_SECONDS if self._is_saved or self._has_just_begun else max(self._ran_for, LONG_WAIT_SECONDS)
+            )
         # A script that prepares a cache finds it on its second start, once the other has finished it.
         may_be_cache = costs_nothing and claim.use is Use.PREPARED and not (arguments or self._has_collided_on(path))
         if may_be_cache and not owner.history.has_trained:
             patience = LONG_WAIT_SECONDS
+        if may_leave and (waited >= patience or (rank.asked_to_stop and (costs_nothing or self._is_saved))):
+            self._leave(path, owner, arguments, waits=not (arguments or may_be_cache))
         if waited > LOCK_SECONDS:
             self._say_that_it_waits(path, owner, arguments)
-        if may_leave and (waited >= patience or (rank.asked_to_stop and (costs_nothing or is_saved))):
-            self._leave(path, owner, arguments, waits=not (arguments or may_be_cache))
         peers_give_up = (rank.world_size > 1 or os.getpid() != rank.pid) and waited > LONG_WAIT_SECONDS
         return rank.asked_to_stop or peers_give_up or self._is_first_of_a_circle(owner)
 
     def on_failure(self, path: str, error: OSError) -> None:
         """Another run has made a folder first, or taken a file away between the script's look and its use."""
-        rank, spec = self._rank, self._spec
-        is_saved = rank.place in (Place.IN_A_FIT, Place.AFTER_A_FIT) and not rank.has_declined
-        may_leave = self._is_multiplied and spec.restart and (is_saved or not self.has_trained)
+        spec = self._spec
+        may_leave = self._is_multiplied and spec.restart and (self._is_saved or not self.has_trained)
         if not may_leave or error.errno not in _OF_A_COLLISION or self._has_collided_on(path):
             return
         siblings = [Owner(each) for each in self._run.members_of(spec.group) if each != self._run] if spec.group else []
@@ -275,7 +291,7 @@ class Outputs:
             if path in owner.record.written or (is_output and (has_written or owner.is_running)):
                 arguments = self._giving(path, owner)
                 if not (arguments or owner.is_running):
-                    self._move_results(owner, lambda each: is_below(each, path))
+                    self._move_results(owner, Path(path).parent, lambda each: is_below(each, path))
                 self._leave(path, owner, arguments, waits=owner.is_running and not arguments)
 
     def _has_collided_on(self, path: str) -> bool:
@@ -311,7 +327,8 @@ class Outputs:
                 separation.take_turns(run, str(spec.group))
             then = "The sweep's runs therefore go one at a time." if is_of_sweep else "This run goes on after that one."
             rank.notice(_collision(path, owner, then), from_any_rank=True)
-        rank.events.write(Collided, path=path, owner=str(owner.run.path) if owner else "", waits=waits)
+        folder = str(owner.run.path) if owner else ""
+        rank.events.write(Collided, path=path, owner=folder, waits=waits, had_just_begun=self._has_just_begun)
         whose = f"run {owner.run.id}" if owner else "the user"
         rank.record_ending(
             Ending.FAILED, f"was stopped before it touched {path}, a file of {whose}", ErrorCode.COLLISION
@@ -363,16 +380,16 @@ class Outputs:
         if (arguments := self._giving(path, owner)) or owner.is_running:
             self._leave(path, owner, arguments, waits=not arguments)
         # All of its checkpoint goes, and the checkpoints before it, or the script would find one of those.
-        self._move_results(owner, lambda each: _series_of(each) == _series_of(path))
+        self._move_results(owner, _series_of(path), lambda each: _series_of(each) == _series_of(path))
         self._leave(path, owner, [])
 
-    def _move_results(self, owner: Owner, is_in_the_way: Callable[[str], bool]) -> None:
+    def _move_results(self, owner: Owner, below: Path, is_in_the_way: Callable[[str], bool]) -> None:
         for each, use in moving.files_of(owner).items():
             with claims.locked(self._run, each):
                 is_its = owner.is_result(use) and claims.claim_on(self._run, each) == Claim(owner.run, use)
                 if is_its and is_in_the_way(each):
                     self._mover.to_owner(each, owner)
-                    moving.remove_emptied(each, self._spec)
+                    moving.remove_emptied(each, below)
 
 
 def _series_of(path: str) -> Path:

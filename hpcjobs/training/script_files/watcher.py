@@ -21,7 +21,7 @@ from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.script_files import wrappers
 from hpcjobs.training.script_files.arguments import Arguments
 from hpcjobs.training.script_files.inputs import Inputs
-from hpcjobs.training.script_files.outputs import Outputs
+from hpcjobs.training.script_files.outputs import BURST, Outputs
 from hpcjobs.training.script_files.wrappers import Access
 
 # Looking at a file takes calls to the file system, which a data set must be spared. So only this many files of one
@@ -42,11 +42,13 @@ class Watcher:
         self._outputs = Outputs(rank, record, self._arguments, self._note)
         self._looked_at: Counter[tuple[str, int, str]] = Counter()
         self._folder = os.path.realpath(rank.run.path)
-        self._in_snapshot: set[str] = set()
+        self._for_results = (f"{self._folder}/{rank.run.code.name}/", f"{self._folder}/{rank.run.outputs.name}/")
+        self._in_own_folder: set[str] = set()
         self._seen: dict[str, float] = {}  # when each was last looked at
         self._written: set[str] = set()
         self._read_before = {row["read"] for row in record.rows("read")}
         self._named_caches: tuple[str, ...] = ()
+        self._import_paths: tuple[list[str], tuple[str, ...]] = [], ()
         self._caches: tuple[str, ...] = ()
         self._hidden = f"{os.path.realpath(Path.home())}/."
         self._project = [os.path.realpath(each) for each in (rank.spec.workdir, rank.spec.code)]
@@ -82,6 +84,8 @@ class Watcher:
         self._own.on_read(path)
         name = path.rpartition(os.sep)[2]
         is_frozen = name in self._inputs.names
+        if name.endswith(".py") and path.startswith(self._libraries()):
+            return None  # its version is recorded instead
         # Loader workers are started anew for each epoch, and would look at the same data again.
         is_late_worker = self._outputs.has_trained and os.getpid() != self._rank.pid
         if not is_frozen and (is_late_worker or not self._is_worth_a_look(path, name)):
@@ -100,6 +104,13 @@ class Watcher:
             if real not in self._read_before:
                 self._own.on_new_input(real, is_weights)
         return None
+
+    def _libraries(self) -> tuple[str, ...]:
+        if self._import_paths[0] != sys.path:
+            ours = (*self._project, self._rank.spec.workdir, self._rank.spec.code, str(self._rank.run.path))
+            others = (each for each in sys.path if os.path.isabs(each) and not any(is_below(each, one) for one in ours))
+            self._import_paths = list(sys.path), self._outside_project(list(others))
+        return self._import_paths[1]
 
     def _is_worth_a_look(self, path: str, name: str) -> bool:
         if (looked_at := self._seen.get(path)) is not None:
@@ -134,8 +145,13 @@ class Watcher:
         return os.path.isfile(real) and (self._rank.spec.rehearsal or not os.path.islink(real))
 
     def _write_in_own_folder(self, real: str) -> None:
-        if is_below(real, f"{self._folder}/code") and real not in self._in_snapshot:
-            self._in_snapshot.add(real)
+        if not real.startswith(self._for_results) or real in self._in_own_folder:
+            return
+        self._in_own_folder.add(real)
+        is_code, exists = real.startswith(self._for_results[0]), os.path.lexists(real)
+        if not exists and len(self._in_own_folder) < BURST and not self._outputs.has_trained:
+            self._note(wrote=real, is_new=True)
+        elif is_code and exists:
             self._note(wrote=real)
             if os.path.isfile(real) and os.lstat(real).st_nlink > 1:  # the runs of a sweep share their copies
                 with files.replacing(Path(real)) as temporary:
@@ -170,12 +186,6 @@ class Watcher:
                     self._inputs.read_live(new)
                     self._outputs.before_rename(each, new)
 
-    def remove_tree(self, folder: str) -> None:
-        with ignoring(OSError, ValueError, HpcjobsError):
-            if not os.path.islink(folder) and self._is_watched(f"{(real := os.path.realpath(folder))}/", False):
-                for path in list(_files_at(real)):
-                    self._write(path, Access.REMOVE, False)
-
     def make_folder(self, folder: str) -> None:
         with ignoring(OSError, ValueError):
             if (path := os.path.normpath(folder)) in self._arguments.made:
@@ -193,7 +203,7 @@ class Watcher:
 
     def lock(self, descriptor: int, is_held: bool) -> None:
         with ignoring(OSError, ValueError):
-            if self._is_watched(real := os.readlink(f"/proc/self/fd/{descriptor}"), False):
+            if self._is_watched(real := wrappers.path_of(descriptor), False):
                 self._outputs.on_lock(real, is_held)
 
     def child_ran(self, since: float) -> None:

@@ -11,7 +11,6 @@ import importlib.machinery
 import io
 import os
 import pathlib
-import shutil
 import subprocess
 import sys
 import threading
@@ -39,10 +38,9 @@ class Listener(Protocol):
     """It is told before each call. Paths are absolute."""
 
     def access(self, path: str, how: Access, is_weights: bool) -> str | None:
-        """Return a path to open instead, if there is one."""
+        """Return a path to open instead, if there is one; for a removal, any path if the file is gone already."""
 
     def rename(self, source: str, target: str) -> None: ...
-    def remove_tree(self, folder: str) -> None: ...
     def make_folder(self, folder: str) -> None: ...
     def lock(self, descriptor: int, is_held: bool) -> None: ...
     def child_ran(self, since: float) -> None: ...
@@ -74,14 +72,19 @@ def _tell(method: str, *arguments: Any) -> Any:
 
 
 def _absolute(path: Any, folder_descriptor: int | None = None) -> str | None:
-    """Return None for a descriptor or a file object, and for a name that is relative to an open folder."""
-    if folder_descriptor is not None or not isinstance(path, str | bytes | os.PathLike):
+    """Return None for a descriptor or a file object. `shutil.rmtree` gives names relative to an open folder."""
+    if not isinstance(path, str | bytes | os.PathLike):
         return None
     try:
-        text = os.fsdecode(path)
-        return os.path.join(os.getcwd(), text) if text and text[0] != os.sep else text or None
+        if not (text := os.fsdecode(path)) or text[0] == os.sep:
+            return text or None
+        return f"{os.getcwd() if folder_descriptor is None else path_of(folder_descriptor)}/{text}"
     except (OSError, TypeError):
         return None
+
+
+def path_of(descriptor: int) -> str:
+    return os.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def _checked(path: Any, how: Access, is_weights: bool = False, folder_descriptor: int | None = None) -> Any:
@@ -118,7 +121,8 @@ def _os_open(original: Callable[..., int], path: Any, flags: int, mode: int = 0o
 
 
 def _remove(original: Callable[..., None], path: Any, **kwargs: Any) -> None:
-    original(_checked(path, Access.REMOVE, False, kwargs.get("dir_fd")), **kwargs)
+    if _checked(path, Access.REMOVE, False, kwargs.get("dir_fd")) is path:  # or else it has been moved away
+        original(path, **kwargs)
 
 
 def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
@@ -134,12 +138,6 @@ def _link(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> N
 def _make_folder(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
     if folder := _absolute(path, kwargs.get("dir_fd")):
         _tell("make_folder", folder)
-    original(path, *args, **kwargs)
-
-
-def _remove_tree(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-    if folder := _absolute(path, kwargs.get("dir_fd")):
-        _tell("remove_tree", folder)
     original(path, *args, **kwargs)
 
 
@@ -191,7 +189,6 @@ _OF_PYTHON: list[tuple[ModuleType, str, Callable[..., Any]]] = [
     (os, "link", _link),
     (os, "mkdir", _make_folder),
     (os, "system", _run_child),
-    (shutil, "rmtree", _remove_tree),
     (fcntl, "flock", _lock),
     (fcntl, "lockf", _lock),
 ]
