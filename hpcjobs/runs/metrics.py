@@ -24,16 +24,19 @@ def is_held_out(name: str) -> bool:
 
 
 class Series:
-    """One metric. Its extremes are of every value; its curve is thinned evenly as it grows."""
+    """One metric. Its extremes are of every value; its curve is thinned evenly as it grows, but keeps them."""
 
     def __init__(self, most_points: int) -> None:
         self.lowest, self.highest = math.inf, -math.inf
         self._most_points, self._points = most_points, dict[int, float]()
-        self._last: dict[int, float] = {}
+        self._last, self._at_lowest, self._at_highest = dict[int, float](), dict[int, float](), dict[int, float]()
         self._count, self._stride = 0, 1
 
     def add(self, step: int, value: float) -> None:
-        self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
+        if value < self.lowest:
+            self.lowest, self._at_lowest = value, {step: value}
+        if value > self.highest:
+            self.highest, self._at_highest = value, {step: value}
         if self._count % self._stride == 0:
             self._points[step] = value
             if len(self._points) > self._most_points:
@@ -42,7 +45,7 @@ class Series:
 
     @property
     def curve(self) -> Curve:
-        return sorted((self._points | self._last).items())
+        return sorted((self._at_lowest | self._at_highest | self._points | self._last).items())
 
 
 def read_series(run: RunFolder, history: History, most_points: int) -> dict[str, Series]:
