@@ -16,6 +16,8 @@ class ErrorCode(str, Enum):
     INTERPRETER = "interpreter"
     LIBRARY = "library"  # a version that hpcjobs cannot work with
     NO_CHECKPOINT = "no_checkpoint"  # restart_args made the script look for one before it had written any
+    COPIES = "copies"  # the ranks each ran the same training
+    NESTED_LAUNCH = "nested_launch"  # the ranks each started ranks of their own
 
 
 class HpcjobsError(Exception):

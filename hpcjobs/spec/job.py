@@ -4,6 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 MAX_RUNS = 1000  # from one submit
+# What torchrun sets, and so does hpcjobs for each rank.
+TORCHRUN_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"),
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class JobSpec:
     max_restarts: int = 3
     max_attempts: int = 500
     start_method: str = "auto"
+    allow_copies: bool = False
+    torchrun_variables: bool = True
     rehearsal: bool = False
     strategy: str | None = None
     internet: bool | None = None

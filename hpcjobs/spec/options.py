@@ -9,7 +9,7 @@ from typing import Any
 from hpcjobs.errors import did_you_mean
 from hpcjobs.redaction import is_secret_name
 from hpcjobs.spec import values
-from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.job import TORCHRUN_VARIABLES, JobSpec
 
 Written = str | list[str] | dict[str, str]
 
@@ -65,6 +65,11 @@ def _env(written: dict[str, str]) -> dict[str, str]:
     for name in written:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise ValueError(f"has {name!r}, which is not a valid name for a variable")
+        if name in (*TORCHRUN_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS"):
+            raise ValueError(
+                f"may not set {name}, which hpcjobs sets for each rank; remove it. To run one process without RANK "
+                "and the like, as plain `python` does, use --set torchrun_variables=false"
+            )
         _refuse_secret(name)
     return written
 
@@ -315,6 +320,20 @@ _ALL = [
         "start_method",
         values.one_of("auto", "fork", "spawn"),
         "How ranks start: auto, fork or spawn. Default: {default}.",
+    ),
+    Option(
+        "torchrun_variables",
+        values.boolean,
+        "`false` runs a single process without RANK, WORLD_SIZE and the like, as plain `python` does. "
+        "Default: {default}.",
+        added_later=True,
+    ),
+    Option(
+        "allow_copies",
+        values.boolean,
+        "`true` lets ranks go on that each run the same training, or each start ranks of their own. "
+        "Default: {default}.",
+        added_later=True,
     ),
 ]
 OPTIONS = {option.name: option for option in _ALL}

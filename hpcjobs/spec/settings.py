@@ -10,6 +10,7 @@ from typing import Any
 
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.spec import places, programs, sites
+from hpcjobs.spec.layout import launcher_refusal
 from hpcjobs.spec.options import OPTIONS, Written, canonical, fix_for_unknown
 from hpcjobs.spec.target.interpreter import parse_python
 from hpcjobs.spec.yaml_file import Entry, JobFile, read_entries, read_job_file
@@ -98,6 +99,8 @@ def _check_program(settings: Settings) -> None:
     hint = did_you_mean(name, places.templates())
     if (is_elsewhere and not hint) or programs.is_installed(name):
         return
+    if refusal := launcher_refusal(name):
+        raise refusal
     if where := settings.where.get("module"):
         raise InputError(
             f"{where}: there is no {name.replace('.', '/')}.py in the project or its src/, and no such module is "

@@ -11,10 +11,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from hpcjobs.libraries.internals import mismatch
+from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.node.stack_sampler import Sampler
+from hpcjobs.training.components.copies import watch_training
 from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import script_seed
@@ -37,13 +38,32 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
     if rank.spec.deterministic:
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
+    problem = mismatch("torch")
+    if not problem:
+        watch_training(rank)  # first, as the other hooks record that the rank has trained
     register_optimizer_step_post_hook(rank.timer.own_step)
     register_optimizer_step_post_hook(own.on_optimizer_step)
     own.watch_torch(torch)
-    if problem := mismatch("torch"):  # a Trainer is refused; other scripts can do without
+    if problem:  # a Trainer is refused; other scripts can do without
         rank.notice(problem, unverified=True)
-    elif rank.world_size > 2:
+        return
+    if rank.nodes > 1:
+        _keep_rendezvous_address(rank, given["MASTER_ADDR"])
+    if rank.world_size > 2:
         _fix_gradient_buckets()
+
+
+def _keep_rendezvous_address(rank: Rank, address: str) -> None:
+    """Scripts written for one machine name localhost, where the other nodes' ranks would wait in vain for rank 0."""
+
+    @around(resolve("torch", "distributed.rendezvous"), "_create_c10d_store")
+    def at_first_node(
+        create: Callable[..., Any], host: str, port: int, number: int, size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (number, size) == (rank.number, rank.world_size) and host != address:
+            rank.notice(f"The script's MASTER_ADDR, {host}, was overridden by the job's first node, {address}.")
+            host = address
+        return create(host, port, number, size, *args, **kwargs)
 
 
 def _report_own_seeding(rank: Rank) -> None:

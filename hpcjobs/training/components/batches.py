@@ -65,6 +65,10 @@ class Batches(NotForWorkers):
             return len(self.given)
         return None
 
+    @property
+    def first_batch(self) -> str | None:
+        return self._resumable.first_batch
+
     def roots(self) -> list[Root]:
         return [] if self._is_a_count else [Root(NAME, self.given, Area.ORDER)]
 

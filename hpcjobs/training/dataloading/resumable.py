@@ -62,6 +62,8 @@ class ResumableLoader(NotForWorkers):
         self.at_first_pass: Snapshot | None = None
         self._at_pass_start: Snapshot | None = None
         self._carries_on = False  # a generator lasts from one pass into the next
+        self.first_batch: str | None = None  # the digest of the first that this process has loaded for training
+        self._has_loaded = False
         self.problem: str | None = None  # with the last `go_to`; a key of `session.checks.PROBLEMS`
 
     def begin_epoch(self, epoch: int, skip: int = 0) -> None:
@@ -96,6 +98,9 @@ class ResumableLoader(NotForWorkers):
             self._pass_length = self._position
             raise
         self._position += 1
+        if not self._has_loaded and not isinstance(batch, int | None):  # a count of steps is no data
+            self.first_batch = digest(batch)
+        self._has_loaded = True
         if is_new and not self._carries_on and self._at_pass_start and (before := self._at_pass_start["running"]):
             self._carries_on = not set(before).isdisjoint(self._script_state.capture(for_data=True)["running"])
         return batch

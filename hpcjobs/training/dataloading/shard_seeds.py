@@ -25,7 +25,7 @@ def seed_webdataset(parts: list[Any]) -> None:
 
 def _draw_seed() -> int:
     # The script may have seeded all ranks alike, but each must draw other shards.
-    return derive(random.getrandbits(64), os.environ.get("RANK"))
+    return derive(random.getrandbits(64), os.environ.get("RANK", "0"))
 
 
 def _shuffle(samples: Iterator[Any], *args: Any, **kwargs: Any) -> Iterator[Any]:

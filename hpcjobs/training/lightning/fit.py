@@ -20,6 +20,7 @@ from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.store import CheckpointStore
+from hpcjobs.training.components.data_split import count_shares
 from hpcjobs.training.lightning.callback import callback
 from hpcjobs.training.lightning.rehearsal import Rehearser
 from hpcjobs.training.lightning.resume_loop import forget_restart, reenter
@@ -281,7 +282,8 @@ class Fit:
         if self._loaders.training is not None and not self._is_described:
             self._is_described = True
             size = self._loaders.training.batch_size or 0
-            self._fits.progress.batch_size = size * self._rank.world_size * self.trainer.accumulate_grad_batches
+            shares = count_shares(self._session, self._loaders.training.first_batch)
+            self._fits.progress.batch_size = size * shares * self.trainer.accumulate_grad_batches
             devices.describe(self._rank, self.trainer, self._fits.progress.batch_size)
         is_between_steps = self._is_between_steps(step_before)
         if self._rehearser:

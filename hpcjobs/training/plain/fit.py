@@ -27,6 +27,7 @@ from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.components import rehearsal
 from hpcjobs.training.components.batches import Batches
 from hpcjobs.training.components.curves import Curves
+from hpcjobs.training.components.data_split import count_shares
 from hpcjobs.training.components.kept_files import KeptFiles
 from hpcjobs.training.components.weights import Weights, class_names, why_unsupported
 from hpcjobs.training.plain import callers
@@ -36,11 +37,14 @@ from hpcjobs.training.session.fits import FitSequence, fits_of
 from hpcjobs.training.session.restore_order import RestoreStage
 from hpcjobs.training.session.session import Component, Session
 from hpcjobs.training.state import kinds, rng
+from hpcjobs.training.state.digests import digest
 from hpcjobs.training.state.graph import Area, Root, parts_of
 from hpcjobs.training.state.variables import Variables
 
 # A script may change its weights by hand, with no optimizer's step that we could see.
 MOST_BATCHES_A_STEP = 256
+# A model that starts from zeros has the same first loss on any data.
+STEP_TO_COMPARE_LOSSES = 3
 _OF_FABRIC = ("accelerators", "connector", "fabric", "loggers", "plugins", "strategies")
 
 
@@ -83,12 +87,17 @@ class Fit:
         self._has_optimizer = any(isinstance(each, torch.optim.Optimizer) for each in objects.values())
         self._batches: Batches | None = None
         self._metrics: dict[str, Any] = {}
+        self._unreported: set[str] = set()
+        self._overwritten: list[dict[str, Any]] = []  # a script may log one name several times in a step
         self._epochs = range(1)
         self._epoch = self._steps_in_epoch = self._batches_since_step = 0
         self._at_epoch_start: dict[str, Any] | None = None
         self._has_stepped = self._has_batches = self._is_between_epochs = self.is_in_an_epoch = False
         self._outer_frames: dict[FrameType, int] = {}
         self._skips_what_follows = False
+        self._steps_here, self._shares = 0, self._rank.world_size  # in this process; of the data
+        self._draws_own_batches = True
+        self._loss: str | None = None  # its digest
         self._began = self._rank.now()
 
     # What the session asks.
@@ -197,6 +206,7 @@ class Fit:
                 if session.is_restoring:
                     self._rank.notice("The loop ended before the place where it had stopped.", inexact=True)
                     session.restore(RestoreStage.AFTER_START_HOOKS)
+                self._report(keep=True)
                 session.finish()
             self._report(keep=True)
             KeptFiles(self._fits).link_results(None)
@@ -224,6 +234,7 @@ class Fit:
             self._epoch, self._steps_in_epoch, self._metrics = place["epoch"], place["steps_in_epoch"], place["metrics"]
             self._is_between_epochs, self._at_epoch_start = place["is_between_epochs"], place["at_epoch_start"]
             if not resumed.final:
+                self._fits.progress.note_recorded(self._metrics)
                 done = len(range(place["epochs"].start, self._epoch, place["epochs"].step))
                 self._epochs = self._with_first_start(self._epochs, place["epochs"], done)
         self._rank.record.stop_aware = True
@@ -307,6 +318,7 @@ class Fit:
             while not self._rehearsal_is_over(in_epoch=True) and (batch := next(batches, self)) is not self:
                 if self._rehearser:
                     self._rehearser.note_batch(batch)
+                self._draws_own_batches = isinstance(batch, int)
                 yield batch
                 del batch
                 if self._is_step_over():
@@ -341,6 +353,7 @@ class Fit:
         self.step += 1
         if not self._rank.record.trained or session.steps_passed == 0:
             self._let_workers_end()
+        self._compare_ranks_data()
         self._estimate_length()
         self._batches_since_step = 0
         session.batch_end(self._rank.now() - self._began)
@@ -352,6 +365,14 @@ class Fit:
         is_at_limit = self._epoch == self._epochs[-1] if is_last else self._epoch not in self._epochs
         session.step_end(validates=False, pauses=is_last or self._rehearser is not None, must_save=is_at_limit)
         self._began = self._rank.now()
+
+    def _compare_ranks_data(self) -> None:
+        """Where the loop only counts steps, we see no batch, and go by the loss."""
+        self._steps_here += 1
+        if self._steps_here == 1:
+            self._shares = count_shares(self._session, self._batches and self._batches.first_batch)
+        elif self._steps_here == STEP_TO_COMPARE_LOSSES:
+            self._shares = min(self._shares, count_shares(self._session, self._loss))
 
     def _let_workers_end(self) -> None:
         """Other loaders' persistent workers would keep a random state that no checkpoint holds."""
@@ -368,7 +389,7 @@ class Fit:
         elif batches and (length := batches.length):
             at_once = round(batches.done / self._steps_in_epoch) or 1
             progress.total_steps = step - (batches.done - length) // at_once - (later_epochs - 1) * (-length // at_once)
-            progress.batch_size = (getattr(batches.loader, "batch_size", 0) or 0) * self._rank.world_size * at_once
+            progress.batch_size = (getattr(batches.loader, "batch_size", 0) or 0) * self._shares * at_once
 
     def _rehearsal_is_over(self, in_epoch: bool = False) -> bool:
         ends_epoch = in_epoch and self.is_in_an_epoch and self._steps_in_epoch >= rehearsal.STEPS_AN_EPOCH
@@ -385,19 +406,27 @@ class Fit:
                 session.nan_guard.note(loss, session.steps_passed, session.step + 1, is_scaled=True)
                 if self._rehearser:
                     self._rehearser.note_loss(loss)
+                if self._draws_own_batches and self._steps_here + 1 == STEP_TO_COMPARE_LOSSES:
+                    self._loss = digest(loss.detach())
             return backward(loss, *args, **kwargs)
 
         return note_and_backward
 
     def log(self, metrics: dict[str, Any]) -> None:
         if not self._session.is_restoring:
+            if not self._unreported.isdisjoint(metrics):
+                self._overwritten.append(dict(self._metrics))
+            self._unreported.update(metrics)
             self._metrics |= {name: each.detach() if torch.is_tensor(each) else each for name, each in metrics.items()}
-            if self._timer.phase not in (Phase.FIRST_BATCH, Phase.OWN_LOOP):
+            if self._timer.phase not in (Phase.FIRST_BATCH, Phase.OWN_LOOP) or not self._outer_frames:
                 self._report(keep=True)
             if not self._outer_frames:
                 self._fits.progress.flush()
 
     def _report(self, keep: bool) -> None:
+        for metrics in self._overwritten:
+            self._fits.progress.update(self._session.step, metrics, keep=False)
+        self._overwritten, self._unreported = [], set()
         self._fits.progress.update(self._session.step, self._metrics, keep)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -17,6 +18,11 @@ from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 
 _OLD_PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed"}
+# Streams such as WebDataset's take their share by these. LOCAL_RANK stays, as it names the device.
+_AS_THE_ONLY_RANK = {
+    **dict.fromkeys(("RANK", "GROUP_RANK", "NODE_RANK", "SLURM_PROCID"), "0"),
+    **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "SLURM_NTASKS"), "1"),
+}
 
 
 @dataclass
@@ -92,6 +98,11 @@ def install(rank: Rank, trainer_class: Any) -> None:
                 else "with Trainer(devices=1) it gives all"
             )
             rank.notice(f"predict() gives each rank only its share of the data; {remedy}.")
+        elif for_one_device and is_idle and rank.world_size > 1:
+            rank.notice(
+                f"This strategy cannot run {run.__name__}() on one device alone, so each rank gets only its share of "
+                "the data. Log with sync_dist=True, or use torchmetrics."
+            )
         return run(trainer, *args, **kwargs)
 
     for name in ("validate", "test", "predict"):
@@ -140,11 +151,14 @@ def _on_own_device_alone(rank: Rank, trainer: Trainer) -> Iterator[None]:
     arguments = {**_request_of(trainer).adapted, "devices": own_device, "num_nodes": 1, "strategy": "auto"}
     accepted = inspect.signature(type(together)).parameters
     use(type(together)(**{name: value for name, value in arguments.items() if name in accepted}))
+    of_the_job = {name: os.environ[name] for name in _AS_THE_ONLY_RANK if name in os.environ}
+    os.environ.update({name: _AS_THE_ONLY_RANK[name] for name in of_the_job})
     try:
         # torchmetrics and prepare_data go by this.
         with temporarily(torch.distributed, "is_initialized", lambda: False):
             yield
     finally:
+        os.environ.update(of_the_job)
         use(together)
         if deepspeed.is_used_by(trainer) and getattr(wrapper, "module", None) is trainer.lightning_module:
             trainer.strategy.model = wrapper  # its engine, without which it cannot save
