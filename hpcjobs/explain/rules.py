@@ -148,6 +148,18 @@ BY_CODE: dict[str | None, Explanation] = {
         "Slurm granted GPUs that torch cannot use.",
         f"Install a torch built for them or load their module in `setup`, then {_RESUME}; `hpcjobs doctor` checks it.",
     ),
+    ErrorCode.COPIES: Explanation(
+        "copies",
+        "",
+        "The script is written for one process, so its ranks each ran the same training.",
+        "`hpcjobs resume {run} --gpus 1 --nodes 1`, or `hpcjobs resume {run} --set allow_copies=true`.",
+    ),
+    ErrorCode.NESTED_LAUNCH: Explanation(
+        "nested_launch",
+        "",
+        "The script starts ranks of its own, and did so once on each of the job's ranks.",
+        "Submit what those processes run, as the message says.",
+    ),
     ErrorCode.LIBRARY: Explanation(
         "library_version",
         "",

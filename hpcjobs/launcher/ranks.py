@@ -25,6 +25,7 @@ from hpcjobs.runs.logs.writing import Appender, LogWriter
 WIND_DOWN_SECONDS = 10
 # What a rank wrote before a signal killed it: its error, and then every thread's stack.
 TAIL_BYTES, LAST_READS = 1 << 16, 2
+_WOULD_REPEAT = (ErrorCode.LIBRARY, ErrorCode.COPIES, ErrorCode.NESTED_LAUNCH)
 _FAULTS = {
     Ending.FAILED: FaultKind.ERROR,
     Ending.LOST_PEER: FaultKind.LOST_PEER,
@@ -133,7 +134,7 @@ class Ranks:
             record = self.shared_state.records[process.local_rank]
             if fault := _FAULTS.get(record.ending):
                 code = record.error_code.decode() or None
-                fault = FaultKind.LAUNCH if code == ErrorCode.LIBRARY else fault
+                fault = FaultKind.LAUNCH if code in _WOULD_REPEAT else fault
                 self._blame(process, fault, code, record.error.decode(errors="replace"), record.ended_at)
             if process.pid in statuses:
                 process.running = False

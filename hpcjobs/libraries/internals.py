@@ -115,7 +115,7 @@ _TRANSFORMERS = [
         patched="train log set_initial_training_values get_batch_samples training_step _inner_training_loop _evaluate "
         "_maybe_log_save_evaluate _save_checkpoint _load_optimizer_and_scheduler",
         members="get_total_train_batch_size _get_output_dir _load_from_checkpoint",
-        fields="current_flos _total_loss_scalar _globalstep_last_logged _eval_dataloaders _trial",
+        fields="current_flos _total_loss_scalar _globalstep_last_logged _eval_dataloaders _trial _train_batch_size",
     ),
     Owner("Trainer", members="_run_epoch", fields="_initial_global_step _initial_num_input_tokens_seen", since=(5, 27)),
     Owner("trainer", patched="skip_first_batches deepspeed_load_checkpoint"),
@@ -158,6 +158,8 @@ TABLE = {
         Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),
         Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
         Owner("distributed", patched="is_initialized"),
+        Owner("distributed.distributed_c10d", patched="rendezvous"),
+        Owner("distributed.rendezvous", patched="_create_c10d_store"),
         Owner("distributed.checkpoint.filesystem", members="_StorageInfo", since=(2, 7)),
         Owner("distributed.fsdp._fully_shard._fully_shard", fields="_is_fsdp_managed_module", since=(2, 7)),
         Owner("distributed.Reducer", members="_push_all_rebuilt_params _rebuild_buckets"),

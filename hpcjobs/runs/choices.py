@@ -24,6 +24,9 @@ class Choice(Enum):
     HYDRA_OVERRIDES = "overrides from the Hydra launcher"
     WANDB_ID = "wandb run {} of rank {}"
     WANDB_FIRST_STEP = "first step of wandb run {}"
+    WEIGHTS = "first rank with the weights {} in attempt {}"
+    CHILD = "first child process to train in attempt {}"
+    CHILD_RANK = "first rank to start a rank {} of {} in attempt {}"
 
 
 def choose_once(run: RunFolder, choice: Choice, *subject: object, value: T) -> T:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hpcjobs import words
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.layout import check_layout
 from hpcjobs.spec.values import format_walltime
 
 RESOURCES = ("gpus", "cpus", "mem", "time")
@@ -58,7 +59,9 @@ def with_defaults(spec: JobSpec, kinds: list[NodeKind]) -> JobSpec:
         cpus = min(CPU_RANK_CPUS, *(kind.cpus for kind in fitting))
     time = min([DEFAULT_TIME, *(kind.time_limit for kind in fitting or kinds if kind.time_limit)])
     defaults: dict = {"gpus": gpus, "cpus": cpus, "mem": mem, "time": time}
-    return dataclasses.replace(spec, **{name: defaults[name] for name in spec.defaulted})
+    spec = dataclasses.replace(spec, **{name: defaults[name] for name in spec.defaulted})
+    check_layout(spec)  # only now is the number of ranks known
+    return spec
 
 
 def check_request(spec: JobSpec, kinds: list[NodeKind]) -> None:

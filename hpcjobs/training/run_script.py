@@ -23,8 +23,9 @@ from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
-from hpcjobs.spec.job import import_root, is_installed_program
+from hpcjobs.spec.job import TORCHRUN_VARIABLES, import_root, is_installed_program
 from hpcjobs.training import hydra
+from hpcjobs.training.components import children
 from hpcjobs.training.process import failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
@@ -90,6 +91,10 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     first = rank.run.code if is_installed_program(code.script) else import_root(code.script, rank.spec.module)
     sys.path[:] = [str(first), *map(code.import_path, sys.path[1:])]
     redirect_editable_installs(code)
+    children.watch_children(rank)
+    if not rank.spec.torchrun_variables:
+        for name in TORCHRUN_VARIABLES:
+            os.environ.pop(name, None)
     worker_signals.shield_future_children()
     for text in rank.config.notices:
         rank.notice(text)

@@ -24,6 +24,7 @@ from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.components import rehearsal
 from hpcjobs.training.components.batches import Batches
 from hpcjobs.training.components.curves import Curves
+from hpcjobs.training.components.data_split import count_shares
 from hpcjobs.training.components.weights import Weights, class_names
 from hpcjobs.training.huggingface.loop_state import LoopState
 from hpcjobs.training.huggingface.roots import roots_of
@@ -63,7 +64,7 @@ class Fit:
         self._logged: dict[str, Any] = {}
         self._losses: list[torch.Tensor] = []
         self._carried_loss: torch.Tensor | None = None  # the running sum, which is a variable of the Trainer's loop
-        self._is_step_end = self._is_in_resumed_epoch = False
+        self._is_step_end = self._is_in_resumed_epoch = self._is_described = False
 
     # What the session asks.
 
@@ -246,8 +247,6 @@ class Fit:
         session.start()
         control = callbacks()
         self._curves.begin()
-        self._fits.progress.batch_size = size = trainer.get_total_train_batch_size(trainer.args)
-        self._rank.say(f"training with {self._rank.layout}; the global batch size is {size}")
         if session.resumed:
             self._loading.enter_context(temporarily(trainer.args, "ignore_data_skip", False))
         else:
@@ -327,6 +326,8 @@ class Fit:
         self.step += 1
         self._loop.steps_in_epoch += 1
         session.batch_end(self._rank.now() - self._step_began)
+        if not self._is_described:
+            self._describe()
         self._logged["step_loss"], self._losses = sum(self._losses[1:], self._losses[0]), []
         self._fits.progress.total_steps = session.step + trainer.state.max_steps - trainer.state.global_step
         self._report(keep=False)
@@ -343,6 +344,15 @@ class Fit:
             must_save=(will_save and not session.has_checkpoint)
             or trainer.state.global_step >= trainer.state.max_steps,
         )
+
+    def _describe(self) -> None:
+        self._is_described, args = True, self.trainer.args
+        of_a_rank = self.trainer._train_batch_size * args.gradient_accumulation_steps
+        ranks = self.trainer.get_total_train_batch_size(args) // of_a_rank
+        size = self._fits.progress.batch_size = of_a_rank * count_shares(
+            self._session, self._batches.first_batch, ranks
+        )
+        self._rank.say(f"training with {self._rank.layout}; the global batch size is {size}")
 
     def _rehearse(self, rehearser: rehearsal.Rehearser) -> None:
         control, steps = self.trainer.control, self._session.steps_passed + 1

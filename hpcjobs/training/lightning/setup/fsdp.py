@@ -28,7 +28,7 @@ def data_rank(trainer: Trainer) -> int:
     """Under tensor parallelism, several ranks work on the same batch."""
     strategy: Any = trainer.strategy
     is_parallel = is_a(strategy, "ModelParallelStrategy")
-    return int(strategy.distributed_sampler_kwargs["rank"] if is_parallel else os.environ["RANK"])
+    return int(strategy.distributed_sampler_kwargs["rank"] if is_parallel else os.environ.get("RANK", 0))
 
 
 def shards_of(trainer: Trainer) -> "Fsdp | None":

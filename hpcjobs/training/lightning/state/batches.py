@@ -118,6 +118,11 @@ class TrainingBatches(_CombinedBatches):
     def loaders(self) -> list[Any]:
         return [resumable.loader for resumable in self._resumables]
 
+    @property
+    def first_batch(self) -> tuple[str, ...] | None:
+        digests = tuple(resumable.first_batch for resumable in self._resumables)
+        return digests if all(digests) else None
+
     def begin_epoch(self, group: CpuGroup | None) -> None:
         for resumable in self._resumables:
             resumable.begin_epoch(self._trainer.current_epoch)
