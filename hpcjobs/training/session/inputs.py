@@ -159,12 +159,19 @@ class _Search:
         while frame := frame and frame.f_back:
             is_scripts = kinds.is_scripts_module(frame.f_globals.get("__name__"))
             loop = statement_at(frame) if is_scripts and os.path.isfile(frame.f_code.co_filename) else None
-            for node in (node for line in loop.body for node in ast.walk(line)) if isinstance(loop, ast.For) else ():
+            code = _without_limits(loop.body) if isinstance(loop, ast.For) else []
+            for node in (node for line in code for node in ast.walk(line)):
                 name = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
                 if isinstance(name, str):
                     self.names.add(name)
                 if isinstance(node, ast.Name):
                     yield node.id, frame.f_locals.get(node.id, frame.f_globals.get(node.id))
+
+
+def _without_limits(body: list[ast.stmt]) -> list[ast.stmt]:
+    """An `if` that ends the loop with `break` has had no part in the steps before."""
+    ends = [each for each in body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
+    return [each for each in body if each not in ends] + [line for each in ends for line in each.orelse]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -382,6 +382,10 @@ class Session:
             self._save(Save.TO_MEMORY)
         self._vote.vote_ahead()
 
+    def save(self) -> None:
+        """For a place other than a step's end, from which `submit --continue` can go on. All ranks must call it."""
+        self._save(Save.IN_BACKGROUND)
+
     def _is_writing(self) -> bool:
         return self._backend is not None and self._backend.is_writing
 
