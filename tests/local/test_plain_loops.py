@@ -94,6 +94,63 @@ def test_a_continued_run_equals_one_longer_run(tmp_path, limit):
     assert whole.digest and (rest.digest, rest.exactness) == (whole.digest, "bitwise"), rest.log
 
 
+def past_a_break(folder, style, first, total):
+    script, args = SCRIPTS / "loop_cases.py", ["breaking", f"style={style}"]
+    forked.run(folder / "first", script, [*args, f"limit={first}"])
+    rest = forked.run(folder / "rest", script, [f"limit={total}"], continues=folder / "first")
+    assert rest.digest, rest.log
+    return rest, forked.run(folder / "whole", script, [*args, f"limit={total}"])
+
+
+@pytest.mark.parametrize(
+    ("style", "first", "total", "step"),
+    [
+        ("last", 5, 9, 5),
+        ("first", 8, 15, 8),
+        pytest.param("first", 6, 9, 6, marks=pytest.mark.thorough),
+        ("flag", 8, 15, 8),
+        pytest.param("flag", 6, 9, 6, marks=pytest.mark.thorough),
+        ("each_epoch", 1, 3, 3),
+        ("outer", 2, 4, 12),
+    ],
+)
+def test_a_loop_that_a_break_ended_is_continued_from_its_last_step(tmp_path, style, first, total, step):
+    rest, whole = past_a_break(tmp_path, style, first, total)
+    assert f"from step {step}," in rest.notices[0]
+    assert rest.digest == whole.digest
+    if style in ("first", "flag"):  # a limit in the inner loop might have cut earlier epochs short
+        assert rest.exactness == "unverified" and [f"limit was {first}" in each for each in rest.notices[1:]] == [True]
+    else:
+        assert (rest.exactness, rest.notices[1:]) == ("bitwise", [])
+
+
+def test_continuing_past_a_break_that_skipped_code_claims_nothing(tmp_path):
+    rest, whole = past_a_break(tmp_path, "skipping", 5, 9)
+    assert rest.digest != whole.digest and rest.exactness == "unverified" and "past the break" in rest.notices[1]
+
+
+def test_a_resume_from_the_checkpoint_at_a_break_leaves_the_loop_again(tmp_path):
+    script, args = SCRIPTS / "loop_cases.py", ["breaking", "style=flag", "limit=8"]
+    straight = forked.run(tmp_path / "a", script, args)
+    cut = forked.run(tmp_path / "b", script, args, "kill@breaking:left8")
+    assert "resuming at step 8" in cut.log and (cut.digest, cut.exactness) == (straight.digest, "bitwise")
+
+
+@pytest.mark.thorough
+def test_two_ranks_are_continued_past_a_break(user):
+    options, args = ["loop_cases.py", "--gpus", 2, "--seed", 1], ["breaking", "style=first"]
+    first = user.submit(*options, args=[*args, "limit=8"])
+    first.wait()
+    whole = user.submit(*options, args=[*args, "limit=15"])
+    whole.wait()
+    [rest] = json.loads(
+        user.run("submit", "--from", first.id, "--continue", "--json", "--", "limit=15", env=first.env).stdout
+    )
+    user.run("wait", rest["id"])
+    assert "from step 8," in user.run("status", rest["id"]).stdout
+    assert [first.result(rank) for rank in (0, 1)] == [whole.result(rank) for rank in (0, 1)]
+
+
 @pytest.mark.thorough
 def test_the_example_learns_under_python_torchrun_and_hpcjobs(user):
     def held_out(output):

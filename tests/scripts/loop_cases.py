@@ -257,6 +257,67 @@ def extended():
     return model, optimizer
 
 
+def breaking():
+    """The limit is in the condition of a break, and `style` says where that is."""
+    model, limit, style = together(network()), int(OPTIONS["limit"]), OPTIONS["style"]
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+    loop, step, done = context.loop(model=model, optimizer=optimizer), 0, False
+    loader = DataLoader(Points(), 2, shuffle=True, generator=torch.Generator().manual_seed(context.rank))
+
+    def train(batch, weight=1):
+        update(optimizer, loss_of(model, batch, step + 1) * weight)
+
+    if style == "last":
+        for _ in loop.steps(itertools.count()):
+            train(next(iter(loader)))
+            step += 1
+            if step >= limit:
+                print("done")
+                break
+    if style == "skipping":
+        for number in loop.steps(1000):
+            train(next(iter(loader)))
+            if number + 1 >= limit:
+                break
+            scheduler.step()
+    if style == "first":
+        for _ in loop.epochs(10):
+            for index, batch in enumerate(loop.steps(loader)):
+                if step == limit:
+                    break
+                train(batch, 1 + index)
+                step += 1
+            scheduler.step()
+    if style == "flag":
+        for _ in loop.epochs(10):
+            for batch in loop.steps(loader):
+                train(batch)
+                step += 1
+                if step >= limit:
+                    done = True
+                    break
+            probe.meet_faults(f"{CASE}:left{step}")
+            if done:
+                break
+            scheduler.step()
+    if style == "each_epoch":
+        for _ in loop.epochs(limit):
+            for index, batch in enumerate(loop.steps(loader)):
+                train(batch)
+                if index == 2:
+                    break
+            scheduler.step()
+    if style == "outer":
+        for epoch in loop.epochs(10):
+            for batch in loop.steps(loader):
+                train(batch)
+            scheduler.step()
+            if epoch + 1 == limit:
+                break
+    return model, optimizer
+
+
 def logged():
     from torch.utils.tensorboard import SummaryWriter
 

@@ -69,6 +69,11 @@ class Batches(NotForWorkers):
     def first_batch(self) -> str | None:
         return self._resumable.first_batch
 
+    @property
+    def outlasts_an_epoch(self) -> bool:
+        """Whether the next epoch's batches may depend on the place in this one."""
+        return isinstance(self._resumable, StatefulLoader) or self._resumable.outlasts_a_pass
+
     def roots(self) -> list[Root]:
         return [] if self._is_a_count else [Root(NAME, self.given, Area.ORDER)]
 

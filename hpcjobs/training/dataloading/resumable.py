@@ -66,6 +66,10 @@ class ResumableLoader(NotForWorkers):
         self._has_loaded = False
         self.problem: str | None = None  # with the last `go_to`; a key of `session.checks.PROBLEMS`
 
+    @property
+    def outlasts_a_pass(self) -> bool:
+        return bool(self._persistent) or self._carries_on
+
     def begin_epoch(self, epoch: int, skip: int = 0) -> None:
         """`skip` leaves out the epoch's first batches."""
         self._epoch, self.pass_number, self._is_in_place, self._to_skip = epoch, -1, False, skip

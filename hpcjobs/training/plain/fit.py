@@ -16,6 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.internals import mismatch
 from hpcjobs.libraries.patching import temporarily
@@ -30,7 +31,7 @@ from hpcjobs.training.components.curves import Curves
 from hpcjobs.training.components.data_split import count_shares
 from hpcjobs.training.components.kept_files import KeptFiles
 from hpcjobs.training.components.weights import Weights, class_names, why_unsupported
-from hpcjobs.training.plain import callers
+from hpcjobs.training.plain import breaks, callers
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.fits import FitSequence, fits_of
@@ -39,6 +40,7 @@ from hpcjobs.training.session.session import Component, Session
 from hpcjobs.training.state import kinds, rng
 from hpcjobs.training.state.digests import digest
 from hpcjobs.training.state.graph import Area, Root, parts_of
+from hpcjobs.training.state.packing import pack
 from hpcjobs.training.state.variables import Variables
 
 # A script may change its weights by hand, with no optimizer's step that we could see.
@@ -98,6 +100,9 @@ class Fit:
         self._steps_here, self._shares = 0, self._rank.world_size  # in this process; of the data
         self._draws_own_batches = True
         self._loss: str | None = None  # its digest
+        self._break: breaks.Break | None = None  # while its checkpoint is saved or restored
+        self._saved_breaks: set[int] = set()  # by line
+        self._has_gradients = self._was_cut_short = self._are_lengths_equal = False
         self._began = self._rank.now()
 
     # What the session asks.
@@ -148,10 +153,13 @@ class Fit:
             "epochs": self._epochs,
             "steps": self._batches.given if self._batches and isinstance(self._batches.given, range) else None,
             "skips_what_follows": self._skips_what_follows,
+            "break": self._break,
         }
 
     def _position(self) -> dict[str, Any] | None:
-        return None if self._batches is None or self._is_between_epochs else self._batches.position(may_load=True)
+        if self._batches is None or self._is_between_epochs:
+            return None
+        return self._batches.position(may_load=self._break is None)
 
     def _go_to(self, position: dict[str, Any] | None) -> None:
         if position is None or self._batches is None:
@@ -233,6 +241,7 @@ class Fit:
             place, self.step = resumed.states["loop_state"], resumed.step
             self._epoch, self._steps_in_epoch, self._metrics = place["epoch"], place["steps_in_epoch"], place["metrics"]
             self._is_between_epochs, self._at_epoch_start = place["is_between_epochs"], place["at_epoch_start"]
+            self._break = place.get("break")
             if not resumed.final:
                 self._fits.progress.note_recorded(self._metrics)
                 done = len(range(place["epochs"].start, self._epoch, place["epochs"].step))
@@ -262,11 +271,18 @@ class Fit:
         session, epochs = self._session, self._epochs
         if session.is_restoring and self._is_between_epochs:
             session.restore(RestoreStage.AFTER_START_HOOKS)
+            if (left := self._break) and not self._goes_on_after(left, self._outer_frames):
+                return
+            self._has_batches = bool(left and left["had_batches"])
         if session.resumed:
             self._advance_counters(len(range(epochs.start, self._epoch, epochs.step)))
         while self._epoch in epochs and not self._rehearsal_is_over():
             self._begin_epoch()
-            yield self._epoch
+            try:
+                yield self._epoch
+            except GeneratorExit:
+                self._save_at_break_of_epochs()
+                raise
             if session.is_restoring:
                 raise HpcjobsError(
                     f"The run stopped inside loop.steps in epoch {self._epoch}, but did not get there again."
@@ -280,6 +296,7 @@ class Fit:
     def _begin_epoch(self) -> None:
         session, had_batches = self._session, self._has_batches
         self._is_between_epochs, self._has_batches, self.is_in_an_epoch = False, False, True
+        self._was_cut_short = False
         self._timer.enter(Phase.HOOKS if had_batches or not self.step else Phase.OWN_LOOP)
         if session.is_restoring:
             self._weights.put_back()
@@ -296,8 +313,8 @@ class Fit:
         if self._has_batches:
             raise HpcjobsError("Two calls of loop.steps cannot run together. Write loop.steps(zip(a, b)).")
         # A step that `break` ended, or that came after the last batch, must not make the next batch look like one.
-        self._has_batches, self._has_stepped = True, False
-        self._note_frames()
+        self._has_batches, self._has_stepped, self._was_cut_short = True, False, True
+        frames, again = self._note_frames(), []
         if session.is_restoring and isinstance(loader, range):
             states = session.resume_point.states
             if then := states["loop_state"]["steps"]:
@@ -309,26 +326,103 @@ class Fit:
         batches = self._batches
         if session.is_restoring:
             session.restore(RestoreStage.AFTER_START_HOOKS)
-            self._advance_counters(batches.done)
+            if left := self._break:
+                if not self._goes_on_after(left, frames):
+                    return
+                again = left["batch"]
+            self._advance_counters(batches.done - len(again))
         else:
             batches.begin(self._epoch)
         self._timer.enter(Phase.FIRST_BATCH)
         self._began = self._rank.now()
         try:
-            while not self._rehearsal_is_over(in_epoch=True) and (batch := next(batches, self)) is not self:
+            while not self._rehearsal_is_over(in_epoch=True):
+                if (batch := again.pop() if again else next(batches, self)) is self:
+                    break
                 if self._rehearser:
                     self._rehearser.note_batch(batch)
                 self._draws_own_batches = isinstance(batch, int)
-                yield batch
+                try:
+                    yield batch
+                except GeneratorExit:
+                    self._save_at_break_of_steps(frames, batch)
+                    raise
                 del batch
                 if self._is_step_over():
                     self._steps_in_epoch += 1
                     self._step_end()
                 # The script may evaluate in any step, so no step's length says that another hangs.
                 self._timer.enter(Phase.OWN_LOOP)
+            self._was_cut_short = False
             session.checks.note_epoch(self._epoch, batches.done)
         finally:
             self._timer.enter(Phase.HOOKS)
+
+    # A checkpoint at a `break`, for `submit --continue`. Without one, that goes on from an earlier step.
+
+    def _describe_break(self, frames: dict[FrameType, int], has_worked: bool) -> breaks.Break | None:
+        if not frames or self._rehearser or self._session.is_restoring or (self._has_gradients and not has_worked):
+            return None
+        return breaks.describe(frames, has_worked or (False if self._has_optimizer else None))
+
+    def _save_at_break_of_steps(self, frames: dict[FrameType, int], batch: Any) -> None:
+        if not (left := self._describe_break(frames, self._has_stepped)):
+            return
+        # A break may end every epoch. Only the last of those is worth a checkpoint.
+        is_last = self._epoch == self._epochs[-1] and (self._steps_in_epoch or self._has_stepped)
+        if left["line"] in self._saved_breaks and not is_last:
+            return
+        if self._rank.world_size > 1:  # all ranks must get here, but one may have run out of data instead
+            is_everywhere = left["is_after_work"] or self._draws_own_batches or self._are_lengths_equal
+            if not is_everywhere or (self.is_in_an_epoch and not breaks.is_made_in_its_header(frames)):
+                return
+        left["batch"] = None
+        with ignoring(Exception):  # whatever a class's own pickling may raise
+            pack(again := [] if left["is_after_work"] else [batch], {})
+            left["batch"] = again
+        if left["batch"] is not None:
+            self._save_at(left)
+
+    def _save_at_break_of_epochs(self) -> None:
+        if self._was_cut_short or (self._batches and self._batches.outlasts_an_epoch):
+            return
+        if left := self._describe_break(self._outer_frames, self._has_batches or self._has_stepped):
+            self._epoch += self._epochs.step if left["is_after_work"] else 0
+            self._is_between_epochs, self._variables.frames = True, self._outer_frames
+            self._save_at(left | {"had_batches": self._batches is not None})
+
+    def _save_at(self, left: breaks.Break) -> None:
+        self._break = left | {"has_stepped": self._has_stepped}
+        self._saved_breaks.add(left["line"])
+        self.step += self._has_stepped
+        self._report(keep=True)
+        self._session.save()
+        self.step -= self._has_stepped
+        self._break = None
+
+    def _goes_on_after(self, left: breaks.Break, frames: dict[FrameType, int]) -> bool:
+        """The checkpoint is from a break. Only a run that continues another one, with changes, may get past it."""
+        self._break, origin = None, self._session.continuation.origin
+        holds = breaks.still_holds(left, next(reversed(frames))) if origin and origin.is_changed and frames else True
+        if holds:
+            if origin and (self._is_between_epochs or not self.is_in_an_epoch):
+                self._rank.notice(f"No step was added: the break on line {left['line']} still ends the loop.")
+            self.step, self._has_stepped = self.step - left["has_stepped"], left["has_stepped"]
+            self._saved_breaks.add(left["line"])
+            return False
+        for name, value in left["flags"].items():
+            code = next(reversed(frames)).f_code
+            self._variables.write(name if code.co_name == "<module>" else f"{code.co_name}.{name}", not value)
+        self._steps_in_epoch += left["has_stepped"]
+        if holds is None or not left["is_even"]:
+            self._rank.notice(
+                f"The run went on past the break on line {left['line']}. Nothing shows that one longer run would "
+                "have done the same there. Make `if step >= limit: break` the loop's first or last statement.",
+                unverified=True,
+            )
+        return True
+
+    # The steps.
 
     def _advance_counters(self, count: int) -> None:
         if count and not callers.for_statement(callers.scripts_frames()):
@@ -349,7 +443,7 @@ class Fit:
         return self._has_stepped or not self._has_optimizer or self._batches_since_step >= MOST_BATCHES_A_STEP
 
     def _step_end(self) -> None:
-        session, self._has_stepped = self._session, False
+        session, self._has_stepped, self._has_gradients = self._session, False, False
         self.step += 1
         if not self._rank.record.trained or session.steps_passed == 0:
             self._let_workers_end()
@@ -371,6 +465,9 @@ class Fit:
         self._steps_here += 1
         if self._steps_here == 1:
             self._shares = count_shares(self._session, self._batches and self._batches.first_batch)
+            length = (self._batches and self._batches.length) or 0
+            most, negated_fewest = self._session.group.vote(length, -length).result()
+            self._are_lengths_equal = 0 < most == -negated_fewest
         elif self._steps_here == STEP_TO_COMPARE_LOSSES:
             self._shares = min(self._shares, count_shares(self._session, self._loss))
 
@@ -402,6 +499,7 @@ class Fit:
         @functools.wraps(backward)
         def note_and_backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if not session.is_restoring:
+                self._has_gradients = True
                 # The script may have a gradient scaler, or skip such steps itself.
                 session.nan_guard.note(loss, session.steps_passed, session.step + 1, is_scaled=True)
                 if self._rehearser:

@@ -91,7 +91,7 @@ class Progress:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._updates: deque[tuple[int, float, dict[str, Any], bool]] = deque()
-        self._latest: tuple[int, float, Mapping[str, Any]] | None = None
+        self._latest: tuple[int, float, dict[str, Any]] | None = None
         self._written: object = None
         self._metrics: dict[str, float | None] = {}
         self._said_at = time.monotonic()
@@ -102,7 +102,7 @@ class Progress:
         self._marks: deque[tuple[int, float]] = deque(maxlen=RATE_WINDOW)
         self._latest_mark = (0, 0.0)
         self._thinning = _Thinning()
-        self._known: Mapping[str, Any] = {}
+        self._known: dict[str, Any] = {}
         self._unwritten = ""  # rows that the disk has refused so far
         if rank.number == 0:
             threading.Thread(target=self._keep_writing, daemon=True).start()
