@@ -36,7 +36,13 @@ def test_copies_are_stopped_again_after_a_plain_resume(person, case):
 
 
 def test_ranks_that_differ_in_data_or_settings_go_on(person):
-    person.submit("alone.py", "--gpus", 4, args=["differing"]).wait()
+    assert "copies" not in str(person.submit("alone.py", "--gpus", 4, args=["differing"]).wait()["notices"])
+
+
+@thorough
+def test_ranks_that_are_nearly_equal_go_on_with_one_notice(person):
+    notices = person.submit("alone.py", "--gpus", 3, args=["noisy_copies"]).wait()["notices"]
+    assert sum("probably copies" in each for each in notices) == 1
 
 
 @pytest.mark.parametrize(

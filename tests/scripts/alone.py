@@ -33,6 +33,11 @@ def differing():
     train(0.01, fold=RANK) if RANK < 2 else train(1e-30 * RANK)
 
 
+def noisy_copies():
+    """As GPU kernels that are not deterministic would leave them."""
+    train(0.01, fold=1e-5 * RANK)
+
+
 def worker(number, size):
     dist.init_process_group("gloo", rank=number, world_size=size)
     train()

@@ -25,6 +25,12 @@ from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.state.digests import digest
 
 STEPS = 20
+# Kernels that are not deterministic set copies apart by a little. This is a share of how far the weights have moved.
+NEARLY_EQUAL = 0.01
+_FIX = (
+    "Submit with --gpus 1 on one node, or call init_process_group and use DistributedDataParallel. If copies are what "
+    "you want, add --set allow_copies=true."
+)
 
 
 def watch_training(rank: Rank | None) -> None:
@@ -52,19 +58,23 @@ class _Steps:
         os.register_at_fork(after_in_child=lambda: self._begin(None))
 
     def _begin(self, rank: Rank | None) -> None:
-        self._rank, self._count = rank, 0
+        self._rank, self._count = rank, STEPS if rank and rank.world_size == 1 else 0
         self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # in a fixed order
+        self._at_first_step: Any = None  # a sample of the weights
 
     def note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._count == STEPS:
             return
         self._count += 1
-        with ignoring(OSError, TypeError):
+        with ignoring(Exception):  # whatever an unusual optimizer or weight may raise
             self._optimizers[optimizer] = None
             if self._count == 1 and self._rank is None:
                 self._rank = _rank_that_trains_here()
+            if self._count == 1 and self._rank and not _has_group():
+                self._at_first_step = _sample(optimizer)
             if self._count == STEPS and self._rank and _may_be_a_copy(self._rank):
                 self._compare(self._rank)
+                self._compare_roughly(self._rank)
 
     def _compare(self, rank: Rank) -> None:
         held = digest([(type(each).__name__, each.param_groups) for each in self._optimizers])
@@ -75,10 +85,36 @@ class _Steps:
             children.stop_run(
                 rank,
                 f"Ranks {first} and {rank.number} are copies of one training: they have no process group, and equal "
-                f"weights after {STEPS} steps. Submit with --gpus 1 on one node, or call init_process_group and use "
-                "DistributedDataParallel. If copies are what you want, add --set allow_copies=true.",
+                f"weights after {STEPS} steps. {_FIX}",
                 ErrorCode.COPIES,
             )
+
+    def _compare_roughly(self, rank: Rank) -> None:
+        """Ranks that differ on purpose may be this close too, so it is only a notice."""
+        optimizer = next(iter(self._optimizers))
+        moved = _sample(optimizer) - self._at_first_step
+        settings = digest([len(moved), *({**group, "params": None} for group in optimizer.param_groups)])
+        own = rank.number, moved.tolist()
+        first, theirs = choose_once(rank.run, Choice.WEIGHTS, settings, rank.config.attempt, value=own)
+        apart, has_moved = (moved - moved.new_tensor(theirs)).abs(), moved != 0
+        is_near = first != rank.number and (apart < NEARLY_EQUAL * moved.abs())[has_moved].float().mean() > 0.5
+        if is_near and choose_once(rank.run, Choice.WEIGHTS, "nearly", 0, value=rank.number) == rank.number:
+            rank.notice(
+                f"Ranks {first} and {rank.number} have no process group, and nearly equal weights after {STEPS} steps. "
+                f"They are probably copies of one training. {_FIX}",
+                from_any_rank=True,
+            )
+
+
+def _sample(optimizer: torch.optim.Optimizer) -> torch.Tensor:
+    weights = [each.detach().flatten() for group in optimizer.param_groups for each in group["params"]]
+    return torch.cat([each[:: len(each) // 16 + 1].double().cpu() for each in weights[:: len(weights) // 32 + 1]])
+
+
+def _has_group() -> bool:
+    # Not `is_initialized`, which is hidden while one device evaluates alone.
+    group = dist.group.WORLD if dist.is_available() else None
+    return group is not None and group.size() > 1
 
 
 def _rank_that_trains_here() -> Rank | None:
@@ -94,9 +130,7 @@ def _rank_that_trains_here() -> Rank | None:
 
 
 def _may_be_a_copy(rank: Rank) -> bool:
-    # Not `is_initialized`, which is hidden while one device evaluates alone.
-    group = dist.group.WORLD if dist.is_available() else None
-    if rank.world_size == 1 or rank.spec.allow_copies or (group is not None and group.size() > 1):
+    if rank.world_size == 1 or rank.spec.allow_copies or _has_group():
         return False
     # After a restart, ranks that did differ may have loaded the same checkpoint.
     earlier = History.of(rank.run).attempts if rank.config.attempt > 1 else []
