@@ -63,8 +63,10 @@ class _Steps:
         self._at_first_step: Any = None  # a sample of the weights
 
     def note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._count == STEPS:
-            return
+        if self._count < STEPS:
+            torch.compiler.disable(self._note)(optimizer)  # the script may have compiled its optimizer's step
+
+    def _note(self, optimizer: torch.optim.Optimizer) -> None:
         self._count += 1
         with ignoring(Exception):  # whatever an unusual optimizer or weight may raise
             self._optimizers[optimizer] = None
