@@ -113,13 +113,14 @@ def test_an_unsplit_stream_is_named_and_a_test_on_one_device_sees_all_shards(use
         assert (tested["samples"], tested["rank_after"]) == (list(range(samples)), str(rank))
 
 
+@thorough
 @pytest.mark.parametrize(
     ("cases", "is_named", "size"),
     [
         (["stream"], True, 4),
-        pytest.param(["drawn"], True, 0, marks=thorough),
-        pytest.param(["split_drawn", "split_stream"], False, 8, marks=thorough),
-        pytest.param(["huggingface"], True, 4, marks=thorough),
+        (["drawn"], True, 0),
+        (["split_drawn", "split_stream"], False, 8),
+        (["huggingface"], True, 4),
     ],
 )
 def test_the_other_adapters_name_ranks_that_get_the_same_batches(user, cases, is_named, size):
