@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.node.copying import files_below
@@ -17,6 +18,7 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files.claims import Owner, Use, claim_on
 from hpcjobs.schedulers.render import in_job_environment
+from hpcjobs.spec.job import JobSpec
 
 # By how much the clocks of a node and of the file system may differ.
 CLOCK_SECONDS = 5
@@ -38,7 +40,22 @@ def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
         spec = replace(spec, python=sys.executable, setup=[], env={})
     out = Path(os.path.abspath(out))
     _check_target(run, out)
-    arguments = [spec.python, "-m", "hpcjobs.training.checkpoint.export", *map(str, [out, *candidates])]
+    draft = out.with_name(f".{os.urandom(4).hex()}-{out.name}")
+    try:
+        outcome = _convert(run, spec, is_ours, [draft, *candidates])
+        if best and _candidates(run, best) != candidates:  # another run has taken the file's place meanwhile
+            return export_weights(run, out, best)
+        draft.replace(out)
+    finally:
+        draft.unlink(missing_ok=True)
+    source = Path(outcome["source"])
+    passed_over = candidates[: candidates.index(source)]
+    not_the_last = _not_the_last(run, source, best)
+    return Exported(source, outcome["entries"], outcome["left_out"], outcome["frozen"], passed_over, not_the_last)
+
+
+def _convert(run: RunFolder, spec: JobSpec, is_ours: bool, paths: list[Path]) -> Any:
+    arguments = [spec.python, "-m", "hpcjobs.training.checkpoint.export", *map(str, paths)]
     result = subprocess.run(
         in_job_environment(spec, arguments),
         cwd=run.path if is_ours else sys.prefix,
@@ -54,16 +71,7 @@ def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
     outcome = json.loads(next(line for line in reversed(result.stdout.splitlines()) if line.startswith("{")))
     if "error" in outcome:
         raise HpcjobsError(f"Nothing was exported: {outcome['error'].rstrip('.')}.")
-    source = Path(outcome["source"])
-    passed_over = candidates[: candidates.index(source)]
-    return Exported(
-        source,
-        outcome["entries"],
-        outcome["left_out"],
-        outcome["frozen"],
-        passed_over,
-        _not_the_last(run, source, best),
-    )
+    return outcome
 
 
 def _not_the_last(run: RunFolder, source: Path, best: bool) -> str | None:

@@ -30,9 +30,10 @@ def output_paths(run: RunFolder, spec: JobSpec, history: History) -> list[str]:
     folders = {os.path.dirname(path) for path in paths}
     folders = {each for each in folders if not any(is_below(one, each) for one in wide) and not _is_mixed(run, each)}
     found = {*folders, *paths, *(str(place_in(run.outputs, spec, each.path)) for each in redirected(record))}
-    found |= {each for event in history.all(CurvesOpened) for each in event.get("folders", []) if not record.written}
+    curves = [each for event in history.all(CurvesOpened) for each in event.get("folders", []) if not record.written]
+    found.update(curves)
     found = {os.path.realpath(each) for each in found if os.path.isabs(each) and os.path.exists(each)}
-    found |= {str(config.parent) for each in folders for config in hydra_configs_above(Path(each))}
+    found |= {str(config.parent) for each in (*folders, *curves) for config in hydra_configs_above(Path(each))}
     own = os.path.realpath(run.outputs)
     if any(
         not any(is_below(os.path.realpath(each), path) for path in found) for each in _files_below(run.outputs, 100)

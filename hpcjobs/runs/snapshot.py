@@ -9,9 +9,11 @@ So the files that runs leave in a folder of results must never make it count as 
 
 import itertools
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +33,15 @@ MAX_BYTES = 500 * 1024 * 1024
 # A folder with more entries than this is a data set, whatever scripts lie in it.
 MAX_ENTRIES = 10_000
 MOST_CONFIGS_ALIKE = 1000
+# For results that no record knows and that git does not ignore. These decide only whether a folder is linked, so that
+# a script's writes land in it: its small files are frozen either way.
+_USUALLY_RESULTS = re.compile(r"wandb|mlruns|multirun|tensorboard|out|(\w+_)?(output|log|result|checkpoint|ckpt)s?")
+_LEFT_BY_A_RUN = re.compile(r"version_\d+|checkpoint-\d+|\.hydra|events\.out\.tfevents\..*")
+
+
+class _Holds(Enum):
+    SOURCE = auto()
+    CONFIGS = auto()
 
 
 class Snapshot(NamedTuple):
@@ -45,12 +56,17 @@ def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path) -> 
     root, script = Path(spec.code), Path(spec.script)
     freezer, size = frozen.Freezer(run), 0
     copied: list[str] = []
+    kinds: dict[str, _Holds | None] = {}
     level = [root]
     while level:
         listed = {folder: list(os.scandir(folder)) for folder in level}
         inner = [each for entries in listed.values() for each in entries if frozen.may_enter(each)]
         ignored = _ignored_by_git(root, [each.path for each in inner])
-        kinds = {each.path: _is_code(run, each, each.path in ignored) for each in inner if each.path != str(run.home)}
+        for each in (each for each in inner if each.path != str(run.home)):
+            # A Hydra project has config groups such as configs/logs.
+            is_group = kinds.get(os.path.dirname(each.path)) is _Holds.CONFIGS
+            is_results = each.path in ignored or bool(_USUALLY_RESULTS.fullmatch(each.name) and not is_group)
+            kinds[each.path] = _held_by(each, run, is_results, script.name)
         level = []
         for folder, entries in listed.items():
             copy = files.make_folder(target / folder.relative_to(root))
@@ -110,27 +126,30 @@ def _ignored_by_git(root: Path, folders: Sequence[str]) -> set[str]:
     return set()
 
 
-def _is_code(run: RunFolder, folder: os.DirEntry[str], is_ignored: bool) -> bool:
-    """Return whether a folder holds source, or configs and no data set. What runs have written counts for neither."""
-    with os.scandir(folder) as entries:
-        if any(itertools.islice(entries, MAX_ENTRIES, None)):
-            return False
+def _held_by(folder: os.DirEntry[str], run: RunFolder, is_results: bool, script_name: str) -> _Holds | None:
+    """Return None for a folder of data or of results. What runs have written is neither source nor a config."""
+    with os.scandir(folder) as found:
+        if any(itertools.islice(found, MAX_ENTRIES, None)):
+            return None
     if _is_package(folder):
-        return True
+        return _Holds.SOURCE
     count = config_bytes = 0
-    has_configs = False
-    for entries_found in frozen.listings(folder.path, run.home):
-        count += len(entries_found)
-        likely = [each for each in entries_found if each.name.endswith(SOURCE + CONFIG)]
+    has_configs = has_results = False
+    for entries in frozen.listings(folder.path, run.home):
+        count += len(entries)
+        likely = [each for each in entries if each.name.endswith(SOURCE + CONFIG)]
         written = names_claimed_in(run, os.path.realpath(Path(likely[0]).parent)) if likely else set()
         likely = [each for each in likely if each.name not in written]
-        if any(each.name.endswith(SOURCE) for each in likely):
-            return True
-        if is_ignored:  # tools keep copies of source deep in such folders, but a checkout has modules at its top
-            return any(map(_is_package, entries_found))
+        sources = {each.name for each in likely if each.name.endswith(SOURCE)}
+        if is_results:  # tools keep copies of the source deep in it, and a script may store a copy of itself
+            return _Holds.SOURCE if sources - {script_name} or any(map(_is_package, entries)) else None
+        if sources:
+            return _Holds.SOURCE
+        has_results = has_results or any(_LEFT_BY_A_RUN.fullmatch(each.name) for each in entries)
         configs = frozen.not_data(likely, MOST_CONFIGS_ALIKE) if config_bytes <= frozen.MOST_BYTES else []
         has_configs, config_bytes = has_configs or bool(configs), config_bytes + sum(e.stat().st_size for e in configs)
-    return has_configs and count < frozen.MOST_ENTRIES and config_bytes <= frozen.MOST_BYTES
+    is_small = count < frozen.MOST_ENTRIES and config_bytes <= frozen.MOST_BYTES
+    return _Holds.CONFIGS if has_configs and is_small and not has_results else None
 
 
 def _is_package(entry: os.DirEntry[str]) -> bool:

@@ -14,6 +14,7 @@ from hpcjobs.libraries.patching import assign
 from support.user import ROOT
 
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_exit", "_current_frames", "_SimpleCData", "_abc_", "_struct"}
+OF_PYTHON |= {"_io", "_NormalAccessor"}
 KEYS_IN_DATA = {"_step", "_target_", "_per_second", "_preparation_time"}  # of wandb, Hydra and the Trainer's logs
 
 

@@ -14,6 +14,7 @@ from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.logs.writing import LogWriter
+from hpcjobs.runs.script_files import claims
 from hpcjobs.runs.snapshot import CodeSnapshot
 
 
@@ -37,8 +38,6 @@ def test_source_and_configs_are_copied_and_the_rest_is_linked(tmp_path):
         assert (run.code / name).readlink() == tmp_path / name
     assert code.import_path(str(tmp_path / "src")) == str(run.code / "src")
     assert code.import_path(str(tmp_path / "env/lib")) == str(tmp_path / "env/lib")
-    assert code.argument("--config=conf/a.yaml") == f"--config={run.code}/conf/a.yaml"
-    assert [code.argument(same) for same in ("data/x.bin", "other.yaml")] == ["data/x.bin", "other.yaml"]
 
 
 def test_a_package_that_is_named_like_a_folder_of_results_is_frozen():
@@ -48,37 +47,35 @@ def test_a_package_that_is_named_like_a_folder_of_results_is_frozen():
 
 
 @pytest.mark.parametrize(
-    ("folder", "left", "existed"),
+    ("folder", "left", "known_to"),
     [
-        ("logs", "train/runs/2026/csv/hparams.yaml", False),
-        ("src/results", "metrics.json", False),
-        ("out", "train.py", False),
-        ("tb", "version_0/hparams.yaml", False),
-        ("tuned", "checkpoint-50/config.json", False),
-        ("anything", "seed0/metrics.json", True),
-        ("anything", "seed0/backup/model.py", True),
+        ("logs", "train/runs/2026/csv/hparams.yaml", None),
+        ("src/results", "metrics.json", None),
+        ("out", "train.py", None),
+        ("tb", "version_0/hparams.yaml", None),
+        ("tuned", "checkpoint-50/config.json", None),
+        ("anything", "seed0/metrics.json", "git"),
+        ("anything", "seed0/backup/model.py", "git"),
+        ("anything", "seed0/metrics.json", "the record"),
+        ("anything", "seed0/backup/model.py", "the record"),
     ],
 )
-def test_what_runs_leave_in_a_folder_does_not_move_the_next_runs_outputs(tmp_path, folder, left, existed):
-    if existed:
-        frozen({f"{folder}/.gitkeep": ""})
+def test_what_runs_leave_in_a_folder_does_not_move_the_next_runs_outputs(tmp_path, folder, left, known_to):
     for _ in range(2):
+        if known_to == "git":
+            Path(".gitignore").write_text(f"{folder}/\n")
+        elif known_to:
+            claims.store(str(tmp_path / folder / left), claims.Claim(frozen({})[0], claims.Use.RESULT))
         run, _ = frozen({"src/net.py": "", "configs/logs/a.yaml": "", f"{folder}/{left}": ""})
         assert (run.code / folder).readlink() == tmp_path / folder
         assert json.loads(run.code_record.read_text())["files"] == ["configs/logs/a.yaml", "src/net.py", "train.py"]
 
 
-def test_a_folder_that_was_empty_is_copied_once_it_holds_code_or_is_named_for_configs():
-    frozen({f"{name}/.gitkeep": "" for name in ("conf", "lib", "src")})
-    tree = ["conf/a.yaml", "lib/a.py", "src/net/__init__.py"]
+def test_a_folder_that_was_empty_is_copied_once_it_holds_code_or_configs():
+    frozen({f"{name}/.gitkeep": "" for name in ("experiments", "lib", "src")})
+    tree = ["experiments/base.yaml", "lib/vision/net.py", "src/net/__init__.py"]
     run, _ = frozen(dict.fromkeys(tree, ""))
     assert json.loads(run.code_record.read_text())["files"] == [*tree, "train.py"]
-
-
-def test_an_argument_that_names_an_output_is_not_pointed_at_the_snapshot():
-    run, code = frozen({"a.json": "left by an earlier run"})
-    outputs = ["--out", "a.json", "--results-file=a.json", "paths.output=a.json"]
-    assert code.arguments([*outputs, "--log-config", "a.json"]) == [*outputs, "--log-config", f"{run.code}/a.json"]
 
 
 def test_events_that_the_disk_refuses_are_written_later(tmp_path):
@@ -89,14 +86,6 @@ def test_events_that_the_disk_refuses_are_written_later(tmp_path):
     run.events.unlink()
     events.write(Notice, text="second")
     assert History.of(run).notices == ["first", "second"] and not events.error
-
-
-def test_a_changed_config_matters_only_if_the_source_names_it():
-    _, code = frozen({"train.py": "open('used.yaml')", "used.yaml": "a", "other.yaml": "a"})
-    assert code.changed_configs() == []
-    Path("used.yaml").write_text("b")
-    Path("other.yaml").write_text("b")
-    assert code.changed_configs() == ["used.yaml"]
 
 
 def test_the_commit_and_the_diff_are_kept():

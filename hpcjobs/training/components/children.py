@@ -43,6 +43,20 @@ def _watch_torch(_: object) -> None:
         from hpcjobs.training.components.copies import watch_training
 
         watch_training(None)
+        if rank := parent_rank():
+            _watch_files(rank)
+
+
+def _watch_files(rank: "Rank") -> None:
+    from pathlib import Path
+
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from hpcjobs.training.process.own_training import OwnTraining
+    from hpcjobs.training.script_files.watcher import Watcher
+
+    register_optimizer_step_post_hook(rank.timer.own_step)
+    Watcher(rank, OwnTraining(rank, Path(rank.spec.script))).start(rank.spec.args)
 
 
 def parent_rank() -> "Rank | None":

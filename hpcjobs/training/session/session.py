@@ -143,6 +143,8 @@ class Session:
         self.nan_guard = NanGuard(self.rank.spec.stop_on_nan, self.checks.note_loss)
         self.resumed: ResumePoint | None = None
         self.steps_passed = 0
+        # A script mostly writes its first checkpoint at its first pause, and may be stopped there by a collision.
+        self._has_paused = False
         self.is_final = False  # the save under way is the fit's last
 
     def register(self, **components: Stateful | Component) -> None:
@@ -383,8 +385,9 @@ class Session:
         assert self._backend and self._memory
         if plan.save or must_save or self._disk_is_due:
             self._save(Save.IN_BACKGROUND)
-        elif plan.save_to_memory and self._memory.keeps:
+        elif (plan.save_to_memory or (pauses and not self._has_paused)) and self._memory.keeps:
             self._save(Save.TO_MEMORY)
+        self._has_paused |= pauses
         self._vote.vote_ahead()
 
     def save(self) -> None:
