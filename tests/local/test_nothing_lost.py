@@ -1,8 +1,7 @@
-"""Races, full disks, old run folders, and the code that really runs."""
+"""Races, full disks, newer run folders, and the code that really runs."""
 
 import json
 import os
-import shutil
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.user import ROOT, Run
-
-FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def test_two_submits_and_two_resumes_at_once(user):
@@ -51,26 +48,6 @@ def test_a_disk_that_fills_up_or_turns_read_only(user):
         run.resume("--wait")
     finally:
         subprocess.run(["umount", "--lazy", user.home], check=True)
-
-
-@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
-def test_a_stored_run_opens_and_resumes(user, fixture):
-    pytest.importorskip(
-        "numpy", minversion="2", reason="the runs were stored with NumPy 2, whose pickles 1.x cannot read"
-    )
-    shutil.copytree(fixture, user.home)
-    for path in user.home.rglob("*"):
-        if path.is_file() and path.suffix != ".ckpt":
-            path.write_text(path.read_text().replace("@HOME@", str(user.home)).replace("@PROJECT@", str(user.project)))
-    [status] = user.json("status")
-    assert (status["state"], status["step"], status["attempts"]) == ("failed", 8, 2)
-    assert user.json("why", "last")["evidence"][-1] == "ValueError: not yet"
-    assert (
-        user.json("report", "last")[0]["seconds"]["training"] > 0 and "--- attempt 2" in user.run("logs", "last").stdout
-    )
-    user.run("resume", "last", "--set", f"python={user.command[-3]}", "--wait", env={"GO_ON": "1"})
-    logs = user.run("logs", "last", "--attempt", 3).stdout
-    assert "resuming at step 6" in logs and "the same as if left alone" in logs
 
 
 def test_a_run_from_a_newer_version_is_refused_and_left_as_it_is(user):

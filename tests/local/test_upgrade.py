@@ -10,19 +10,16 @@ import pytest
 from support.shards import write_shards
 from support.user import ROOT, assert_identical
 
-FIRST_RELEASE, FORMAT_3 = "a022d34", "d3f9b2e"
+FIRST_RELEASE, SECOND_RELEASE = "a022d34", "ee3d2b8"
 PARTS = ["hpcjobs", "job_templates"]
-
-
-@pytest.fixture
-def release():
-    return FIRST_RELEASE
+thorough = pytest.mark.thorough
 
 
 @pytest.fixture
 def upgrade(user, release):
     """Install a release for the user. Calling this replaces its files, as pip would."""
-    user.only_on_disk = []  # that release has no such setting
+    if release == FIRST_RELEASE:
+        user.only_on_disk = []  # it has no such setting
     archive = subprocess.run(["git", "archive", release, *PARTS], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"commit {release} is not in this clone; run `git fetch --unshallow`")
@@ -39,20 +36,27 @@ def upgrade(user, release):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "kind"),
+    ("release", "ranks", "kind"),
     [
-        (2, "shuffle unseeded epoch_hooks reload"),
-        pytest.param(2, "batch_sampler manual", marks=pytest.mark.thorough),
-        pytest.param(1, "stream accumulate early_stopping", marks=pytest.mark.thorough),
-        pytest.param(2, "several validate_often own_saving", marks=pytest.mark.thorough),
+        (FIRST_RELEASE, 2, "shuffle unseeded epoch_hooks reload"),
+        pytest.param(SECOND_RELEASE, 2, "shuffle unseeded epoch_hooks reload", marks=thorough),
+        *(
+            pytest.param(release, ranks, kind, marks=thorough)
+            for release in (FIRST_RELEASE, SECOND_RELEASE)
+            for ranks, kind in [
+                (2, "batch_sampler manual"),
+                (1, "stream accumulate early_stopping"),
+                (2, "several validate_often own_saving"),
+            ]
+        ),
     ],
 )
-def test_a_half_done_run_resumes_to_the_same_weights(user, upgrade, ranks, kind):
+def test_a_half_done_run_resumes_to_the_same_weights(user, upgrade, release, ranks, kind):
     write_shards(user.project / "data", [10 * ranks, 14 * ranks])
     command = ["kinds.py", "--gpus", ranks, "--seed", 7]
     run = user.submit(*command, "--set", "max_attempts=1", args=kind.split(), faults="term@batch:9")
     half_done = run.wait("stopped")["step"]
-    assert "suspended" not in run.status(), "this is not the first release"
+    assert ("suspended" in run.status()) == (release != FIRST_RELEASE), "this is not that release"
     upgrade()
     straight = user.submit(*command, args=kind.split())
     run.resume()
@@ -62,11 +66,11 @@ def test_a_half_done_run_resumes_to_the_same_weights(user, upgrade, ranks, kind)
     assert_identical(run, straight, ranks)
 
 
-@pytest.mark.thorough
+@thorough
 @pytest.mark.parametrize(
-    ("release", "traits"), [(FIRST_RELEASE, "fsdp2"), (FORMAT_3, "fsdp2 full"), (FORMAT_3, "fsdp")]
+    ("release", "traits"), [(FIRST_RELEASE, "fsdp2"), (SECOND_RELEASE, "fsdp2 full"), (SECOND_RELEASE, "fsdp")]
 )
-def test_a_half_done_sharded_run_resumes_and_does_not_claim_to_be_exact(user, upgrade, traits):
+def test_a_half_done_sharded_run_resumes_and_says_whether_it_is_exact(user, upgrade, release, traits):
     command, arguments = ["wide.py", "--gpus", 2, "--seed", 7], [*traits.split(), "states"]
     run = user.submit(*command, "--set", "max_attempts=1", args=arguments, faults="term@batch:9")
     half_done = run.wait("stopped")["step"]
@@ -75,13 +79,25 @@ def test_a_half_done_sharded_run_resumes_and_does_not_claim_to_be_exact(user, up
     run.resume()
     status = run.wait()
     assert 0 < half_done < status["step"] == straight.wait()["step"]
-    assert (status["steps_redone"], status["exactness"]) == (0, "unverified")
-    assert "older hpcjobs" in status["notices"][0]
+    if release == FIRST_RELEASE:
+        assert (status["steps_redone"], status["exactness"]) == (0, "unverified")
+        assert "older hpcjobs" in status["notices"][0]
+    else:
+        assert (status["steps_redone"], status["exactness"]) == (0, "bitwise")
+        assert_identical(run, straight, 2)
     ours, theirs = ({each["step"]: each["shared"] for each in one.records("state")} for one in (run, straight))
     assert ours[half_done] == theirs[half_done]
 
 
-@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    ("release", "start_method"),
+    [
+        (SECOND_RELEASE, "fork"),
+        (SECOND_RELEASE, "spawn"),
+        pytest.param(FIRST_RELEASE, "fork", marks=thorough),
+        pytest.param(FIRST_RELEASE, "spawn", marks=thorough),
+    ],
+)
 def test_an_upgrade_under_a_running_job(user, upgrade, start_method):
     command, arguments = ["kinds.py", "--seed", 7, "--set", f"start_method={start_method}"], ["shuffle", "--epochs", 9]
     run = user.submit(*command, args=arguments, faults="stop@batch:9")

@@ -17,7 +17,7 @@ from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from support.user import ROOT
 
-ID = "train-16fff5"
+ID = "train-909a7f"
 
 
 def run(*words, status=0):
@@ -37,7 +37,7 @@ def change_spec(folder, **fields):
 @pytest.fixture
 def theirs(tmp_path):
     """A run that failed twice after step 8, and has redone two steps."""
-    return Path(shutil.copytree(ROOT / "tests/fixtures/format-3/runs" / ID, tmp_path / "their runs" / ID))
+    return Path(shutil.copytree(ROOT / "tests/fixtures/format-4/runs" / ID, tmp_path / "their runs" / ID))
 
 
 def test_a_folder_and_its_archive_are_read_alike_and_left_as_they_are(theirs, tmp_path):
