@@ -64,7 +64,7 @@ class Local:
                 os.kill(int(job_id), signal.SIGCONT)
 
     def jobs(self, wanted: Sequence[tuple[RunFolder, str]]) -> dict[tuple[RunFolder, str], Job]:
-        return {(run, job_id): Job(JobPhase.RUNNING, "RUNNING") for run, job_id in wanted if _serves(job_id, run)}
+        return {(run, job_id): _job(job_id) for run, job_id in wanted if _serves(job_id, run)}
 
     def accounting(self, jobs: Sequence[tuple[RunFolder, str]]) -> list[dict[str, str]]:
         return []
@@ -95,6 +95,15 @@ class Local:
 
             return BorrowedAllocation(run, spec)
         return LocalAllocation(spec)
+
+
+def _job(pid: str) -> Job:
+    """A held job is a shell that has stopped itself."""
+    with ignoring(psutil.Error):
+        process = psutil.Process(int(pid))
+        if process.status() == psutil.STATUS_STOPPED and process.cmdline()[:2] == ["bash", "-c"]:
+            return Job(JobPhase.QUEUED, "PENDING")
+    return Job(JobPhase.RUNNING, "RUNNING")
 
 
 def _serves(pid: str, run: RunFolder) -> bool:
