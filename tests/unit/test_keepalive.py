@@ -1,9 +1,11 @@
 """Both ends of the connection by which supervisor and launchers know of each other's death."""
 
+import json
 import math
 import socket
 import struct
 
+import psutil
 import pytest
 
 from hpcjobs.launcher.pipe import Keepalive
@@ -59,3 +61,17 @@ def test_a_launcher_that_has_lost_its_supervisor_waits_while_its_ranks_train(ser
     server.close()
     until(lambda: launcher.is_lost(math.inf, job_is_ending=False), "the launcher to notice", timeout=20)
     assert not launcher.is_lost(0, job_is_ending=False)
+
+
+def test_once_all_have_connected_it_listens_only_on_the_address_that_they_use(server, connect):
+    launchers = [connect(0), connect(1)]
+    polled(server, lambda: len(server._named) == 2)
+    port = json.loads(server.env[KEEPALIVE_VARIABLE])["port"]
+    listening = [each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+    assert [each.ip.removeprefix("::ffff:") for each in listening if each.port == port] == ["127.0.0.1"]
+    launchers[0]._connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    launchers[0].close()
+    polled(server, lambda: server.unreachable)
+    again = connect(0)
+    polled(server, lambda: not server.unreachable)
+    assert not again.is_broken() and not launchers[1].is_broken()
