@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import IO
 
 from hpcjobs import files, words
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import HpcjobsError
 from hpcjobs.explain.comparison import ReportRow
 from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.explain.html_report import html_report
 from hpcjobs.explain.text_report import text_report
-from hpcjobs.redaction import Redactor, is_credentials_file
+from hpcjobs.redaction import SECRETS, Redactor, is_credentials_file
 from hpcjobs.runs.event_types import CurvesOpened
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.outputs import hydra_configs_above
@@ -34,10 +36,12 @@ def write_archive(lines: Sequence[ReportRow], out: Path, with_checkpoints: bool)
     """Return the number of files in it."""
     redactor = Redactor()
     with files.replacing(out) as temporary:
-        files.append_text(temporary, "")
+        files.make_folder(temporary.parent)
+        temporary.touch(0o600, exist_ok=False)
         with tarfile.open(temporary, "w:gz", compresslevel=3) as archive:
             for line in lines:
                 run = line.status.run
+                _note_secrets_of(run)
                 for name, text in _made_now(line).items():
                     _add(archive, f"{run.id}/{name}", io.BytesIO(text.encode(errors="replace")), redactor)
                 own = ((path, path.relative_to(run.path)) for path in _files_of(run, with_checkpoints))
@@ -49,6 +53,14 @@ def write_archive(lines: Sequence[ReportRow], out: Path, with_checkpoints: bool)
                     except FileNotFoundError:
                         continue  # a live run has replaced it
             return len(archive.getnames())
+
+
+def _note_secrets_of(run: RunFolder) -> None:
+    with ignoring(HpcjobsError):  # a submit that was killed has left no spec
+        spec = run.read_spec()
+        SECRETS.add_env_files_in(spec.workdir, spec.code, os.path.dirname(spec.script))
+        for name, value in spec.env.items():
+            SECRETS.add_variable(name, value)
 
 
 def _made_now(line: ReportRow) -> dict[str, str]:
@@ -107,4 +119,18 @@ def _add(archive: tarfile.TarFile, name: str, content: IO[bytes], redactor: Reda
         member = tarfile.TarInfo(name)
         member.size, member.mtime, member.mode = source.seek(0, os.SEEK_END), int(time.time()), 0o644
         source.seek(0)
-        archive.addfile(member, source)
+        archive.addfile(member, source if redactor else _Blanked(source))
+
+
+class _Blanked:
+    """Reads a binary file with stars in place of its secrets. A script's own checkpoint may hold some."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._place, self._margin = file, 0, SECRETS.longest
+
+    def read(self, size: int, /) -> bytes:
+        before = min(self._margin, self._place)
+        self._file.seek(self._place - before)
+        block = SECRETS.blanked(self._file.read(before + size + self._margin))[before : before + size]
+        self._place += len(block)
+        return block

@@ -1,5 +1,6 @@
 """Rank logs: one timestamped line for each line of output."""
 
+import os
 import re
 import threading
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.redaction import Redactor
+from hpcjobs.redaction import SECRETS
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_UP = "\x1b[A"
@@ -69,14 +70,20 @@ class Appender:
 class LogWriter:
     """Takes a rank's raw output. A progress bar's redraws are thinned to one now and then."""
 
-    def __init__(self, path: Path, append: Callable[[Path, str], None] = _append) -> None:
+    def __init__(
+        self, path: Path, append: Callable[[Path, str], None] = _append, secrets_file: int | None = None
+    ) -> None:
+        """In `secrets_file` the rank reports the secrets that only it knows. `close` closes it."""
         self._path, self._append = path, append
-        self._redactor = Redactor()
+        self._secrets_file, self._secrets_read = secrets_file, 0
+        SECRETS.refresh()
         self._pending = b""
         self._bar_written_at = float("-inf")
         self._after_bar = False
 
     def feed(self, output: bytes) -> None:
+        if self._secrets_file is not None:
+            self._secrets_read = SECRETS.read_reports(self._secrets_file, self._secrets_read)
         *complete, self._pending = (self._pending + output).split(b"\n")
         lines = [kept for line in complete for kept in self._kept(line)]
         # A bar that is redrawn in place never ends its line.
@@ -85,13 +92,18 @@ class LogWriter:
             lines += self._thinned(self._pending[:redraw].rpartition(b"\r")[2].decode(errors="replace"))
             self._pending = self._pending[redraw:]
         if len(self._pending) > MAX_LINE_BYTES:
-            lines += self._kept(self._pending)
-            self._pending = b""
+            # Its end may be the first half of a secret.
+            line = os.fsencode(SECRETS.hidden(os.fsdecode(self._pending)))
+            cut = max(len(line) - SECRETS.longest, 0)
+            lines += self._kept(line[:cut])
+            self._pending = line[cut:]
         self._write(lines)
 
     def close(self) -> None:
         if self._pending:
             self.feed(b"\n")
+        if self._secrets_file is not None:
+            os.close(self._secrets_file)
 
     def _kept(self, line: bytes) -> list[str]:
         text = line.decode(errors="replace").rstrip("\r")
@@ -116,4 +128,4 @@ class LogWriter:
         if not lines:
             return
         stamp = datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        self._append(self._path, self._redactor.known("".join(f"{stamp} {line}\n" for line in lines)))
+        self._append(self._path, "".join(f"{stamp} {SECRETS.hidden(line)}\n" for line in lines))

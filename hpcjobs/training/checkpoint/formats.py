@@ -6,7 +6,7 @@ from typing import Any
 from hpcjobs.errors import HpcjobsError
 
 KEY = "hpcjobs"
-FORMAT = 4
+FORMAT = 5
 OURS_IN_A_FOLDER = "hpcjobs.pt"  # beside DeepSpeed's shards, where the framework has no checkpoint of its own
 
 

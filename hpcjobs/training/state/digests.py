@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpcjobs.training.state import kinds, rng
+from hpcjobs.redaction import SECRETS
+from hpcjobs.training.state import kinds, rng, secrets
 from hpcjobs.training.state.advancing import held_by
 from hpcjobs.training.state.kinds import Kind, kind_of
 
@@ -22,6 +23,7 @@ Names = Callable[[Any], str | None]
 
 PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 _DEEPEST = 40
+_LONGEST_WITH_A_SECRET = 1 << 16  # a search of longer texts would slow each save
 # How much of a large object a sample reads.
 _ITEMS, _INNER_ITEMS, _ELEMENTS, _OBJECTS = 32, 8, 1024, 400
 
@@ -63,6 +65,9 @@ class Reading:
         if self._inside and self._names and (name := self._names(value)):
             self.is_plain = False
             return self._write(name)
+        # Renewing a secret changes no digest.
+        if SECRETS and cls in secrets.TEXTS and len(value) <= _LONGEST_WITH_A_SECRET and SECRETS.are_in(value):
+            return self._read_text(SECRETS.hidden(secrets.as_str(value)), scale)
         if isinstance(value, str | bytes):
             return self._read_text(value, scale)
         if cls in PLAIN:

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from hpcjobs.debug import ignoring
+from hpcjobs.redaction import SECRETS
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.changes import Allowance, Watch
 from hpcjobs.training.state.digests import PLAIN, Reading
@@ -171,6 +172,15 @@ def _area_of(value: Any, key: Any, parent: Area, root: Root) -> Area:
     return Area.DATA if isinstance(value, Dataset) or is_data or name == "collate_fn" else parent
 
 
+def _note_tokens(visits: list[Visit]) -> None:
+    """Every attempt gets its own, as it builds these objects and runs its start-up hooks."""
+    SECRETS.refresh()
+    for visit in visits:
+        for key, value in (visit.held or {}).items():
+            if type(key) is str and type(value) is str:
+                SECRETS.add_attribute(label(visit.node.path), key, value)
+
+
 def scripts_modules() -> list[Root]:
     names = sorted(name for name in list(sys.modules) if kinds.is_scripts_module(name) and name != "__mp_main__")
     return [Root(name, sys.modules[name], Area.GLOBAL) for name in names if name in sys.modules]
@@ -308,6 +318,7 @@ class Graph:
             if visit.node.stage == stage:
                 to_find[visit.area].spend(_AN_ITEM * len(visit.held or ()))
         if watch:
+            _note_tokens(visits)
             self._watch([visit for visit in visits if visit.node in fresh])
         return visits
 

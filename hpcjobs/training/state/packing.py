@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from hpcjobs.training.state import secrets
 from hpcjobs.training.state.digests import bytes_of
 from hpcjobs.training.state.tensors import is_dense
 
 _LARGE = 1 << 16  # bytes
-_PLAIN = (int, str, float, bool, tuple, type(None))
+_PLAIN = (int, float, bool, tuple, type(None))
 
 
 def key_by_content(tensor: torch.Tensor) -> str:
@@ -40,6 +41,8 @@ def pack(
         def persistent_id(self, thing: Any) -> Any:
             if type(thing) in _PLAIN:  # most are, and this is called for each
                 return None
+            if type(thing) in secrets.TEXTS:
+                return secrets.reference_to(thing)
             if large is not None and type(thing) is torch.Tensor and is_dense(thing) and thing.nbytes >= _LARGE:
                 is_view = thing.untyped_storage().nbytes() > thing.nbytes  # torch would save all that it is a part of
                 large[key := key_of(thing)] = thing.detach().clone() if is_view else thing.detach()
@@ -64,6 +67,8 @@ def unpack(
         def persistent_load(self, reference: Any) -> Any:
             if isinstance(reference, str):
                 return live.get(reference)
+            if reference[0] == secrets.SECRET:
+                return secrets.text_for(*reference[1:])
             index, was_on_device = reference
             if isinstance(index, str):  # equal tensors were stored once, but are not one
                 return (large or {})[index].to(device if was_on_device else "cpu", copy=True)

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 from hpcjobs.debug import ignoring
-from hpcjobs.training.state import kinds
+from hpcjobs.redaction import SECRETS
+from hpcjobs.training.state import kinds, secrets
 from hpcjobs.training.state.digests import PLAIN, Reading
 from hpcjobs.training.state.graph import MOST_ITEMS, Graph, Node, form_of
 from hpcjobs.training.state.kinds import Kind, kind_of
@@ -65,6 +66,8 @@ class Writer(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
+        if cls in secrets.TEXTS and (cls in PLAIN or not self._graph.node_of(value)):
+            return secrets.reference_to(value)
         if cls in PLAIN:
             is_address = cls is int and value > 1 << 32 and (node := self._graph.node_at(value))
             return ("id", node.name) if is_address and node else None
@@ -92,7 +95,7 @@ class Writer(pickle.Pickler):
             self._check_size(value.nbytes)
         elif isinstance(value, list | dict | tuple | set | deque) and len(value) > MOST_ITEMS:
             self._check_size(size := Reading(value, sample=True, names=self._graph.name_of).bytes)
-            if cls is list and len(value) > 1000 and set(map(type, value)) <= PLAIN:
+            if cls is list and len(value) > 1000 and _may_be_marshalled(value):
                 return "list", self._set_apart(value, size, lambda: marshal.dumps(list(value), 2))
         return None
 
@@ -147,6 +150,11 @@ class Writer(pickle.Pickler):
         if kind is Kind.RUNNING:
             raise pickle.PicklingError
         return NotImplemented
+
+
+def _may_be_marshalled(items: list[Any]) -> bool:
+    classes = set(map(type, items))
+    return classes <= PLAIN and not (SECRETS and classes & secrets.TEXTS and SECRETS.are_in(marshal.dumps(items, 2)))
 
 
 def _is_importable(value: Any) -> bool:
@@ -265,6 +273,8 @@ class Reader(pickle.Unpickler):
         what, *details = reference
         if what == "device":
             return self._device
+        if what == secrets.SECRET:
+            return secrets.text_for(*details)
         if what == "id":
             return id(self._objects.get(details[0]))
         if what == "view":

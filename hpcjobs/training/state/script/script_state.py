@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from hpcjobs.debug import debug
+from hpcjobs.redaction import SECRETS
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.advancing import advance
 from hpcjobs.training.state.digests import PLAIN, Reading, digest
@@ -319,7 +320,7 @@ class ScriptState:
                 self._set(owner, key, value, before)
 
     def differences(self, snapshot: Snapshot) -> list[Difference]:
-        with self._without_leftovers():
+        with self._without_leftovers(), contextlib.nullcontext() if "hides_secrets" in snapshot else SECRETS.ignored():
             self._graph.look_again()
             visits = list(self._graph.walk(self._roots(), set()))
             return [*self._not_loaded, *comparing.differences(self._graph, visits, snapshot)]

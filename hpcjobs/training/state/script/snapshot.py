@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from hpcjobs.debug import debug
+from hpcjobs.redaction import SECRETS
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.advancing import counts_of
 from hpcjobs.training.state.digests import PLAIN, Reading
@@ -41,6 +42,7 @@ class Snapshot(TypedDict):
     unsaved: dict[Place, Unsaved]
     fingerprints: dict[Place, tuple[str, str, str]]  # a label, a digest and what it is of
     running: list[int]  # the ids of the samplers' and streams' generators that have moved
+    hides_secrets: bool  # in its fingerprints; absent before format 5
 
 
 class _Change(NamedTuple):
@@ -87,7 +89,10 @@ class Capture:
         self._beside_the_data = 0.0
         self._vouched_for: set[int] = set()  # by their holder's own state_dict
         self.visits: list[Visit] = []
-        self.snapshot = Snapshot(places=[], pickled=b"", apart=[], unsaved={}, fingerprints={}, running=[])
+        self.snapshot = Snapshot(
+            places=[], pickled=b"", apart=[], unsaved={}, fingerprints={}, running=[], hides_secrets=True
+        )
+        SECRETS.refresh()
         seen: set[int] = set()
         graph.look_again()
         while visits := list(graph.walk(roots, seen)):
