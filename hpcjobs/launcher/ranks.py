@@ -63,7 +63,7 @@ class Ranks:
         """Start the ranks. Like fork, this returns in both: a forked rank gets its config."""
         for local_rank in range(self._layout.ranks_per_node):
             reader, writer = os.pipe()
-            config = dataclasses.replace(config, stack_file=anonymous_file())
+            config = dataclasses.replace(config, stack_file=anonymous_file(), secrets_file=anonymous_file())
             self.shared_state.records[local_rank].progress_at = self._now()
             sys.stdout.flush()
             sys.stderr.flush()
@@ -80,7 +80,8 @@ class Ranks:
                 os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.training", config.to_json()])
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGUSR1})
             os.close(writer)
-            log = LogWriter(self._run.rank_log(config.attempt, self._layout.rank(local_rank)), self._appender)
+            path = self._run.rank_log(config.attempt, self._layout.rank(local_rank))
+            log = LogWriter(path, self._appender, config.secrets_file)
             self._processes.append(_Process(local_rank, pid, reader, log, config.stack_file))
         self._appender.start()
         return None

@@ -22,6 +22,7 @@ class RankConfig:
     with_restart_args: bool = False
     memory_slots: list[list[int]] = field(default_factory=list)  # each one's descriptors, by local rank
     memory_ran_out: bool = False  # in an earlier attempt on this node
+    secrets_file: int | None = None  # the descriptor to which it reports what its log must not show
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -20,6 +20,7 @@ from hpcjobs.libraries.internals import mismatch
 from hpcjobs.node import stack_sampler
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import Ending
+from hpcjobs.redaction import SECRETS
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
@@ -79,6 +80,8 @@ def run_rank(config: RankConfig) -> int:
 
 def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> None:
     os.chdir(rank.spec.workdir)
+    SECRETS.watch(rank.config.secrets_file)
+    SECRETS.add_env_files_in(rank.spec.workdir, rank.spec.code, os.path.dirname(rank.spec.script))
     local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
     restart_args = rank.spec.restart_args if rank.config.with_restart_args else []
     arguments = [

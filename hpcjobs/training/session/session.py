@@ -34,7 +34,7 @@ from hpcjobs.training.session.fits import FitSequence
 from hpcjobs.training.session.replay import Replay
 from hpcjobs.training.session.restore_order import RESTORE_ORDER, RestoreStage
 from hpcjobs.training.session.stop_vote import StopVote
-from hpcjobs.training.state import rng
+from hpcjobs.training.state import rng, secrets
 from hpcjobs.training.state.graph import Root
 from hpcjobs.training.state.nan_guard import NanGuard
 from hpcjobs.training.state.packing import key_by_content, pack, unpack
@@ -260,7 +260,7 @@ class Session:
             self.note_built()
         if newest is None:
             return
-        content = backend.load(path := newest.path(rank.state))
+        content = secrets.put_into(backend.load(path := newest.path(rank.state)))
         formats.check_readable(content, path)
         ours = content[formats.KEY]
         resized = (world_size := len(ours["ranks"])) != rank.world_size
@@ -291,7 +291,7 @@ class Session:
     def reload(self, load: Callable[[Path, dict[str, Any]], None]) -> None:
         """Give the checkpoint to the framework again, if something has displaced it since `open`."""
         if self.resumed and self._backend and self._adapter.step != self.resumed.step:
-            load(self.resumed.path, self._backend.load(self.resumed.path))
+            load(self.resumed.path, secrets.put_into(self._backend.load(self.resumed.path)))
 
     def restore(self, stage: RestoreStage) -> None:
         """Every fit goes through the stages, whether it has a checkpoint or not."""
@@ -332,6 +332,7 @@ class Session:
             differences = [each for each in self._differences if each in still]
             compared = len(snapshot["fingerprints"]) + len(snapshot["unsaved"])
             self.checks.compared_state(compared, differences, self.script_state.seen_in_part())
+        secrets.report_missing(self.rank)
         self.checks.publish(self.number)
         self.is_restoring, resumed.states = False, {}
         self.script_state.release()
@@ -414,7 +415,7 @@ class Session:
             self._fits.progress.flush()
             adapter.before_save()
             ours = self._gather(states)
-            content = adapter.checkpoint()
+            content = secrets.taken_out_of(adapter.checkpoint())
             content[formats.KEY] = {**content.get(formats.KEY, {}), "format": formats.FORMAT, **ours}
             self._backend.save(checkpoint, content, began, how)
             if to_disk:
