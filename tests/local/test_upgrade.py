@@ -112,3 +112,27 @@ def test_an_upgrade_under_a_running_job(user, upgrade, start_method):
     straight.wait()
     assert status["attempts"] > 1 and status["steps_redone"] == 0
     assert_identical(run, straight, 1)
+
+
+@thorough
+@pytest.mark.parametrize("release", [SECOND_RELEASE])
+def test_a_checkpoint_that_holds_a_token_resumes_exactly_and_is_the_last_to_hold_it(user, upgrade):
+    user.write(
+        "job.py",
+        "import os, signal, torch, hpcjobs\n"
+        "model, headers = torch.nn.Linear(1, 1), {}\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for step in hpcjobs.context().loop(model=model, optimizer=optimizer).steps(8):\n"
+        "    headers.setdefault('Authorization', 'Bearer ' + os.environ['HF_TOKEN'])\n"
+        "    optimizer.step()\n"
+        "    if step == 3:\n"
+        "        os.kill(os.getpid(), signal.SIGTERM)\n",
+    )
+    run = user.submit("job.py", "--set", "max_attempts=1", hf_token="FAKE-token")
+    run.wait("stopped")
+    [older] = run.folder.glob("checkpoints/*")
+    assert b"FAKE-token" in older.read_bytes()
+    upgrade()
+    run.resume()
+    assert run.wait()["exactness"] == "bitwise"
+    assert b"FAKE-token" not in (run.folder / "final.ckpt").read_bytes()
