@@ -20,8 +20,8 @@ _PASSWORD_NAME = re.compile(r"(?i)(password|passwd|passphrase|_pass|webhook(_url
 # With one of these in its name, a variable may also be a setting, like SORT_KEY or TOKEN_FILE. Its value decides.
 _DOUBTFUL_WORD = r"(?i)(token|key|secrets?|_pwd|_pat|auth|authorization|credentials?|cookie)"
 _SPECIAL_TOKEN = r"<.*>|\[.*\]"
-_WORD = r"[A-Z]?[a-z]*\d{0,2}"
-_SETTING = re.compile(rf"{_SPECIAL_TOKEN}|{_WORD}([_/. ]{_WORD})*|[\d._e-]+|\w+://.*|[\w./-]+\.[a-z]{{2,5}}")
+_WORD = r"[A-Z]?[a-z]*(\d{1,3}[A-Za-z]?)?"
+_SETTING = re.compile(rf"{_SPECIAL_TOKEN}|{_WORD}([_/. -]{_WORD})*|[\d._e-]+|\w+://.*|[\w./-]+\.[a-z]{{2,5}}")
 _RANDOM_LOOKING = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}"
 _IN_A_URL = (r"(://[^/\s:@]{0,99}:)([^/\s@]+)(?=@)", r"""([?&](?:token|api_key|password|sig)=)([^\s&"']{8,})""")
 _ISSUED = r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w{30,}|sk-[\w-]{30,}|AKIA[A-Z0-9]{16})"
@@ -29,6 +29,7 @@ _ISSUED = r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w{30,}|sk-[\w-]
 _SECRET_ATTRIBUTE = re.compile(
     r"(?i)_*((access|auth|api|bearer|hf|hub|refresh)_?)?token|.*(client_secret|password|api_?key)"
 )
+_NO_TOKEN = re.compile(rf"{_SPECIAL_TOKEN}|{_WORD}|[\d.]+|[/~.].*|.*[^!-~].*", re.DOTALL)
 _AUTHORIZATION = re.compile(r"(?:Bearer|Basic) (?![A-Z]?[a-z]+$)([\w+/=.~-]+)")
 _BY_THEIR_LOOK = (
     # name=value, name: value, --name value, and a flag and its value in a JSON list.
@@ -79,7 +80,7 @@ def _secret_in(name: str, value: str, is_from_file: bool) -> str | None:
         return None
     if issued := re.search(_ISSUED, value):
         return issued[0]
-    if _SETTING.fullmatch(value):
+    if _SETTING.fullmatch(value) and not value.startswith("sk-"):
         return None
     if re.search(rf"{_DOUBTFUL_WORD}(_ID)?_?\d*$", name):
         return value
@@ -134,9 +135,9 @@ class Secrets:
         """For a token that the script has got from elsewhere. Each attempt must find its own in the same place."""
         if header := _AUTHORIZATION.fullmatch(value):
             value = header[1]
-        elif not _SECRET_ATTRIBUTE.fullmatch(key) or _SETTING.fullmatch(value) or re.search(r"^[/~.]|[^!-~]", value):
+        elif not _SECRET_ATTRIBUTE.fullmatch(key) or _NO_TOKEN.fullmatch(value):
             return
-        self._add(self.hidden(f"{owner}.{key}"), value)
+        self._add(f"{owner}.{self.hidden(key)}", value)
 
     def add_env_file(self, path: Path) -> None:
         if path not in self._env_files and os.path.isfile(path):

@@ -128,7 +128,7 @@ class _Blanked:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._place, self._margin = file, 0, SECRETS.longest
 
-    def read(self, size: int, /) -> bytes:
+    def read(self, size: int = 1 << 20, /) -> bytes:
         before = min(self._margin, self._place)
         self._file.seek(self._place - before)
         block = SECRETS.blanked(self._file.read(before + size + self._margin))[before : before + size]

@@ -5,13 +5,15 @@ from hpcjobs.redaction import Secrets, is_credentials_file
 SECRET = """
     HF_TOKEN=supersecret AWS_ACCESS_KEY_ID=FAKEawsid0000004 OPENAI_KEY=sk-old-value PGPASSWORD=swordfish
     AWS_SECRET_ACCESS_KEY=/K7MDENG/bPxRfiCYEXAMPLEKEY HF_TOKEN_READ=0a1b2c3d4e5f6a7b GITHUB_PAT=FAKEfake0001
-    SLACK_WEBHOOK_URL=https://example.invalid/T0/B0/x ANYTHING=hf_abcdefghijklmnopqrstuvwxyzABCDEFGH
+    SLACK_WEBHOOK_URL=https://example.invalid/T0/B0/x
+    SERVICE_KEY=550e8400-e29b-41d4-a716-446655440000 ANYTHING=hf_abcdefghijklmnopqrstuvwxyzABCDEFGH
 """
 HARMLESS = """
     TOKENIZERS_PARALLELISM=false MAX_TOKENS=512 TOKEN_BUDGET=1000000000 EOS_TOKEN=<|endoftext|> SORT_KEY=validation_loss
     METRIC_KEY=val/F1_macro S3_KEY=data/train-0001.tar TOKEN_MODEL=bert-base-uncased HF_TOKEN_PATH=/home/me/token
     GOOGLE_APPLICATION_CREDENTIALS=/home/me/key.json SSH_AUTH_SOCK=/tmp/ssh-0a1b2c3d4e5f6a7b/agent.1 PWD=/home/me/work
     AUTH_URL=https://example.invalid/login GIT_COMMIT=0a1b2c3d4e5f6a7b0a1b2c3d4e5f6a7b DB_PASSWORD=password
+    MODEL_KEY=Llama-3-8B-Instruct DATA_KEY=datasets/imagenet-1k
 """
 
 

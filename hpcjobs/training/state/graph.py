@@ -118,7 +118,7 @@ def path_to(path: str, key: Any, is_attribute: bool = True) -> str:
 
 def label(path: str, key: Any = None) -> str:
     """Return about what the script's author would write."""
-    return path_to(path, key).replace("._hparams", ".hparams").removeprefix("__main__.")
+    return SECRETS.hidden(path_to(path, key)).replace("._hparams", ".hparams").removeprefix("__main__.")
 
 
 def _is_short_group(value: Any, kind: Kind) -> bool:
@@ -284,6 +284,7 @@ class Graph:
         is_built: bool,
         is_wanted: Callable[[Visit, Any], bool] = lambda parent, key: True,
         watch: bool = True,
+        is_start_up: bool = False,
     ) -> list[Visit]:
         """Walk, and name what has no name yet. `is_wanted` picks among what the objects with older names hold.
 
@@ -317,8 +318,9 @@ class Graph:
             visits.append(visit)
             if visit.node.stage == stage:
                 to_find[visit.area].spend(_AN_ITEM * len(visit.held or ()))
-        if watch:
+        if is_start_up:
             _note_tokens(visits)
+        if watch:
             self._watch([visit for visit in visits if visit.node in fresh])
         return visits
 

@@ -152,7 +152,7 @@ class Writer(pickle.Pickler):
         return NotImplemented
 
 
-def _may_be_marshalled(items: list[Any]) -> bool:
+def _may_be_marshalled(items: Any) -> bool:
     classes = set(map(type, items))
     return classes <= PLAIN and not (SECRETS and classes & secrets.TEXTS and SECRETS.are_in(marshal.dumps(items, 2)))
 

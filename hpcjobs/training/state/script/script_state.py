@@ -71,7 +71,7 @@ class ScriptState:
 
     def note_built(self, with_globals: bool = True) -> None:
         self._modules = scripts_modules() if with_globals else []
-        self._note_named(self._graph.name_new(self._roots(), "built", is_built=True), "built")
+        self._note_named(self._graph.name_new(self._roots(), "built", is_built=True, is_start_up=True), "built")
 
     def note_started(self, stage: str, has_moved: bool = False) -> None:
         """What has appeared by now is restored in place too. It is always saved, as hooks make it from other state.
@@ -80,7 +80,7 @@ class ScriptState:
         """
         arrays = (node for node in self._graph.nodes() if has_moved and node.is_built and node.kind is Kind.ARRAY)
         built = {node.path: node.watch for node in arrays}
-        visits = self._graph.name_new(self._roots(), stage, is_built=False)
+        visits = self._graph.name_new(self._roots(), stage, is_built=False, is_start_up=True)
         for visit in visits:
             node = visit.node
             if node.stage == stage:
