@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from hpcjobs.debug import ignoring
+from hpcjobs.redaction import SECRETS
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.changes import Allowance, Watch
 from hpcjobs.training.state.digests import PLAIN, Reading
@@ -117,7 +118,7 @@ def path_to(path: str, key: Any, is_attribute: bool = True) -> str:
 
 def label(path: str, key: Any = None) -> str:
     """Return about what the script's author would write."""
-    return path_to(path, key).replace("._hparams", ".hparams").removeprefix("__main__.")
+    return SECRETS.hidden(path_to(path, key)).replace("._hparams", ".hparams").removeprefix("__main__.")
 
 
 def _is_short_group(value: Any, kind: Kind) -> bool:
@@ -169,6 +170,15 @@ def _area_of(value: Any, key: Any, parent: Area, root: Root) -> Area:
         return Area.ORDER if root.area is Area.ORDER else Area.DATA
     is_data = name in ("dataset", "data_source") and hasattr(type(value), "__getitem__")
     return Area.DATA if isinstance(value, Dataset) or is_data or name == "collate_fn" else parent
+
+
+def _note_tokens(visits: list[Visit]) -> None:
+    """Every attempt gets its own, as it builds these objects and runs its start-up hooks."""
+    SECRETS.refresh()
+    for visit in visits:
+        for key, value in (visit.held or {}).items():
+            if type(key) is str and type(value) is str:
+                SECRETS.add_attribute(label(visit.node.path), key, value)
 
 
 def scripts_modules() -> list[Root]:
@@ -274,6 +284,7 @@ class Graph:
         is_built: bool,
         is_wanted: Callable[[Visit, Any], bool] = lambda parent, key: True,
         watch: bool = True,
+        is_start_up: bool = False,
     ) -> list[Visit]:
         """Walk, and name what has no name yet. `is_wanted` picks among what the objects with older names hold.
 
@@ -307,6 +318,8 @@ class Graph:
             visits.append(visit)
             if visit.node.stage == stage:
                 to_find[visit.area].spend(_AN_ITEM * len(visit.held or ()))
+        if is_start_up:
+            _note_tokens(visits)
         if watch:
             self._watch([visit for visit in visits if visit.node in fresh])
         return visits
