@@ -15,6 +15,7 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
+from hpcjobs.redaction import SECRETS, is_env_file
 from hpcjobs.runs.script_files.record import Record, is_below, note
 from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import Rank
@@ -84,6 +85,8 @@ class Watcher:
         self._own.on_read(path)
         name = path.rpartition(os.sep)[2]
         is_frozen = name in self._inputs.names
+        if ".env" in name and is_env_file(name):
+            SECRETS.add_env_file(Path(path))
         if name.endswith(".py") and path.startswith(self._libraries()):
             return None  # its version is recorded instead
         # Loader workers are started anew for each epoch, and would look at the same data again.
