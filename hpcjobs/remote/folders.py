@@ -12,7 +12,10 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.remote.protocol import outside_of
+from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.provenance import COPY_RECORD
+from hpcjobs.runs.script_files import claims
+from hpcjobs.runs.script_files.moving import Mover
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec import places, sites
 from hpcjobs.spec.resolve import scratch_of
@@ -41,6 +44,7 @@ def ready_copy(name: str, record: dict[str, Any], named: list[str], left_out: li
     # A link that the user has made here, say to a data set, stays. Nothing is written or removed through it.
     folders = {str(folder) for each in (*earlier, *record["files"], *named) for folder in Path(each).parents}
     links = sorted(folder for folder in folders - earlier if (project / folder).is_symlink())
+    _keep_results(project, {*earlier, *record["files"], *named})
     for gone in outside_of(links, earlier - {*record["files"], *left_out}):
         with ignoring(OSError):
             (project / gone).unlink()
@@ -48,6 +52,17 @@ def ready_copy(name: str, record: dict[str, Any], named: list[str], left_out: li
     files.write_json(project / COPY_RECORD, record | {"files": outside_of(links, record["files"])})
     missing = [each for each in left_out if not os.path.exists(project / each)]
     return {"project": str(project), "links": links, "missing": missing}
+
+
+def _keep_results(project: Path, names: set[str]) -> None:
+    """A file that a run has written goes to that run's `outputs` before the laptop's takes its place."""
+    any_run, paths = RunFolder.new(project.parent.parent, "any"), {str(project.resolve() / name) for name in names}
+    claimed = {folder: claims.names_claimed_in(any_run, folder) for folder in set(map(os.path.dirname, paths))}
+    for path in (path for path in paths if os.path.basename(path) in claimed[os.path.dirname(path)]):
+        if (claim := claims.claim_on(any_run, path)) and os.path.isfile(path):
+            owner = claims.Owner(claim.run)
+            if owner.has_written(path, claim.use):
+                Mover(owner.run, owner.spec, "laptop").to_owner(path, owner)
 
 
 @contextlib.contextmanager

@@ -46,6 +46,8 @@ class Watcher:
         self._for_results = (f"{self._folder}/{rank.run.code.name}/", f"{self._folder}/{rank.run.outputs.name}/")
         self._in_own_folder: set[str] = set()
         self._seen: dict[str, float] = {}  # when each was last looked at
+        self._updated: dict[str, str | None] = {}  # each with the path to open instead
+        self._records, self._not_records = f"{rank.run.path}/", (f"{rank.run.code}/", f"{rank.run.outputs}/")
         self._written: set[str] = set()
         self._read_before = {row["read"] for row in record.rows("read")}
         self._named_caches: tuple[str, ...] = ()
@@ -77,12 +79,16 @@ class Watcher:
     def access(self, path: str, how: Access, is_weights: bool) -> str | None:
         if path.startswith(self._never):
             return None
+        if how is Access.UPDATE and path in self._updated:
+            return self._updated[path]
         with ignoring(OSError, ValueError, HpcjobsError):
             return self._read(path, is_weights) if how is Access.READ else self._write(path, how, is_weights)
         return None
 
     def _read(self, path: str, is_weights: bool) -> str | None:
         self._own.on_read(path)
+        if self._is_a_record(path):
+            return None
         name = path.rpartition(os.sep)[2]
         is_frozen = name in self._inputs.names
         if ".env" in name and is_env_file(name):
@@ -131,6 +137,10 @@ class Watcher:
         return True
 
     def _write(self, path: str, how: Access, is_weights: bool) -> str | None:
+        if self._is_a_record(path):
+            if how in (Access.REPLACE, Access.CREATE):
+                self._own.on_write(path, is_weights, is_watched=False)
+            return None
         # Removing a link, or putting another in its place, touches no file.
         real = _real_folder(path) if how is Access.REMOVE else os.path.realpath(path)
         self._inputs.forget_verdicts()
@@ -142,7 +152,16 @@ class Watcher:
             return None
         self._inputs.read_live(real)
         self._written.add(path)
-        return self._outputs.before_write(real, how, is_weights)
+        instead = self._outputs.before_write(real, how, is_weights)
+        if how is Access.UPDATE:
+            self._updated[path] = instead
+        else:
+            self._updated.pop(path, None)
+        return instead
+
+    def _is_a_record(self, path: str) -> bool:
+        """Return whether it is where a rank keeps its events, metrics and checkpoints, which need no looking at."""
+        return path.startswith(self._records) and not path.startswith(self._not_records)
 
     def _holds_data(self, real: str) -> bool:
         return os.path.isfile(real) and (self._rank.spec.rehearsal or not os.path.islink(real))
@@ -176,6 +195,9 @@ class Watcher:
 
     def rename(self, source: str, target: str) -> None:
         with ignoring(OSError, ValueError, HpcjobsError):
+            if self._is_a_record(target):
+                self._own.on_rename(source, target, is_watched=False)
+                return
             source, target = _real_folder(source), _real_folder(target)
             self._own.on_rename(source, target, self._is_watched(target, is_weights=False))
             self._inputs.forget_verdicts()
