@@ -1,5 +1,6 @@
 """The script of a submitit job's ranks: load the pickled function, call it, and store what it returns."""
 
+import itertools
 import os
 import signal
 import sys
@@ -27,8 +28,10 @@ def store(value: Any, path: Path) -> None:
 
 
 def checkpoint_when_warned(rank: Rank, submission: DelayedSubmission, path: Path) -> None:
+    calls = itertools.count()
+
     def stop(*_: object) -> None:
-        if os.getpid() != rank.pid or rank.record.signalled:
+        if os.getpid() != rank.pid or next(calls):
             return
         rank.handle_signal()
         if rank.number == 0:  # as in submitit. The others must not leave first, and take it with them
