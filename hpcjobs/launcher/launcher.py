@@ -30,6 +30,7 @@ from hpcjobs.node.protocol import (
     NotSaved,
     Places,
     Ready,
+    Report,
     Start,
     Status,
     heartbeat_seconds,
@@ -41,6 +42,8 @@ from hpcjobs.runs.snapshot import CodeSnapshot
 
 TICK_SECONDS = 0.1
 USAGE_SECONDS = 30
+# Ranks that still run this long after a signal may do so until Slurm kills them, and us with them.
+COPY_OUT_SECONDS = 1
 
 
 def _installation() -> tuple[int, int] | None:
@@ -55,8 +58,9 @@ class Launcher:
 
     def __init__(self, run: RunFolder, nodes: int, ranks_per_node: int) -> None:
         self._signalled, self._installation = False, _installation()
+        self._copy_out_at = math.inf
         for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+            signal.signal(number, self._on_signal)
         signal.signal(signal.SIGUSR2, lambda *_: None)
         self._run, self._layout = run, environment.Layout.of_this_node(nodes, ranks_per_node)
         self._number, self._host = self._layout.node, os.environ.get("SLURMD_NODENAME")
@@ -69,6 +73,9 @@ class Launcher:
         processes.raise_open_files_limit()
         if self._layout.emulated:
             processes.die_with_parent()
+
+    def _on_signal(self, *_: object) -> None:
+        self._signalled, self._copy_out_at = True, time.monotonic() + COPY_OUT_SECONDS
 
     def serve(self) -> RankConfig:
         """Run attempts until the supervisor leaves. This returns only in a newly forked rank."""
@@ -87,7 +94,7 @@ class Launcher:
                     # Ranks would mix our modules with newer ones. The supervisor starts new launchers.
                     self._memory.release()
                     sys.exit("hpcjobs: hpcjobs was upgraded, so this launcher makes way for a new one")
-                ranks = Ranks(self._run, self._layout, lambda report: self._pipe.report(self._memory.judge(report)))
+                ranks = Ranks(self._run, self._layout, self._report_on_ranks, lambda: self._signalled)
                 ranks_env = environment.torchrun_variables(self._run, self._spec, self._layout, start)
                 config = RankConfig(
                     run_dir=str(self._run.path),
@@ -107,6 +114,9 @@ class Launcher:
                     self._keepalive.close()
                     return own
                 self._watch(ranks, start["attempt"])
+
+    def _report_on_ranks(self, report: Report) -> None:
+        self._pipe.report(self._memory.judge(report))
 
     def _prepare(self) -> None:
         checks.check_folder(self._run)
@@ -184,6 +194,10 @@ class Launcher:
         while ranks.poll():
             ranks.copy_output(TICK_SECONDS, also_wake_on=None if is_leaving else self._pipe.commands)
             is_leaving = is_leaving or self._obey(self._pipe.receive(timeout=0), ranks)
+            if is_leaving and all(record.is_deaf for record in ranks.shared_state.records):
+                ranks.abort(force=False)
+            if self._disk and time.monotonic() >= self._copy_out_at and self._disk.begin_stage_out():
+                self._copy_out_at = math.inf
             if self._keepalive.is_lost(quiet, bool(ranks.shared_state.stop)):
                 self._kill(ranks)
                 self._exit()
@@ -201,7 +215,7 @@ class Launcher:
         finished = self._wind_up(ranks) and finished
         if is_leaving:
             self._exit()
-        self._signalled = False
+        self._signalled, self._copy_out_at = False, math.inf
         done = Done(kind="done", finished=finished, step=summary["step"], trained=summary["trained"])
         done["saved_in_memory"] = self._memory.has_checkpoint_of(attempt)
         if self._memory.ran_out:
@@ -210,9 +224,6 @@ class Launcher:
 
     def _obey(self, command: Command | None, ranks: Ranks) -> bool:
         """Return whether to exit once the ranks have."""
-        if (self._signalled or ranks.shared_state.signalled) and not ranks.shared_state.stop:
-            self._pipe.report(Status(kind="signalled"))
-            ranks.ask_to_stop()
         if command is None:
             return False
         match command["kind"]:
@@ -234,7 +245,7 @@ class Launcher:
     def _kill(self, ranks: Ranks) -> None:
         ranks.abort(force=True)
         ranks.poll()
-        ranks.clean_up()
+        self._wind_up(ranks)
 
     def _wind_up(self, ranks: Ranks) -> bool:
         """Return whether the results are safe."""

@@ -5,11 +5,13 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from hpcjobs import files, words
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, NodeFault
 from hpcjobs.launcher.environment import Layout
 from hpcjobs.node.copying import Copier, size_unpacked
@@ -36,6 +38,7 @@ class LocalDisk:
         self.path = Path(_disk(spec), f"hpcjobs-{run.id}-{layout.node}" if layout.emulated else f"hpcjobs-{run.id}")
         self._holds_the_only_copy = False
         self._staged_at = 0.0
+        self._early_copy: threading.Thread | None = None
 
     def stage_in(self) -> None:
         try:
@@ -70,7 +73,25 @@ class LocalDisk:
                 "stage less, or set local_dir to a larger disk"
             )
 
+    def begin_stage_out(self) -> bool:
+        """Copy what is there so far, while the ranks run on. Return False if an earlier copy is still under way."""
+
+        def copy() -> None:
+            with ignoring(HpcjobsError):  # the script may be removing files; the copy after its end counts
+                self._copy_out()
+
+        if self._early_copy and self._early_copy.is_alive():
+            return False
+        self._early_copy = threading.Thread(target=copy, daemon=True)
+        self._early_copy.start()
+        return True
+
     def stage_out(self) -> None:
+        if self._early_copy:
+            self._early_copy.join()
+        self._copy_out()
+
+    def _copy_out(self) -> None:
         self._holds_the_only_copy = True
         try:
             for name in self._spec.stage_out:

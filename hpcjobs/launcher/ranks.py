@@ -1,6 +1,7 @@
 """The rank processes of one attempt on one node."""
 
 import dataclasses
+import math
 import os
 import select
 import signal
@@ -23,6 +24,7 @@ from hpcjobs.runs.logs.writing import Appender, LogWriter
 
 # A rank that has raised may close its loggers, but not wait for ever on peers that are gone.
 WIND_DOWN_SECONDS = 10
+FLUSH_SECONDS = 1.5
 # What a rank wrote before a signal killed it: its error, and then every thread's stack.
 TAIL_BYTES, LAST_READS = 1 << 16, 2
 _FAULTS = {
@@ -42,13 +44,21 @@ class _Process:
     running: bool = True
     blameless: bool = False  # its fault is reported already, or we killed it
     last_output: bytes = b""
+    kill_at: float = math.inf
 
 
 class Ranks:
     """It starts them, logs their output, and reports how each ends."""
 
-    def __init__(self, run: RunFolder, layout: environment.Layout, report: Callable[[Report], None]) -> None:
-        self._run, self._layout, self._report = run, layout, report
+    def __init__(
+        self,
+        run: RunFolder,
+        layout: environment.Layout,
+        report: Callable[[Report], None],
+        is_signalled: Callable[[], bool],
+    ) -> None:
+        """`is_signalled` tells whether the launcher itself has had a stop signal."""
+        self._run, self._layout, self._report, self._is_signalled = run, layout, report, is_signalled
         self.shared_state = SharedState.create(layout.ranks_per_node)
         self._processes: list[_Process] = []
         self._aborting = self._forced = False
@@ -98,14 +108,26 @@ class Ranks:
 
     @property
     def all_finished(self) -> bool:
-        return all(record.ending == Ending.FINISHED for record in self.shared_state.records)
+        records = self.shared_state.records
+        # Slurm's signal may have reached a script's handler before it reached us, or a command that the script ran.
+        was_cut_short = self._is_signalled() and any(
+            record.script_was_told or record.command_ended_in_stop for record in records
+        )
+        return not was_cut_short and all(record.ending == Ending.FINISHED for record in records)
 
     def ask_to_stop(self) -> None:
         if not self.shared_state.stop:
             self.shared_state.stop = True
-            # For scripts with a handler of their own, which torchrun would call too.
-            for process in self._running():
-                os.kill(process.pid, signal.SIGTERM)
+            # For scripts with a handler of their own, which torchrun would call too. Many take a second call as "quit".
+            for pid, record in self.running_records.items():
+                if not (record.script_was_told and record.signalled):
+                    with ignoring(ProcessLookupError):
+                        os.kill(pid, signal.SIGTERM)
+
+    def _pass_on_signal(self) -> None:
+        if (self._is_signalled() or self.shared_state.signalled) and not self.shared_state.stop:
+            self._report(Status(kind="signalled"))
+            self.ask_to_stop()
 
     def abort(self, force: bool) -> None:
         """Without `force`, a save that is under way is waited for."""
@@ -128,6 +150,7 @@ class Ranks:
     def poll(self) -> bool:
         """Report on ranks that have ended, and carry out an abort; return whether any still runs."""
         self.shared_state.tick()
+        self._pass_on_signal()
         statuses = processes.reap()
         for process in self._running():
             record = self.shared_state.records[process.local_rank]
@@ -139,9 +162,17 @@ class Ranks:
                 process.running = False
                 self._judge_exit(process, statuses[process.pid])
             elif self._forced or (self._aborting and not record.saving and not self._winding_down(process)):
-                process.blameless = True
-                os.kill(process.pid, signal.SIGKILL)
+                self._end(process, record)
         return bool(self._running())
+
+    def _end(self, process: _Process, record: RankRecord) -> None:
+        """In a stop, a rank first gets a moment to flush the script's files."""
+        process.blameless = True
+        if self._forced or not self.shared_state.stop or self._now() > process.kill_at:
+            os.kill(process.pid, signal.SIGKILL)
+        elif not record.must_leave:
+            record.must_leave, process.kill_at = True, self._now() + FLUSH_SECONDS
+            os.kill(process.pid, signal.SIGTERM)
 
     def _winding_down(self, process: _Process) -> bool:
         record = self.shared_state.records[process.local_rank]
@@ -160,10 +191,11 @@ class Ranks:
         elif status > 0:
             self._blame(process, FaultKind.ERROR, None, f"exited with status {status}", time.time())
         else:  # the script called os._exit(0)
-            record.ending = Ending.YIELDED if self.shared_state.stop else Ending.FINISHED
+            record.ending = Ending.YIELDED if record.may_be_cut_short else Ending.FINISHED
 
     def _blame(self, process: _Process, fault: FaultKind, code: str | None, detail: str, when: float) -> None:
         if not process.blameless:
+            self._pass_on_signal()  # first, as an error that the script's handler raised is no fault
             process.blameless = True
             if fault in (FaultKind.KILLED, FaultKind.LOST_PEER) and kills_for_memory() > self._kills_for_memory:
                 fault, code = FaultKind.MEMORY, None

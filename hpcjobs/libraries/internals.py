@@ -133,8 +133,17 @@ _UNCHECKED = (
     "_dynamo.eval_frame.OptimizedModule",
 )
 
+_PYTHON = {
+    "_signal": [Owner("", patched="signal getsignal")],
+    "os": [Owner("", patched="kill killpg system")],
+    "subprocess": [Owner("Popen", patched="__init__ wait poll")],
+    "sys": [Owner("", members="_current_exceptions _getframe")],
+    "threading": [Owner("", members="_shutdown")],
+}
+
 # By package.
 TABLE = {
+    **_PYTHON,
     "lightning.pytorch": _LIGHTNING,
     "pytorch_lightning": _LIGHTNING,
     "lightning.fabric": _FABRIC,
@@ -276,6 +285,6 @@ def require(*packages: str) -> None:
 
 
 if __name__ == "__main__":  # for `doctor`, which runs this in the job's environment
-    for each in sys.argv[1:]:
+    for each in (name for name in sys.argv[1:] if name not in _PYTHON):
         with ignoring(ImportError):
             print(f"\nchecked {each}: {mismatch(each) or ''}")

@@ -18,6 +18,8 @@ _PREFIX = b"hpcjobs:"
 # Slurm may interleave longer lines with those of other nodes.
 _MAX_LINE = 1000
 KEEPALIVE_VARIABLE = "HPCJOBS_KEEPALIVE"
+# Set where Slurm's signals reach only the launchers, and none of their descendants.
+ONLY_TASKS_SIGNALLED = "HPCJOBS_ONLY_TASKS_SIGNALLED"
 _PROBES = 5
 # While training goes on, it is only our own network that has failed. That is borne for this many keepalive timeouts.
 TIMEOUTS_WHILE_TRAINING = 6

@@ -65,7 +65,21 @@ class RankRecord(ctypes.Structure):
         ("error_code", ctypes.c_char * 16),
         ("error", ctypes.c_char * ERROR_BYTES),
         ("not_saved", ctypes.c_char * ERROR_BYTES),  # what the result needs and the disk lacks
+        ("script_was_told", ctypes.c_bool),  # of a stop: by a call of its own handler, or by `should_stop`
+        ("command_ended_in_stop", ctypes.c_bool),  # one that the script ran, and that Slurm may have signalled
+        ("must_leave", ctypes.c_bool),  # from the launcher, which is about to kill it
     )
+
+    @property
+    def may_be_cut_short(self) -> bool:
+        """Whether a script that has exited cleanly may have done so because of a stop."""
+        # If our handler has not seen the launcher's signal, compiled code or `sigwait` has taken it.
+        return bool(self.script_was_told if self.signalled else self.stop)
+
+    @property
+    def is_deaf(self) -> bool:
+        """Whether the script is known to have no handler that could be saving."""
+        return bool(self.ending or (self.signalled and not (self.stop_aware or self.script_was_told)))
 
     def now(self) -> float:
         """Return the time on a monotonic clock that stands still while the job is suspended."""
@@ -128,8 +142,7 @@ class SharedState:
             "step": max(record.step for record in self.records),
             "trained": any(record.trained for record in self.records),
             "listening": any(record.stop_aware for record in self.records),
-            # Our own handler took the signal, so the script has none that could be saving.
-            "deaf": all(record.ending or (record.signalled and not record.stop_aware) for record in self.records),
+            "deaf": all(record.is_deaf for record in self.records),
             "waiting": [record.waiting - 1 for record in self.records[:64]],
             "stop_seconds": max(record.stop_seconds for record in self.records),
         }

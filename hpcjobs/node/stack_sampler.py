@@ -49,9 +49,7 @@ class Sampler:
         """
         helpers = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
         with _without_garbage_collection():
-            frames = sys._current_frames()
-            # With this frame in it, it would be a cycle that keeps the other threads' variables until a collection.
-            del frames[threading.get_ident()]
+            frames = current_frames()
             return [_place(frames.get(ident)) for ident in (self._thread, *sorted(frames.keys() - helpers))]
 
     def _sample(self) -> None:
@@ -69,6 +67,21 @@ class Sampler:
             time.sleep(SAMPLE_SECONDS)
 
 
+def current_frames() -> dict[int, FrameType]:
+    """Return the innermost frame of each other thread."""
+    with _without_garbage_collection():
+        frames = sys._current_frames()
+    # With this frame in it, it would be a cycle that keeps the other threads' variables until a collection.
+    del frames[threading.get_ident()]
+    return frames
+
+
+def files_of_stacks() -> dict[int, list[str]]:
+    """Return the files of each other thread's stack, innermost first."""
+    with _without_garbage_collection():
+        return {ident: [file for file, _ in _place(frame, 1000)] for ident, frame in current_frames().items()}
+
+
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """Python 3.11 may collect while it makes a frame object. The frame's thread can then run and free it: a crash."""
@@ -82,9 +95,9 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _place(frame: FrameType | None) -> _Place:
+def _place(frame: FrameType | None, depth: int = _DEPTH) -> _Place:
     place: _Place = []
-    while frame and len(place) < _DEPTH:
+    while frame and len(place) < depth:
         place.append((frame.f_code.co_filename, frame.f_lasti))
         frame = frame.f_back
     return place

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from hpcjobs.node.protocol import TIMEOUTS_WHILE_TRAINING, Fault, FaultKind, Report, Stack, Start, heartbeat_seconds
+from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers.base import Allocation
 from hpcjobs.supervisor.decisions import stop_lead_seconds
 from hpcjobs.supervisor.launchers import LauncherGroup
@@ -29,6 +30,8 @@ SLOW_NODE_SECONDS, START_SECONDS = 600, 3600
 OTHER_CHECKS_SECONDS = 10
 # A tick that takes this long may have been suspended.
 LONG_TICK_SECONDS = 3
+# Between questions to Slurm about a job that it has warned.
+QUESTION_SECONDS = 5
 
 
 @dataclass
@@ -85,7 +88,7 @@ class AttemptWatcher:
         self._dumped: set[int] = set()
         self._abort_at = self._force_at = math.inf
         self._aborted = self._forced = self._given_up = False
-        self._next_look = self._stop_seconds = 0.0
+        self._next_look = self._next_question = self._stop_seconds = 0.0
 
     def run(self, attempt: int, rehearsal_pass: str | None, with_restart_args: bool = False) -> Outcome:
         """Start the ranks once every launcher is ready, and return when all of them are gone."""
@@ -201,6 +204,8 @@ class AttemptWatcher:
             self._limits.on_slow_rank(*slow)
         if self._signals.cancelled or outcome.out_of_budget:
             self._abort_within(self._cancel_timeout())
+        elif self._signals.terminated and self._are_deaf() and self._is_being_killed():
+            self._abort_within(0)  # or Slurm would kill the launchers before they have copied out and cleaned up
         if monitor.is_hung and outcome.hung_for is None:
             outcome.hung_for, self._force_at = monitor.quiet, now + DUMP_SECONDS + DEAD_NODE_SECONDS
             self._launchers.send({"kind": "dump"})
@@ -257,7 +262,19 @@ class AttemptWatcher:
         heartbeats = self._monitor.heartbeats.values()
         if any(heartbeat["listening"] for heartbeat in heartbeats):
             return max(600, 3 * self._stop_seconds)
-        return 0 if heartbeats and all(heartbeat["deaf"] for heartbeat in heartbeats) else HANDLER_TIMEOUT
+        return 0 if self._are_deaf() else HANDLER_TIMEOUT
+
+    def _are_deaf(self) -> bool:
+        heartbeats = self._monitor.heartbeats.values()
+        return bool(heartbeats) and all(heartbeat["deaf"] for heartbeat in heartbeats)
+
+    def _is_being_killed(self) -> bool:
+        """Return whether a preemption's grace time, which the script may use, is over."""
+        if self._aborted or self._now() < self._next_question:
+            return False
+        self._next_question = self._now() + QUESTION_SECONDS
+        job_state = self._allocation.job_state(terminated=True)
+        return job_state.ended or job_state.requeued or job_state.cause is Cause.CANCELLED
 
     def _ask_to_stop(self) -> None:
         if self._outcome.stop_asked_at is None:

@@ -11,7 +11,7 @@ from hpcjobs import files
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec import places
 from hpcjobs.training.plain.loop import Loop
-from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.process.rank import Place, Rank
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Context:
         """Whether to save and exit now. The script is then started again.
 
         Once torch.distributed is initialized, all ranks get the same answer, so all of them must ask
-        at the same points, such as once a step.
+        at the same points, such as once a step. Inside a fit it is always False, as hpcjobs saves and stops there.
         """
         rank = Rank.current
-        if rank is None:
+        if rank is None or rank.place is Place.IN_A_FIT:
             return False
         rank.record.stop_aware = True
         rank.timer.own_step()
@@ -49,7 +49,8 @@ class Context:
             from hpcjobs.training.process.cpu_group import CpuGroup
 
             stop = bool(CpuGroup().vote(stop).result()[0])
-        rank.told_script_to_stop |= stop
+        if stop:
+            rank.record.script_was_told = rank.record.signalled = True
         return stop
 
     def loop(self, **objects: Any) -> Loop:

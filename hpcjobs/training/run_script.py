@@ -15,6 +15,7 @@ import sys
 import types
 from pathlib import Path
 
+from hpcjobs import words
 from hpcjobs.libraries import versions
 from hpcjobs.libraries.internals import mismatch
 from hpcjobs.node import stack_sampler
@@ -25,12 +26,13 @@ from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
 from hpcjobs.spec.job import import_root, is_installed_program
 from hpcjobs.training import hydra
-from hpcjobs.training.process import failures, worker_signals
+from hpcjobs.training.process import background_work, failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
 from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
 from hpcjobs.training.process.seeds import script_seed
+from hpcjobs.training.process.stop_signals import stop_signals
 from hpcjobs.training.wandb.tracking import tracking
 
 # What is called once the script has imported each module.
@@ -48,8 +50,7 @@ _ADAPTERS = {
 def run_rank(config: RankConfig) -> int:
     """Return the process's exit status."""
     rank = Rank.current = Rank(config, RunFolder(Path(config.run_dir)))
-    for number in STOP_SIGNALS:
-        signal.signal(number, rank.handle_signal)
+    stop_signals(rank).install()
     sampler = stack_sampler.Sampler(rank.record)  # first, so that the signals stay blocked in its thread
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     faulthandler.enable()
@@ -72,8 +73,13 @@ def run_rank(config: RankConfig) -> int:
     except BaseException as error:
         failures.report(rank, error)
         return 1
+    try:
+        # A thread may still be training or saving, so the script has not ended before this.
+        background_work.join_threads(lambda names: _tell_of_threads(rank, names))
+    except BaseException:  # from the script's signal handler
+        rank.record.script_was_told = rank.record.signalled = True
     rank.flush_events()
-    rank.record_ending(Ending.YIELDED if _left_early(rank) else Ending.FINISHED)
+    rank.record_ending(Ending.YIELDED if rank.record.may_be_cut_short else Ending.FINISHED)
     return 0
 
 
@@ -90,7 +96,7 @@ def _prepare(rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler) -> 
     first = rank.run.code if is_installed_program(code.script) else import_root(code.script, rank.spec.module)
     sys.path[:] = [str(first), *map(code.import_path, sys.path[1:])]
     redirect_editable_installs(code)
-    worker_signals.shield_future_children()
+    worker_signals.shield_future_children(rank)
     for text in rank.config.notices:
         rank.notice(text)
     if rank.number == 0 and (changed := code.changed_configs()):
@@ -165,7 +171,9 @@ def _execute_installed(name: str) -> None:
     _execute(Path(spec.origin), name)
 
 
-def _left_early(rank: Rank) -> bool:
-    """Return whether a script that exited cleanly did so because it was asked to stop."""
-    handles_it_itself = signal.getsignal(signal.SIGTERM) != rank.handle_signal
-    return rank.told_script_to_stop or (rank.asked_to_stop and handles_it_itself)
+def _tell_of_threads(rank: Rank, names: list[str]) -> None:
+    rank.notice(
+        f"The script reached its end, but its thread {words.some(names)} went on and showed no progress, so hpcjobs "
+        "did not wait for it. Join it, or start it with daemon=True.",
+        from_any_rank=True,
+    )

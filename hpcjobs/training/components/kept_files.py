@@ -16,6 +16,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
 from hpcjobs.runs.event_types import ScriptCheckpoint
 from hpcjobs.runs.events import of_kind, read_events
+from hpcjobs.training.process import background_work
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.fits import FitSequence
 
@@ -77,9 +78,11 @@ class KeptFiles:
 
     def files(self) -> dict[str, str | None]:
         """Return, for a checkpoint, what `put_back` takes."""
+        # One that is still being written is named too, so that a resume tells if it never arrived.
+        may_arrive = None in self._written.values() and background_work.has_busy_thread()
         if self._written:
             self._keep()  # a file that is written in the background is there only now
-        return {path: kept for path, kept in self._written.items() if kept or os.path.exists(path)}
+        return {path: kept for path, kept in self._written.items() if kept or may_arrive or os.path.exists(path)}
 
     def after_save(self, checkpoint: Checkpoint, to_disk: bool) -> None:
         self._in_memory.append(set(self._written.values()))

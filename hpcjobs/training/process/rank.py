@@ -3,21 +3,26 @@
 import os
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NoReturn
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode
 from hpcjobs.node.rank_config import RankConfig
-from hpcjobs.node.shared_state import ERROR_BYTES, Ending, SharedState
+from hpcjobs.node.shared_state import ERROR_BYTES, Ending, Phase, SharedState
 from hpcjobs.redaction import Redactor
 from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.training.process import background_work
+from hpcjobs.training.process.open_files import OpenFiles
 from hpcjobs.training.process.phase_timer import PhaseTimer
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+FILES_SECONDS = 30
 
 
 class Place(Enum):
@@ -49,7 +54,7 @@ class Rank:
         self.timer = PhaseTimer(self.record)
         self.events = EventWriter(run, f"rank{self.number}", attempt=config.attempt)
         self.place = Place.BEFORE_TRAINING
-        self.told_script_to_stop = self.has_declined = False
+        self.has_declined = False
         self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
         self._noticed: set[str] = set()
 
@@ -66,7 +71,7 @@ class Rank:
         return bool(self.record.stop or self.record.signalled)
 
     def handle_signal(self, *_: object) -> None:
-        """Our handler for the stop signals. Forked children inherit it, but do not speak for the rank."""
+        """Note a stop signal. Forked children do not speak for the rank."""
         if os.getpid() == self.pid:
             self.record.signalled = True
 
@@ -106,13 +111,41 @@ class Rank:
             self.record_not_saved("its events", self.events.error)
 
     def exit(self) -> NoReturn:
-        """Exit on the spot. An exception would run the script's `finally` on a half-trained model."""
+        """Exit once the script's files are complete. An exception would run its `finally` on a half-trained model."""
+        self.record.saving = True
+        self.events.flush()
+        self.record_ending(Ending.STOPPED)
+        self.timer.enter(Phase.SAVE)
+        with ignoring(Exception):
+            # The flush comes first, as Slurm may kill us while we wait.
+            _within(FILES_SECONDS, (open_files := OpenFiles()).flush)
+            open_files.commit()
+            if background_work.wait():
+                open_files = OpenFiles()
+            _within(FILES_SECONDS, open_files.close)
+            background_work.wait(for_threads=False)  # a process that we wrote to may finish its file only now
+        self._exit()
+
+    def exit_at_once(self) -> NoReturn:
+        """The script may be anywhere. An archive that it is writing is left open, so that it does not look whole."""
+        with ignoring(Exception):
+            _within(FILES_SECONDS, OpenFiles().flush)
+        self._exit()
+
+    def _exit(self) -> NoReturn:
         self.events.flush()
         self.record_ending(Ending.STOPPED)
         for stream in (sys.stdout, sys.stderr):
             with ignoring(Exception):
                 stream.flush()
         os._exit(0)
+
+
+def _within(seconds: float, work: Callable[[], None]) -> None:
+    """A write blocks for ever on a pipe that nobody reads, or on a lock that this thread holds."""
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(seconds)
 
 
 def _for_shared_memory(text: str) -> bytes:

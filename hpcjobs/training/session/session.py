@@ -5,8 +5,6 @@ validation or epoch end that follows it. An adapter says when that is, and what 
 """
 
 import contextlib
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +24,9 @@ from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.process import failures
 from hpcjobs.training.process.call_identity import identify_call
 from hpcjobs.training.process.cpu_group import CpuGroup
-from hpcjobs.training.process.rank import STOP_SIGNALS, Place
+from hpcjobs.training.process.rank import Place
 from hpcjobs.training.process.seeds import Seeds, derive
+from hpcjobs.training.process.stop_signals import stop_signals
 from hpcjobs.training.session.checks import ResumeChecks
 from hpcjobs.training.session.continuation import Continuation
 from hpcjobs.training.session.fits import FitSequence
@@ -210,8 +209,7 @@ class Session:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         rank = self.rank
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        theirs = {number: signal.signal(number, rank.handle_signal) for number in numbers}
+        stop_signals(rank).reclaim()
         rank.timer.enter(Phase.SCRIPT)
         rank.place = Place.IN_A_FIT
         try:
@@ -224,8 +222,6 @@ class Session:
                 failures.report(rank, error)
             self.exit()
         finally:
-            for number, handler in theirs.items():
-                signal.signal(number, handler)
             self._fits.steps_done = self.step
             self.wait_for_save()
             if self._memory:
@@ -238,6 +234,7 @@ class Session:
         if not self.seeded_by_script:
             # The same on all ranks again, so that a later random_split is too.
             self._fits.seed_for_script(derive(self.seeds().shared, "after"))
+        stop_signals(rank).deliver_held_back()
 
     def open(self, load: Callable[[Path, dict[str, Any]], None], is_built: bool = True) -> None:
         """Join the other ranks. If the fit has a checkpoint, give it to `load`, for the framework's part.
@@ -366,6 +363,7 @@ class Session:
         `must_save` is the same on all ranks. It is for a fit's last step, from which `submit --continue` goes on.
         """
         self.steps_passed += 1
+        stop_signals(self.rank).reclaim()
         if not self.rank.record.trained:
             self.script_state.release()  # a first step often replaces what the script had built
         self.rank.record.trained = True
