@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import SchedulerError
+from hpcjobs.node.protocol import ONLY_TASKS_SIGNALLED
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers.base import JobState
@@ -35,6 +36,7 @@ _OF_A_STEP = (
     *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_GPUS", "SLURM_GRES", "SLURM_PTY"),
     *("SLURM_CPUS_PER_", "SLURM_NTASKS_PER_", "SLURM_DISTRIBUTION", "SRUN_"),
 )
+_SIGNALS_CHILDREN = r"(?i)SignalChildrenProcesses\s*= *yes"
 _ENDED_DUE_TO = re.compile(rb"\*\*\* (?:JOB|STEP) .* DUE TO (JOB REQUEUE|NODE FAILURE)")
 _BY_LOG = {b"JOB REQUEUE": Cause.REQUEUED, b"NODE FAILURE": Cause.NODE_LOST}
 
@@ -119,6 +121,7 @@ class SlurmAllocation:
         seconds = min(KEEPALIVE_SECONDS, max(int(slurms[1]) // 2, SHORTEST_KEEPALIVE)) if slurms else KEEPALIVE_SECONDS
         self.keepalive_seconds = seconds if self.has_queue and self.hosts[1:] else None
         local_disk = re.search(r"^TmpFS\s*= (/.*)", config, re.MULTILINE)
+        self._signals_only_tasks = "proctrack/cgroup" in config and not re.search(_SIGNALS_CHILDREN, config)
         self.local_disk = local_disk[1].strip() if local_disk and local_disk[1].strip() != "/tmp" else None
 
     def _show_job(self) -> dict[str, str] | None:
@@ -155,6 +158,7 @@ class SlurmAllocation:
         self, command: Sequence[str], env: Mapping[str, str], srun_options: Sequence[str] = ()
     ) -> list[subprocess.Popen[bytes]]:
         srun = self._srun(self.hosts, *_OUTLIVE_A_NODE, "--input=all", *srun_options, *command)
+        env = {**env, ONLY_TASKS_SIGNALLED: "1" if self._signals_only_tasks else ""}
         pipe = subprocess.PIPE
         return [subprocess.Popen(srun, env={**env, **_OUTLIVE_A_CONNECTION}, stdin=pipe, stdout=pipe, stderr=pipe)]
 
