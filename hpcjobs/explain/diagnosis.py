@@ -69,6 +69,9 @@ def _of_live_run(status: RunStatus) -> Diagnosis:
         return Diagnosis("suspended", "Slurm has suspended its job, for another job or for an administrator.", advice)
     if status.history.held:
         return Diagnosis("waiting", "Its turn has not come.", "Nothing: it starts by itself.", status.reason)
+    if (error := status.node_metrics.get("error")) and status.history.attempts[-1].cause is None:
+        advice = f"If it stays there, the attempt is ended as one that hangs. `hpcjobs cancel {run_id}` ends the run."
+        return Diagnosis("stalled", "A rank has raised an error, and stands still while it handles it.", advice, error)
     if stalled := status.forecast.stalled:
         advice = f"A hang is restarted by itself. `hpcjobs logs {run_id} --rank all --tail 20` shows its last output."
         return Diagnosis("stalled", f"It is stalled: {stalled}.", advice)

@@ -90,6 +90,10 @@ class LocalDisk:
         if self._early_copy:
             self._early_copy.join()
         self._copy_out()
+        with ignoring(OSError, ValueError):  # the link would lead nowhere once this folder is removed
+            best = Path(os.path.realpath(self._run.best)).relative_to(self.path.resolve())
+            if (self._run.outputs / best).exists():
+                files.link(self._run.best, self._run.outputs / best)
 
     def _copy_out(self) -> None:
         self._holds_the_only_copy = True

@@ -13,7 +13,7 @@ from hpcjobs.launcher.devices import Devices
 from hpcjobs.node import cgroups
 from hpcjobs.node.binding import PCI_DEVICES
 from hpcjobs.node.protocol import ActivitySummary, Usage
-from hpcjobs.node.shared_state import RankRecord
+from hpcjobs.node.shared_state import Phase, RankRecord
 
 # Processes are looked at only once training has stood still for this long, and then this often.
 QUIET_SECONDS = 2
@@ -49,7 +49,10 @@ class ActivityMeter:
         busy_at = max(self._busy_at, output_at, *(record.moved_at for record in records.values()))
         usual: dict[int, float] = {}
         for record in records.values():
-            usual[record.phase] = round(max(record.usual, usual.get(record.phase, 0)), 6)
+            # The others will not join a rank that has raised, so it gets no more time than a step, even in a save.
+            has_failed = record.has_failed_in_training and record.at_peers
+            phase, seconds = (Phase.OWN_LOOP, 1) if has_failed else (record.phase, record.usual)
+            usual[phase] = round(max(seconds, usual.get(phase, 0)), 6)
         return {
             "quiet": round(quiet, 1),
             "idle": round(min(now - busy_at, quiet), 1),

@@ -15,7 +15,7 @@ from hpcjobs.errors import ErrorCode
 from hpcjobs.launcher import environment, stack_dumps
 from hpcjobs.node import processes
 from hpcjobs.node.cgroups import kills_for_memory
-from hpcjobs.node.error_kinds import judge_signal
+from hpcjobs.node.error_kinds import is_transient, judge_signal
 from hpcjobs.node.protocol import Fault, FaultKind, Report, Status
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import Ending, RankRecord, SharedState, anonymous_file
@@ -142,7 +142,17 @@ class Ranks:
         for process in self._running():
             condition, text = dumps[process.pid]
             process.log.feed(f"\nhpcjobs: training stands still. This rank's stack:\n{text}\n".encode())
-            self._report(stack_dumps.summarize(self._layout.rank(process.local_rank), condition, text, self._run.code))
+            stack = stack_dumps.summarize(self._layout.rank(process.local_rank), condition, text, self._run.code)
+            record = self.shared_state.records[process.local_rank]
+            if error := record.stuck_on.decode(errors="replace").partition(" raised ")[2]:
+                process.log.feed(b"hpcjobs: it is handling this error:\n" + record.stuck_traceback)
+                stack["condition"], stack["waits"] = f"raised {error[:200]}, and hangs", False
+            if record.has_failed_in_training:
+                code = ErrorCode.TRANSIENT if is_transient(error) else None
+                self._blame(
+                    process, FaultKind.ERROR, code, f"raised {error}, and then hung {stack['detail']}", time.time()
+                )
+            self._report(stack)
 
     def _running(self) -> list[_Process]:
         return [process for process in self._processes if process.running]

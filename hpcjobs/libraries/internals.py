@@ -203,7 +203,7 @@ TABLE = {
     ],
     "wandb": [
         Owner("", patched="init login"),
-        Owner("sdk.wandb_run.Run", patched="step _finish _log _log_artifact", fields="_settings"),
+        Owner("sdk.wandb_run.Run", patched="step _finish _log _log_artifact", fields="_settings _interface"),
         Owner("sdk.wandb_run.Run", fields="_finish_timed_out", since=(0, 31)),
         Owner("sdk.interface.interface_sock.InterfaceSock", patched="_publish"),
         Owner("Settings", members="_shared", since=(0, 31)),

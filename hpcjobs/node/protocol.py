@@ -114,6 +114,7 @@ class RankSummary(TypedDict, total=False):
     deaf: bool  # the script has no handler that could be saving
     waiting: list[int]  # each rank's percentage of waiting for its peers; -1 if unknown
     stop_seconds: float
+    detail: str  # an error that a rank is stuck on
 
 
 class Heartbeat(_FromNode, ActivitySummary, RankSummary):

@@ -13,7 +13,7 @@ from enum import IntEnum
 
 from hpcjobs.node.protocol import RankSummary
 
-ERROR_BYTES = 400
+ERROR_BYTES, TRACEBACK_BYTES = 400, 1 << 15
 # A launcher that has not run for this long was suspended, and so were its ranks.
 SUSPENDED_AFTER = 1.0
 
@@ -67,6 +67,9 @@ class RankRecord(ctypes.Structure):
         ("not_saved", ctypes.c_char * ERROR_BYTES),  # what the result needs and the disk lacks
         ("script_was_told", ctypes.c_bool),  # of a stop: by a call of its own handler, or by `should_stop`
         ("command_ended_in_stop", ctypes.c_bool),  # one that the script ran, and that Slurm may have signalled
+        ("stuck_on", ctypes.c_char * ERROR_BYTES),  # an error that it has been handling for a while, without training
+        ("stuck_traceback", ctypes.c_char * TRACEBACK_BYTES),
+        ("at_peers", ctypes.c_bool),  # it waits for other ranks
         ("must_leave", ctypes.c_bool),  # from the launcher, which is about to kill it
     )
 
@@ -75,6 +78,11 @@ class RankRecord(ctypes.Structure):
         """Whether a script that has exited cleanly may have done so because of a stop."""
         # If our handler has not seen the launcher's signal, compiled code or `sigwait` has taken it.
         return bool(self.script_was_told if self.signalled else self.stop)
+
+    @property
+    def has_failed_in_training(self) -> bool:
+        """Whether it is stuck on an error. Before training, scripts do long work in `except`, such as a download."""
+        return bool(self.stuck_on and (self.trained or self.phase != Phase.SCRIPT))
 
     @property
     def is_deaf(self) -> bool:
@@ -143,6 +151,9 @@ class SharedState:
             "trained": any(record.trained for record in self.records),
             "listening": any(record.stop_aware for record in self.records),
             "deaf": all(record.is_deaf for record in self.records),
+            "detail": next(
+                (record.stuck_on.decode(errors="replace") for record in self.records if record.stuck_on), ""
+            ),
             "waiting": [record.waiting - 1 for record in self.records[:64]],
             "stop_seconds": max(record.stop_seconds for record in self.records),
         }

@@ -9,7 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
+from hpcjobs.debug import ignoring
 from hpcjobs.node.shared_state import Phase, RankRecord
 
 # Asks a rank to dump its stack. A process that has no handler ignores it.
@@ -37,8 +39,9 @@ def waits_on_peers(innermost_file: str) -> bool:
 class Sampler:
     """Watches the thread that starts it."""
 
-    def __init__(self, record: RankRecord) -> None:
-        self._record, self._thread = record, threading.get_ident()
+    def __init__(self, record: RankRecord, note_error: Callable[[BaseException | None], None]) -> None:
+        """`note_error` is given the exception that the thread is handling, at each sample."""
+        self._record, self._thread, self._note_error = record, threading.get_ident(), note_error
         self.gpu_is_busy: Callable[[], bool] | None = None
         threading.Thread(target=self._sample, daemon=True, name="hpcjobs-sampler").start()
 
@@ -56,6 +59,9 @@ class Sampler:
         record, before, samples, waiting = self._record, None, 0, 0.0
         while (places := self._places())[0]:
             now, at_peers = record.now(), waits_on_peers(places[0][0][0])
+            record.at_peers = at_peers
+            with ignoring(Exception):
+                self._note_error(_handled_by(self._thread))
             if places != before:
                 before, record.moved_at = places, now
             elif self.gpu_is_busy and now - record.moved_at > STILL_SECONDS:
@@ -65,6 +71,13 @@ class Sampler:
                 waiting += (at_peers - waiting) / min(samples, SAMPLES)
                 record.waiting = 1 + round(100 * waiting) if samples >= SAMPLES // 2 else 0
             time.sleep(SAMPLE_SECONDS)
+
+
+def _handled_by(thread: int) -> BaseException | None:
+    """Return the exception for which a thread is in an `except` or `finally` block."""
+    with _without_garbage_collection():
+        handled: Any = sys._current_exceptions().get(thread)
+    return handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
 
 
 def current_frames() -> dict[int, FrameType]:

@@ -91,6 +91,7 @@ class AttemptEnded(Event, total=False):
     ran: bool
     trained: bool
     made_progress: bool
+    may_have_saved: bool
     suspended: float
     last_seen: float | None
 

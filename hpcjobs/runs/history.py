@@ -108,6 +108,7 @@ class Attempt:
     code: str | None = None  # an ErrorCode
     detail: str = ""
     made_progress: bool = False
+    may_have_saved: bool = False  # in a way of its own, which a restart may go on from
     first_step: int | None = None
     last_step: int = 0
     metrics: dict[str, float | None] = field(default_factory=dict)
@@ -343,7 +344,7 @@ def _attempts(events: list[Event]) -> list[Attempt]:
         attempt = attempts[end["attempt"]]
         attempt.cause, attempt.detail = _CAUSES.get(end["cause"], Cause.SIGNALLED), end["detail"]
         attempt.code = end["code"] if "code" in end else _code_before_codes(end["detail"])
-        attempt.ran = end.get("ran", True)
+        attempt.ran, attempt.may_have_saved = end.get("ran", True), end.get("may_have_saved", True)
         attempt.rank, attempt.suspects = end.get("rank"), end.get("suspects", [])
         attempt.trained, attempt.suspended = end.get("trained", False), end.get("suspended", 0)
         attempt.made_progress, attempt.last_step = end["made_progress"], max(attempt.last_step, end["step"])

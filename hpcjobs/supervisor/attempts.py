@@ -23,6 +23,7 @@ from hpcjobs.supervisor.decisions import RULES, adds_restart_args, budget_second
 from hpcjobs.supervisor.launchers import LauncherGroup
 from hpcjobs.supervisor.monitor import MetricsWriter, Monitor
 from hpcjobs.supervisor.nodes.spares import Nodes
+from hpcjobs.supervisor.own_checkpoints.checkpoint_search import written_so_far
 from hpcjobs.supervisor.rehearsal import Rehearsal
 from hpcjobs.supervisor.signals import Signals
 from hpcjobs.supervisor.watch import SLOW_NODE_SECONDS, AttemptLimits, AttemptWatcher, Outcome
@@ -251,8 +252,14 @@ class Attempts:
             trained=outcome.trained,
             suspended=outcome.suspended,
             made_progress=got_further or self._progress_mark() != attempt.checkpoint_mark,
+            may_have_saved=root.cause is Cause.TIME_LIMIT and self._may_have_saved(attempt),
             last_seen=last_seen,
         )
+
+    def _may_have_saved(self, attempt: Attempt) -> bool:
+        """Return whether the script has written what may be a checkpoint, which it may load without our seeing it."""
+        saves = written_so_far(self._run, self._spec, History.of(self._run))
+        return any(save.attempt == attempt.number for save in saves)
 
     def _exit_seconds(self) -> float:
         may_be_in_check = self._launchers and self._launchers.has_run and not self._launchers.is_checked

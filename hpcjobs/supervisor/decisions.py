@@ -60,6 +60,9 @@ _WITHOUT_RESTART_ARGS = Rule(Action.RESTART, _AGAIN, "it has no checkpoint yet, 
 FAULTS_OF_A_BAD_NODE = 3
 STREAK_SECONDS = 3600  # faults that lie further apart are cheaper than another turn in the queue
 LONGEST_BACK_OFF = 300
+_TIME_ADVICE = (
+    "Raise --time, or have the script go on from a checkpoint: with hpcjobs.context().loop, or --restart-args"
+)
 
 
 @dataclass(frozen=True)
@@ -179,12 +182,13 @@ def spent_budget(attempts: Sequence[Attempt], spec: JobSpec, at_least_one: bool 
     if not spec.restart and not spec.rehearsal and any(attempt.ran for attempt in attempts):
         return f"{attempts[-1].detail}, and was not started again, as restart is false"
     without_progress = _without_progress(attempts)
-    if len(without_progress) > spec.max_restarts:
-        advice = (
-            "Raise --time, or have the script go on from a checkpoint: with hpcjobs.context().loop, or --restart-args"
-            if without_progress[0].cause is Cause.TIME_LIMIT
-            else "Fix that, or raise max_restarts"
+    if without_progress and _saved_nothing_in_a_whole_allocation(without_progress[0], spec):
+        return (
+            f"no progress: it ran into its time limit of {words.duration(spec.time)} without a checkpoint to go on "
+            f"from, so another attempt would end in the same way. {_TIME_ADVICE}"
         )
+    if len(without_progress) > spec.max_restarts:
+        advice = _TIME_ADVICE if without_progress[0].cause is Cause.TIME_LIMIT else "Fix that, or raise max_restarts"
         return (
             f"no progress: {len(without_progress)} attempts in a row got no further than the last checkpoint, "
             f"the last as {without_progress[0].detail}. {advice}"
@@ -192,6 +196,12 @@ def spent_budget(attempts: Sequence[Attempt], spec: JobSpec, at_least_one: bool 
     if len(attempts) >= spec.max_attempts:
         return f"it has used all of its {spec.max_attempts} attempts (max_attempts)"
     return None
+
+
+def _saved_nothing_in_a_whole_allocation(attempt: Attempt, spec: JobSpec) -> bool:
+    """A restart late in an allocation, or a limit that Slurm has shortened, proves nothing."""
+    had_all_the_time = attempt.seconds - attempt.suspended >= 0.9 * (spec.time - stop_lead_seconds(spec.time, 0))
+    return attempt.cause is Cause.TIME_LIMIT and had_all_the_time and not attempt.may_have_saved
 
 
 def stop_lead_seconds(time_limit: float, stop_seconds: float) -> float:

@@ -88,6 +88,11 @@ class Monitor:
             return None
         return rank, sorted(waiting)[len(waiting) // 2] - waiting[rank]
 
+    @property
+    def error(self) -> str:
+        """An error that a rank is stuck on, while nothing else makes progress."""
+        return next((text for each in self.heartbeats.values() if self.quiet and (text := each.get("detail"))), "")
+
     def nodes(self) -> list[dict[str, Any]]:
         return [
             {
@@ -114,19 +119,19 @@ class MetricsWriter:
         self._run, self._attempt, self._generation = run, attempt, generation
         self._on_cancel, self._on_error = on_cancel, on_error
         self._began = time.monotonic()
-        self._next_at, self._was_stalled = 0.0, False
+        self._next_at, self._trouble = 0.0, (False, "")
         self._writer: threading.Thread | None = None
 
     def note(self, monitor: Monitor, seconds_left: float, seconds_an_allocation: float, suspended: float) -> None:
         now = time.monotonic()
-        if (now < self._next_at and monitor.is_stalled == self._was_stalled) or (
-            self._writer and self._writer.is_alive()
-        ):
+        trouble = monitor.is_stalled, monitor.error
+        if (now < self._next_at and trouble == self._trouble) or (self._writer and self._writer.is_alive()):
             return
-        self._next_at, self._was_stalled = now + min(2 + (now - self._began) / 4, WRITE_SECONDS), monitor.is_stalled
+        self._next_at, self._trouble = now + min(2 + (now - self._began) / 4, WRITE_SECONDS), trouble
         node_metrics = {
             "time": time.time(),
             "stalled_seconds": monitor.quiet if monitor.is_stalled else 0,
+            "error": monitor.error,
             "seconds_left": seconds_left if math.isfinite(seconds_left) else None,
             "seconds_an_allocation": seconds_an_allocation,
             "suspended": suspended,

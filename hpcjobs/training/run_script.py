@@ -51,7 +51,8 @@ def run_rank(config: RankConfig) -> int:
     """Return the process's exit status."""
     rank = Rank.current = Rank(config, RunFolder(Path(config.run_dir)))
     stop_signals(rank).install()
-    sampler = stack_sampler.Sampler(rank.record)  # first, so that the signals stay blocked in its thread
+    # First, so that the signals stay blocked in its thread.
+    sampler = stack_sampler.Sampler(rank.record, failures.HandledErrors(rank).note)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     faulthandler.enable()
     faulthandler.register(signal.Signals[stack_sampler.DUMP_SIGNAL], config.stack_file)

@@ -56,6 +56,17 @@ def test_each_zero_stage_resumes_exactly_on_three_ranks(user, deepspeed):
     assert_gives_the_scripts_outputs(exported(user, run), run.out / "3.pt")
 
 
+@pytest.mark.thorough
+def test_shards_on_each_nodes_own_disk_come_together(user, deepspeed):
+    options = ["--nodes", 2, "--gpus", 1, "--set", "stage_out=ckpt"]
+    run = user.submit("resume_cases/two_ranks.py", *options, args=["local_shards"])
+    run.wait()
+    best = (run.folder / "best.ckpt").resolve()
+    assert best.parent == run.folder / "outputs/ckpt"
+    assert len(list(best.rglob("*optim_states.pt"))) == 2 and not list(best.parent.glob(".*"))
+    user.run("export", run.id, "--best", "--out", "best.pt")
+
+
 def test_a_failed_sharded_run_keeps_its_strategy_and_exports_its_best(user, deepspeed):
     options = ["--strategy", "deepspeed_stage_1", "--checkpoint-every", "1steps", "--set", "max_restarts=0"]
     run = user.submit("zero.py", *options, args=["ddp"], faults="raise@ddp:batch:8")

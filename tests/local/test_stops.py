@@ -160,3 +160,60 @@ def test_results_are_staged_out_on_the_warning_while_a_handler_takes_its_time(us
     launcher.send_signal(signal.SIGTERM)
     run.until((run.folder / "outputs/samples/first").exists, "the copy")
     assert not run.causes()
+
+
+@thorough
+def test_wandb_gets_each_model_and_histogram_once(tmp_path):
+    faults = "term@8,kill@11"
+    script, settings = SCRIPTS / "resume_cases/wandb_extras.py", ["checkpoint_every=5steps"]
+    straight, stopped = (forked.run(tmp_path / f"run{each}", script, [], each, settings) for each in ("", faults))
+    assert "'histograms': 12" in straight.digest and "'models': 4" in straight.digest, straight.log
+    assert stopped.digest == straight.digest, stopped.log
+
+
+TWO_RANKS = ["resume_cases/two_ranks.py", "--gpus", 2, "--seed", 1]
+
+
+@pytest.mark.parametrize("case", ["agreeing", pytest.param("agreeing_sized", marks=thorough)])
+def test_uneven_ranks_may_agree_to_end_the_epoch(user, case):
+    run = user.submit(*TWO_RANKS, args=[case], faults="term@5,term@7")
+    assert run.wait()["exactness"] == "bitwise" and run.causes() == ["signalled", "signalled", "finished"]
+    assert "'steps': 15" in (run.out / "digest-0.txt").read_text()
+
+
+@thorough
+def test_uneven_ranks_that_do_not_agree_are_refused(user):
+    run = user.submit(*TWO_RANKS, "--set", "max_restarts=0", args=["not_agreeing"])
+    assert "Rank 0 ran out of data after 5 batches" in run.wait("failed")["reason"]
+
+
+@thorough
+def test_why_names_an_error_behind_which_the_script_hangs(user):
+    run = user.submit(*TWO_RANKS, "--hang-timeout", "12s", "--set", "max_restarts=0", args=["raising"])
+    run.until(lambda: "rank 1 raised ValueError: a label" in run.why()["detail"], "why to name the error")
+    assert "rank 1 on" in run.wait("failed", timeout=100)["reason"]
+    why = run.why()
+    assert (why["cause"], why["rank"], why["evidence"][-1]) == (
+        "script_error",
+        1,
+        "ValueError: a label is out of range",
+    )
+
+
+@pytest.mark.parametrize("steps_in_except", [False, pytest.param(True, marks=thorough)])
+def test_a_hang_is_blamed_on_an_error_only_if_training_has_not_gone_on(user, steps_in_except):
+    source = f"""
+        import hpcjobs
+        def train(seconds):
+            for _ in range(10 * seconds + 5):
+                hpcjobs.context().should_stop, time.sleep(0.1)
+        train(0)
+        try:
+            raise KeyError("label")
+        except KeyError:
+            {"train(3)" if steps_in_except else "pass"}
+            threading.Event().wait()
+    """
+    run = submit(user, source, "--hang-timeout", "4s", "--set", "max_restarts=0")
+    reason = run.wait("stopped" if steps_in_except else "failed")["reason"]
+    assert ("raised KeyError: 'label', and then hung" in reason) != steps_in_except

@@ -72,6 +72,15 @@ def test_where_there_is_no_requeue():
     assert after(Cause.TIME_LIMIT, can_requeue=False, has_queue=False).action is Action.RESTART
 
 
+def test_a_script_that_saves_nothing_meets_the_time_limit_once():
+    whole = [SPEC.time - 5]
+    decision = after(Cause.TIME_LIMIT, seconds=whole)
+    assert decision.state is State.STOPPED and "Raise --time" in decision.reason
+    assert after(Cause.TIME_LIMIT, seconds=whole, progress=[0]).action is Action.REQUEUE
+    assert after(Cause.TIME_LIMIT, seconds=whole, may_have_saved=[True]).action is Action.REQUEUE
+    assert after(Cause.TIME_LIMIT, seconds=[SPEC.time / 2]).action is Action.REQUEUE
+
+
 def test_budgets():
     assert after(*[Cause.RANK_KILLED] * 3).action is Action.RESTART
     assert after(*[Cause.RANK_KILLED] * 4).state is State.STOPPED

@@ -1,4 +1,4 @@
-"""Report an exception that ends a rank."""
+"""Report an exception that ends a rank, or that it hangs on."""
 
 import sys
 import traceback
@@ -6,10 +6,11 @@ from pathlib import Path
 
 from hpcjobs.errors import ErrorCode, HpcjobsError, NonFiniteLoss
 from hpcjobs.node.error_kinds import is_dead_worker, is_lost_peer, is_transient
-from hpcjobs.node.shared_state import Ending
-from hpcjobs.training.process.rank import Rank
+from hpcjobs.node.shared_state import TRACEBACK_BYTES, Ending, Phase
+from hpcjobs.training.process.rank import Rank, for_shared_memory
 
 _OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("training", "libraries"))
+STUCK_SECONDS = 2
 
 
 def lost_a_peer(error: BaseException) -> bool:
@@ -28,10 +29,7 @@ def report(rank: Rank, raised: BaseException) -> None:
     elif isinstance(raised, SystemExit) and _has_shown(raised, error):
         summary = f"raised {_headline(error)}"
     else:
-        shown = traceback.TracebackException.from_exception(error)
-        # Our wrappers would only distract, unless the error is in one of them.
-        shown.stack[:-1] = [frame for frame in shown.stack[:-1] if not frame.filename.startswith(_OURS)]
-        print("".join(shown.format()), end="", file=sys.stderr)
+        print(_traceback_of(error), end="", file=sys.stderr)
         summary = f"raised {_headline(error)}"
     if lost_a_peer(error):
         rank.record_ending(Ending.LOST_PEER, summary, ErrorCode.WORKER_DIED if is_dead_worker(str(error)) else None)
@@ -41,6 +39,39 @@ def report(rank: Rank, raised: BaseException) -> None:
         )
     else:
         rank.record_ending(Ending.FAILED, summary, ErrorCode.TRANSIENT if is_transient(_headline(error)) else None)
+
+
+class HandledErrors:
+    """A rank may never get to report its error: on the way out, it may wait for ranks that still train."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._record = rank, rank.record
+        self._seen: tuple[int, type] | None = None  # not the error itself, which holds the script's variables
+        self._since, self._is_settled = 0.0, False
+
+    def note(self, error: BaseException | None) -> None:
+        record, seen = self._record, (id(error), type(error))
+        if seen != self._seen:
+            self._seen, self._since, record.stuck_on = seen, record.now(), b""
+            self._is_settled = (
+                not isinstance(error, Exception) or isinstance(error, StopIteration) or lost_a_peer(error)
+            )
+        if (
+            record.phase not in (Phase.SCRIPT, Phase.SAVE, Phase.HOOKS)
+            and record.progress_at > self._since + STUCK_SECONDS
+        ):
+            self._is_settled, record.stuck_on = True, b""  # the script trains inside its `except` block
+        if error and not self._is_settled and record.now() - max(self._since, record.moved_at) > STUCK_SECONDS:
+            self._is_settled = True
+            record.stuck_on = for_shared_memory(f"rank {self._rank.number} raised {_headline(error)}")
+            record.stuck_traceback = _traceback_of(error).encode(errors="replace")[1 - TRACEBACK_BYTES :]
+
+
+def _traceback_of(error: BaseException) -> str:
+    shown = traceback.TracebackException.from_exception(error)
+    # Our wrappers would only distract, unless the error is in one of them.
+    shown.stack[:-1] = [frame for frame in shown.stack[:-1] if not frame.filename.startswith(_OURS)]
+    return "".join(shown.format())
 
 
 def _unwrapped(error: BaseException) -> BaseException:

@@ -95,14 +95,14 @@ class Rank:
 
     def record_ending(self, ending: Ending, error: str = "", code: ErrorCode | None = None) -> None:
         if self.record.ending == Ending.NONE and os.getpid() == self.pid:
-            self.record.error = _for_shared_memory(error)
+            self.record.error = for_shared_memory(error)
             self.record.error_code = code.value.encode() if code else b""
             self.record.ended_at = time.time()
             self.record.ending = ending
 
     def record_not_saved(self, what: str, why: str) -> None:
         """The script runs on, as it may save elsewhere too, but this attempt cannot complete the run."""
-        self.record.not_saved = self.record.not_saved or _for_shared_memory(f"could not write {what}: {why}")
+        self.record.not_saved = self.record.not_saved or for_shared_memory(f"could not write {what}: {why}")
 
     def flush_events(self) -> None:
         """A notice that is lost could let the run pass for exact."""
@@ -148,5 +148,5 @@ def _within(seconds: float, work: Callable[[], None]) -> None:
     thread.join(seconds)
 
 
-def _for_shared_memory(text: str) -> bytes:
+def for_shared_memory(text: str) -> bytes:
     return Redactor().known(text).replace("\0", "").encode(errors="replace")[: ERROR_BYTES - 1]

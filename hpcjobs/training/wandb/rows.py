@@ -8,6 +8,7 @@ counts are in our checkpoints, and a journal tells how far earlier attempts got.
 import hashlib
 import json
 import os
+import sys
 import threading
 import time
 from collections import Counter
@@ -85,7 +86,7 @@ class Rows:
             self.step += 1
             if self._repeats and self._counts[kind] <= self._logged[kind]:
                 return
-            plain = _plain_part(row)
+            plain = plain_part(row)
             entry = {"step": step, "kind": kind, "count": self._counts[kind], "whole": len(plain) == len(row)}
             self._write({**entry, "row": {"_timestamp": time.time(), **plain}})
             self._free = step + 1
@@ -106,7 +107,7 @@ class Rows:
                 with ignoring(OSError):
                     os.fsync(self._file.fileno())
             counts = {kind: count for kind, count in self._counts.items() if kind.startswith(f"{self._stage.name}:")}
-            return {"step": self.step, "counts": counts, "open": _plain_part(self._open)}
+            return {"step": self.step, "counts": counts, "open": plain_part(self._open)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self._lock:
@@ -132,8 +133,14 @@ def _as_of_now(value: Any) -> Any:
     return list(value) if type(value) is list else value
 
 
-def _plain_part(row: Row) -> Row:
+def plain_part(row: Row) -> Row:
+    """A histogram is only numbers, unlike media, which have files."""
+    row = {key: value.to_json() if _is_histogram(value) else value for key, value in row.items()}
     return {key: value for key, value in row.items() if _is_json(value)}
+
+
+def _is_histogram(value: Any) -> bool:
+    return "wandb" in sys.modules and isinstance(value, sys.modules["wandb"].Histogram)
 
 
 def _is_json(value: Any) -> bool:

@@ -25,9 +25,10 @@ from hpcjobs.runs.history import History
 from hpcjobs.runs.wandb import records as wandb_records
 from hpcjobs.runs.wandb.segments import Segment, segments
 from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.wandb.artifacts import Artifacts
 from hpcjobs.training.wandb.naming import Naming
 from hpcjobs.training.wandb.network import Network
-from hpcjobs.training.wandb.rows import Row, Rows, Stage
+from hpcjobs.training.wandb.rows import Row, Rows, Stage, plain_part
 
 LEAVE_SECONDS = 1.5
 Call = Callable[..., Any]
@@ -55,6 +56,7 @@ class Tracking:
         self._events = EventWriter(rank.state, f"wandb{rank.number}", attempt=rank.config.attempt)
         self._open: dict[int, _Open] = {}  # by the identity of wandb's object
         self._rows: dict[str, Rows] = {}
+        self._artifacts: dict[str, Artifacts] = {}
         self._restored: dict[str, Any] = {}  # for wandb runs that the script has yet to open
         self._segments: list[Segment] = []
         self._naming: Naming | None = None
@@ -136,6 +138,11 @@ class Tracking:
         self._open[id(run)] = _Open(
             run, segment, call["number"], self._continue(run, segment) if segment.journalled else None
         )
+        if segment.id not in self._artifacts and segment.offline:
+            artifacts = Artifacts(segment.journal(self._rank.state).with_suffix(".artifacts"))
+            for record in artifacts.lost_from([each for each in self._segments if each.id == segment.id]):
+                run._interface._publish(record)
+            self._artifacts[segment.id] = artifacts
         self._segments.append(segment)
         # Registered after wandb's own handler, so that it runs before.
         atexit.unregister(self._at_exit)
@@ -183,11 +190,18 @@ class Tracking:
             log(run, data, step, commit)
         elif not rows.log(data, None if step is None else int(step), commit):
             self._wandb.termwarn("Data for a step that has gone by is ignored; steps must not decrease.", repeat=False)
+        elif self._helper_died:
+            lost = data.keys() - plain_part(dict(data)).keys()
+            if media := sorted(key for key in lost if type(data[key]).__module__.startswith("wandb.")):
+                self._rank.notice(f"wandb's helper process had ended, so the run lacks some of {', '.join(media)}.")
 
-    def _publish(self, publish: Call, *args: Any, **kwargs: Any) -> None:
+    def _publish(self, publish: Call, interface: Any, record: Any, *args: Any, **kwargs: Any) -> None:
         """Where Slurm signals every process, wandb's helper dies while we have yet to finish a step and save."""
+        artifacts = self._artifacts.get(record.artifact.run_id) if record.HasField("artifact") else None
+        if artifacts and os.getpid() == self._rank.pid and not artifacts.admit(record):
+            return
         try:
-            publish(*args, **kwargs)
+            publish(interface, record, *args, **kwargs)
         except ConnectionError:
             if not self._helper_died:
                 self._helper_died = True  # first, as wandb publishes what we print

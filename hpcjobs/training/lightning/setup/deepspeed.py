@@ -1,5 +1,6 @@
 """What Lightning's DeepSpeed strategy needs beyond DDP. Nothing here imports DeepSpeed, which may start CUDA."""
 
+import errno
 import importlib
 import os
 from collections.abc import Callable
@@ -67,10 +68,21 @@ def install(rank: Rank, package: str) -> None:
         path = Path(filepath)
         draft = strategy.broadcast(_draft_for(rank, path) if rank.number == 0 else None)
         save(strategy, checkpoint, str(draft or filepath), *args, **kwargs)
-        if draft and rank.number == 0:
-            files.remove(path)
-            draft.rename(path)
+        if draft and rank.local_rank == 0:
+            _publish(draft, path)
         strategy.barrier()
+
+
+def _publish(draft: Path, path: Path) -> None:
+    """Each node may have a draft on its own disk. Where nodes share one, the first rename succeeds for only one."""
+    try:
+        claimed = draft.rename(files.temporary_beside(path))
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        return
+    files.remove(path)
+    claimed.rename(path)
 
 
 def _draft_for(rank: Rank, path: Path) -> Path | None:

@@ -112,6 +112,7 @@ class TrainingBatches(_CombinedBatches):
         self._earlier_positions: deque[tuple[int, list[Position]]] = deque(maxlen=3)
         self._next: list[Any] = []  # a batch that was loaded early to take its fingerprint, or what that raised
         self._latest: Any = None
+        self._shortfall: tuple[int, str] | None = None  # the batches of the rank with the fewest, and what to say
         self.batch_size: int | None = None
 
     @property
@@ -126,7 +127,7 @@ class TrainingBatches(_CombinedBatches):
         self._check_lengths()
 
     def _start_fetcher(self, fetched: int) -> None:
-        self._fetched, self._next = fetched, []
+        self._fetched, self._next, self._shortfall = fetched, [], None
         self._earlier_positions.clear()
         self._fetcher.prefetch_batches = self._read_ahead
         iter(self._fetcher)
@@ -186,12 +187,23 @@ class TrainingBatches(_CombinedBatches):
         if self._group and length is not None:
             most, negated_fewest = self._group.vote(length, -length).result()
             if most != -negated_fewest and self._matters(-negated_fewest):
-                raise HpcjobsError(f"Ranks have from {-negated_fewest} to {most} batches an epoch. {_UNEQUAL_ADVICE}")
+                self._refuse(-negated_fewest, f"Ranks have from {-negated_fewest} to {most} batches an epoch.")
 
     def _check_others_are_dry_too(self) -> None:
         if self._group and self._may_run_dry and self._group.vote(0).result()[0] and self._matters(self._fetched):
             plight = f"ran out of data after {self._fetched} batches" if self._fetched else "got no data"
-            raise HpcjobsError(f"Rank {self._rank.number} {plight}, while others have more. {_UNEQUAL_ADVICE}")
+            self._refuse(self._fetched, f"Rank {self._rank.number} {plight}, while others have more.")
+
+    def _refuse(self, batches: int, problem: str) -> None:
+        """The ranks may yet agree to end the epoch before that batch, by returning -1 from `on_train_batch_start`."""
+        self._shortfall = batches, problem
+        is_overridden = resolve(package_of(self._trainer), "utilities.model_helpers.is_overridden")
+        self.check_ranks_are_even(at_once=not is_overridden("on_train_batch_start", self._trainer.lightning_module))
+
+    def check_ranks_are_even(self, at_once: bool = False) -> None:
+        """Raise once a rank has trained on its last batch, and others would go on."""
+        if self._shortfall and (at_once or self._epoch_loop.batch_progress.current.completed >= self._shortfall[0]):
+            raise HpcjobsError(f"{self._shortfall[1]} {_UNEQUAL_ADVICE}")
 
     def _positions(self) -> list[Position]:
         return [resumable.state_dict() for resumable in self._resumables]
