@@ -277,6 +277,8 @@ class Fit:
         advance(fetcher)
         if not self._is_training or progress.completed == batches_before:
             return
+        if self._loaders.training is not None:
+            self._loaders.training.check_ranks_are_even()
         self._session.batch_end(self._rank.now() - began)
         if self._loaders.training is not None and not self._is_described:
             self._is_described = True
