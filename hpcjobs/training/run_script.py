@@ -20,7 +20,7 @@ from hpcjobs.libraries import versions
 from hpcjobs.libraries.internals import mismatch
 from hpcjobs.node import stack_sampler
 from hpcjobs.node.rank_config import RankConfig
-from hpcjobs.node.shared_state import Ending
+from hpcjobs.node.shared_state import Ending, Phase
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
@@ -30,7 +30,7 @@ from hpcjobs.training.process import background_work, failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
 from hpcjobs.training.process.own_training import OwnTraining
-from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
+from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import script_seed
 from hpcjobs.training.process.stop_signals import stop_signals
 from hpcjobs.training.wandb.tracking import tracking
@@ -50,10 +50,9 @@ _ADAPTERS = {
 def run_rank(config: RankConfig) -> int:
     """Return the process's exit status."""
     rank = Rank.current = Rank(config, RunFolder(Path(config.run_dir)))
-    stop_signals(rank).install()
     # First, so that the signals stay blocked in its thread.
     sampler = stack_sampler.Sampler(rank.record, failures.HandledErrors(rank).note)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    stop_signals(rank).install()
     faulthandler.enable()
     faulthandler.register(signal.Signals[stack_sampler.DUMP_SIGNAL], config.stack_file)
     for stream in (sys.stdout, sys.stderr):
@@ -74,11 +73,7 @@ def run_rank(config: RankConfig) -> int:
     except BaseException as error:
         failures.report(rank, error)
         return 1
-    try:
-        # A thread may still be training or saving, so the script has not ended before this.
-        background_work.join_threads(lambda names: _tell_of_threads(rank, names))
-    except BaseException:  # from the script's signal handler
-        rank.record.script_was_told = rank.record.signalled = True
+    _join_threads(rank)
     rank.flush_events()
     rank.record_ending(Ending.YIELDED if rank.record.may_be_cut_short else Ending.FINISHED)
     return 0
@@ -172,9 +167,17 @@ def _execute_installed(name: str) -> None:
     _execute(Path(spec.origin), name)
 
 
-def _tell_of_threads(rank: Rank, names: list[str]) -> None:
-    rank.notice(
-        f"The script reached its end, but its thread {words.some(names)} went on and showed no progress, so hpcjobs "
-        "did not wait for it. Join it, or start it with daemon=True.",
-        from_any_rank=True,
-    )
+def _join_threads(rank: Rank) -> None:
+    """A thread may still be training or saving, so the script has not ended before this."""
+    rank.timer.enter(Phase.SCRIPT)
+    try:
+        names = background_work.join_threads()
+    except BaseException:  # from a signal handler of the script's
+        rank.record.script_was_told = rank.record.signalled = True
+        return
+    if names:
+        rank.notice(
+            f"The script reached its end, but its thread {words.some(names)} went on and showed no progress, so "
+            "hpcjobs did not wait for it. Join it, or start it with daemon=True.",
+            from_any_rank=True,
+        )

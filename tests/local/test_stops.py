@@ -29,7 +29,7 @@ IN_CI = {"flag": "lightning", "exit": "lightning", "asks": "plain", "compiled": 
     [
         pytest.param(adapter, habit, marks=[] if IN_CI.get(habit) == adapter else thorough)
         for adapter in ("lightning", "plain")
-        for habit in ("flag", "exit", "os_exit", "raises", "restores", "asks", "compiled")
+        for habit in ("flag", "exit", "os_exit", "raises", "restores", "asks", "compiled", "sigwait")
     ],
 )
 def test_a_script_cannot_cut_its_fit_short_on_a_stop(tmp_path, adapter, habit):

@@ -49,3 +49,10 @@ print(helper.communicate("the helper answers")[0])
     lab.slurm("scancel", run.job_id)
     run.wait("cancelled")
     assert "the helper answers" in run.logs() and f"shielded: {shielded}" in run.logs()
+
+
+@pytest.mark.thorough
+def test_a_script_that_saves_nothing_is_stopped_at_its_first_time_limit(researcher):
+    researcher.without_torch().write("job.py", "import time\ntime.sleep(600)\n")
+    status = researcher.submit("job.py", "--time", "1m").wait("stopped")
+    assert status["attempts"] == 1 and "Raise --time" in status["reason"]

@@ -1,11 +1,11 @@
 """Wait for what the script's threads and child processes are doing, such as a save, but not for one that never ends."""
 
+import dis
 import multiprocessing
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
@@ -17,10 +17,10 @@ from hpcjobs.training.process.open_files import is_library_file
 
 # For how long work may show no progress. A thread or process may be a loop that sleeps; an executor's task has an end.
 PATIENCE, PATIENCE_WITH_A_TASK = 10, 60
-# After the script's last line, where Python would wait for ever.
-PATIENCE_AT_THE_END = 60
-# Progress is to write this much, which a loop that logs does not.
-PROGRESS_BYTES = 1 << 20
+# After the script's last line: if all threads wait for work, if they are in `while` loops, and otherwise.
+BLOCKED_SECONDS, LOOPING_SECONDS, QUIET_SECONDS = 5, 30, 300
+# Progress is to read or write this much, which a loop that logs does not. After the last line, so is to compute.
+PROGRESS_BYTES, PROGRESS_CPU_SECONDS = 1 << 20, 3
 LONGEST_WAIT = 600
 # Work that is handed from one thread to another looks idle for a moment.
 LOOK_SECONDS, IDLE_LOOKS = 0.02, 3
@@ -68,9 +68,12 @@ def _helpers() -> list[psutil.Process]:
     """Return the descendants, less the daemons of multiprocessing, such as loader workers, which Python would kill."""
     daemons = {child.pid for child in multiprocessing.active_children() if child.daemon}
     helpers = []
-    for child in psutil.Process().children():
+    for child in psutil.Process().children(recursive=True):  # parents come first
         with ignoring(psutil.Error):
-            helpers += [] if child.pid in daemons else [child, *child.children(recursive=True)]
+            if child.pid in daemons or child.ppid() in daemons:
+                daemons.add(child.pid)
+            else:
+                helpers.append(child)
     return helpers
 
 
@@ -88,10 +91,14 @@ class _Progress:
 
     def seconds_without(self, helpers: list[psutil.Process]) -> float:
         done = 0.0
+        with ignoring(OSError):  # this thread's own looking is no progress
+            done -= int(Path("/proc/thread-self/io").read_text().split()[1]) / PROGRESS_BYTES
+        done -= time.thread_time() / PROGRESS_CPU_SECONDS if self._counts_cpu else 0
         for process in (psutil.Process(), *helpers):
             with ignoring(psutil.Error, AttributeError):  # macOS has no such counters
-                done += sum(process.cpu_times()[:2]) / (PATIENCE_AT_THE_END / 10) if self._counts_cpu else 0
-                done += process.io_counters().write_chars / PROGRESS_BYTES
+                done += sum(process.cpu_times()[:2]) / PROGRESS_CPU_SECONDS if self._counts_cpu else 0
+                counters = process.io_counters()
+                done += (counters.read_chars + counters.write_chars) / PROGRESS_BYTES
         if abs(done - self._done) >= 1:
             self._done, self._at = done, time.monotonic()
         return time.monotonic() - self._at
@@ -101,38 +108,53 @@ class _NeverEnds(BaseException):
     """It interrupts the wait for threads."""
 
 
-def join_threads(on_giving_up: Callable[[list[str]], None]) -> None:
-    """Do as Python does after a script's last line, but give up on threads that show no progress."""
+def join_threads() -> list[str]:
+    """Do as Python does after a script's last line, but give up on threads that show no progress, and name them."""
     done = threading.Event()
-
-    def left() -> list[threading.Thread]:
-        return [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
-
-    def watch() -> None:
-        progress, worked_at = _Progress(counts_cpu=True), time.monotonic()
-        while not done.wait(1):
-            frames, helpers = current_frames(), _helpers()
-            is_blocked = all(_waits_for_ever(frames.get(thread.ident or 0)) for thread in left())
-            has_work = has_busy_thread() or any(map(_is_running, helpers))
-            worked_at = worked_at if is_blocked and not has_work else time.monotonic()
-            if time.monotonic() - worked_at > PATIENCE / 2 or progress.seconds_without(helpers) > PATIENCE_AT_THE_END:
-                return signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
-        return None
 
     def interrupt(*_: object) -> None:
         if not done.is_set():
             raise _NeverEnds
 
-    if left():
+    if _left():
         signal.signal(signal.SIGVTALRM, interrupt)
-        threading.Thread(target=watch, daemon=True).start()
-        try:
+        threading.Thread(target=_interrupt_a_vain_wait, args=[done], daemon=True).start()
+        with ignoring(_NeverEnds):
             threading._shutdown()  # type: ignore[attr-defined]
             done.set()
-        except _NeverEnds:
-            on_giving_up([thread.name for thread in left()])
+    return [thread.name for thread in _left()]
 
 
-def _waits_for_ever(frame: FrameType | None) -> bool:
+def _left() -> list[threading.Thread]:
+    return [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+
+
+def _interrupt_a_vain_wait(done: threading.Event) -> None:
+    progress, worked_at = _Progress(counts_cpu=True), time.monotonic()
+    while not done.wait(1):
+        frames, helpers = current_frames(), _helpers()
+        awake = [frame for each in _left() if (frame := frames.get(each.ident or 0)) and not _waits_for_ever(frame)]
+        if awake or has_busy_thread() or any(map(_is_running, helpers)):
+            worked_at = time.monotonic()
+        patience = LOOPING_SECONDS if awake and all(map(_is_in_a_while_loop, awake)) else QUIET_SECONDS
+        if time.monotonic() - worked_at > BLOCKED_SECONDS or progress.seconds_without(helpers) > patience:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
+            return
+
+
+def _waits_for_ever(frame: FrameType) -> bool:
     """Return whether a thread waits for an event, a queue or a condition, with no time limit."""
-    return frame is None or (frame.f_code is threading.Condition.wait.__code__ and frame.f_locals["timeout"] is None)
+    return frame.f_code is threading.Condition.wait.__code__ and frame.f_locals["timeout"] is None
+
+
+def _is_in_a_while_loop(frame: FrameType | None) -> bool:
+    while frame and not frame.f_code.co_filename.endswith(_EXECUTOR):  # its loop is not the task's
+        code = {each.offset: each for each in dis.get_instructions(frame.f_code)}
+        for jump in (each for each in code.values() if each.opcode in (*dis.hasjrel, *dis.hasjabs)):
+            if jump.argval <= frame.f_lasti <= jump.offset and code[jump.argval].opname not in (
+                "FOR_ITER",
+                "EXTENDED_ARG",
+            ):
+                return True
+        frame = frame.f_back
+    return False

@@ -49,10 +49,11 @@ class StopSignals:
             return self._handlers[number] if number in STOP_SIGNALS else get(number)
 
     def reclaim(self) -> None:
-        """Compiled code can replace a handler without Python's knowledge."""
+        """Compiled code can replace a handler without Python's knowledge, and `sigwait` takes a blocked signal."""
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 _install(number, self._handle)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def deliver_held_back(self) -> None:
         """For a signal that came too late to stop the fit."""

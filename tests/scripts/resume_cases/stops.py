@@ -62,6 +62,12 @@ class Compiled(Habit):
         libc.signal(signal.SIGTERM, libc._exit)
 
 
+class Waiter(Habit):
+    def start(self):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=lambda: warned.append(signal.sigwait([signal.SIGTERM])), daemon=True).start()
+
+
 class Files(Habit):
     def __init__(self):
         mine = OUT / os.environ["HPCJOBS_ATTEMPT"]
@@ -134,7 +140,7 @@ class Helpers(Habit):
         facts["ended"] = [self.helpers[0].wait(60) < 0, subprocess.Popen([sys.executable, "-c", pool]).wait(60) == 0]
 
 
-kinds = {"asks": Asks, "compiled": Compiled, "files": Files, "helpers": Helpers, "async_io": Habit}
+kinds = {"asks": Asks, "compiled": Compiled, "sigwait": Waiter, "files": Files, "helpers": Helpers, "async_io": Habit}
 habit = {**kinds, **dict.fromkeys(["thread", "daemon", "executor", "process"], Background)}.get(HABIT, Handler)()
 batches = torch.utils.data.DataLoader(torch.arange(16), 4, shuffle=True)
 if ADAPTER == "plain":
