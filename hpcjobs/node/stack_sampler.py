@@ -39,7 +39,7 @@ def waits_on_peers(innermost_file: str) -> bool:
 class Sampler:
     """Watches the thread that starts it."""
 
-    def __init__(self, record: RankRecord, note_error: Callable[[BaseException | None], None]) -> None:
+    def __init__(self, record: RankRecord, note_error: Callable[[BaseException | None], None] = lambda _: None) -> None:
         """`note_error` is given the exception that the thread is handling, at each sample."""
         self._record, self._thread, self._note_error = record, threading.get_ident(), note_error
         self.gpu_is_busy: Callable[[], bool] | None = None

@@ -13,7 +13,17 @@ from hpcjobs.libraries import internals
 from hpcjobs.libraries.patching import assign
 from support.user import ROOT
 
-OF_PYTHON = {"_asdict", "_fields", "_replace", "_exit", "_current_frames", "_SimpleCData", "_abc_", "_struct"}
+OF_PYTHON = {
+    "_asdict",
+    "_fields",
+    "_replace",
+    "_exit",
+    "_current_frames",
+    "_SimpleCData",
+    "_abc_",
+    "_struct",
+    "_signal",
+}
 KEYS_IN_DATA = {"_step", "_target_", "_per_second", "_preparation_time"}  # of wandb, Hydra and the Trainer's logs
 
 
