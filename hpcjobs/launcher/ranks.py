@@ -178,6 +178,8 @@ class Ranks:
     def _end(self, process: _Process, record: RankRecord) -> None:
         """In a stop, a rank first gets a moment to flush the script's files."""
         process.blameless = True
+        if self.shared_state.stop and record.ending == Ending.FINISHED and record.has_children:
+            record.ending = Ending.YIELDED  # they may be the training
         if self._forced or not self.shared_state.stop or self._now() > process.kill_at:
             os.kill(process.pid, signal.SIGKILL)
         elif not record.must_leave:

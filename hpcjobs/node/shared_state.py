@@ -70,6 +70,7 @@ class RankRecord(ctypes.Structure):
         ("stuck_on", ctypes.c_char * ERROR_BYTES),  # an error that it has been handling for a while, without training
         ("stuck_traceback", ctypes.c_char * TRACEBACK_BYTES),
         ("at_peers", ctypes.c_bool),  # it waits for other ranks
+        ("has_children", ctypes.c_bool),  # at the script's end, and Python waits for them
         ("must_leave", ctypes.c_bool),  # from the launcher, which is about to kill it
     )
 

@@ -5,6 +5,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import io
+import multiprocessing
 import os
 import pkgutil
 import platform
@@ -74,6 +75,7 @@ def run_rank(config: RankConfig) -> int:
         failures.report(rank, error)
         return 1
     _join_threads(rank)
+    rank.record.has_children = any(not child.daemon for child in multiprocessing.active_children())
     rank.flush_events()
     rank.record_ending(Ending.YIELDED if rank.record.may_be_cut_short else Ending.FINISHED)
     return 0

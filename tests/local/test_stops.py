@@ -121,6 +121,16 @@ def test_training_in_a_thread_has_not_ended_with_the_scripts_last_line(user):
     assert run.causes() == ["rank_killed", "finished"]
 
 
+@thorough
+def test_training_in_a_child_process_has_not_ended_with_the_scripts_last_line(user):
+    run = submit(
+        user, "import multiprocessing\nmultiprocessing.Process(target=time.sleep, args=[600]).start()\nprint('up')"
+    )
+    run.until(lambda: "up" in run.logs(), "the script")
+    user.run("cancel", run.id)
+    run.wait("cancelled")
+
+
 @pytest.mark.parametrize("body", ["threading.Event().wait()", pytest.param("while 1: time.sleep(1)", marks=thorough)])
 def test_a_thread_that_never_ends_is_named_and_left(user, body):
     source = f"""
