@@ -177,7 +177,7 @@ def test_wandb_gets_each_model_and_histogram_once(tmp_path):
     faults = "term@8,kill@11"
     script, settings = SCRIPTS / "resume_cases/wandb_extras.py", ["checkpoint_every=5steps"]
     straight, stopped = (forked.run(tmp_path / f"run{each}", script, [], each, settings) for each in ("", faults))
-    assert "'histograms': 12" in straight.digest and "'models': 4" in straight.digest, straight.log
+    assert "'histograms': 12" in straight.digest and "'models': 8" in straight.digest, straight.log
     assert stopped.digest == straight.digest, stopped.log
 
 

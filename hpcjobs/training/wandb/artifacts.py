@@ -20,25 +20,19 @@ class Artifacts:
 
     def lost_from(self, earlier: list[Segment]) -> list[Any]:
         """Return the records that earlier attempts logged, and wandb did not store."""
-        stored = (record for segment in earlier for record, _ in wandb_records.read(segment.path))
-        for record in (record for record in stored if record.HasField("artifact")):
-            self._note_earlier(record)
+        records = (record for segment in earlier for record, _ in wandb_records.read(segment.path))
+        stored = {record.artifact.client_id: record for record in records if record.HasField("artifact")}
         lines = files.read_json_lines(self._journal)
         journalled = (wandb_records.record_class().FromString(base64.b64decode(line["record"])) for line in lines)
-        return [record for record in journalled if self._note_earlier(record)]
-
-    def _note_earlier(self, record: Any) -> bool:
-        is_new = self._is_new(artifact := record.artifact)
-        self._earlier.setdefault((artifact.name, artifact.digest), set()).update(artifact.aliases)
-        return is_new
-
-    def _is_new(self, artifact: Any) -> bool:
-        aliases = self._earlier.get((artifact.name, artifact.digest))
-        return aliases is None or not aliases.issuperset(artifact.aliases)
+        lost = [record for record in journalled if record.artifact.client_id not in stored]
+        for artifact in (record.artifact for record in (*stored.values(), *lost)):
+            self._earlier.setdefault((artifact.name, artifact.digest), set()).update(artifact.aliases)
+        return lost
 
     def admit(self, record: Any) -> bool:
         """Journal an artifact, or return False if an earlier attempt has logged it."""
-        if is_new := self._is_new(record.artifact):
+        aliases = self._earlier.get((record.artifact.name, record.artifact.digest))
+        if is_new := aliases is None or not aliases.issuperset(record.artifact.aliases):
             line = json.dumps({"record": base64.b64encode(record.SerializeToString()).decode()})
             with ignoring(OSError):
                 files.append_text(self._journal, f"\n{line}\n")  # after a line that a kill has torn

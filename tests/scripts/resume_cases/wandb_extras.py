@@ -25,7 +25,7 @@ class Logging(Net):
 
 model, logger = Logging(), L.loggers.WandbLogger(project="cases", save_dir=OUT, log_model="all")
 logger.experiment.config["begun"] = True
-keep = L.callbacks.ModelCheckpoint(monitor="step", mode="max", save_top_k=2)
+keep = L.callbacks.ModelCheckpoint(monitor="step", mode="max", save_top_k=2, save_last=True)
 trainer(max_epochs=4, logger=logger, callbacks=[keep]).fit(model, torch.utils.data.DataLoader(torch.arange(12), 4))
 wandb.finish()
 stored = [record for path in sorted(OUT.glob("wandb/offline-run-*/*.wandb")) for record, _ in records.read(path)]
