@@ -18,6 +18,8 @@ _PREFIX = b"hpcjobs:"
 # Slurm may interleave longer lines with those of other nodes.
 _MAX_LINE = 1000
 KEEPALIVE_VARIABLE = "HPCJOBS_KEEPALIVE"
+# Set where Slurm's signals reach only the launchers, and none of their descendants.
+ONLY_TASKS_SIGNALLED = "HPCJOBS_ONLY_TASKS_SIGNALLED"
 _PROBES = 5
 # While training goes on, it is only our own network that has failed. That is borne for this many keepalive timeouts.
 TIMEOUTS_WHILE_TRAINING = 6
@@ -112,6 +114,7 @@ class RankSummary(TypedDict, total=False):
     deaf: bool  # the script has no handler that could be saving
     waiting: list[int]  # each rank's percentage of waiting for its peers; -1 if unknown
     stop_seconds: float
+    detail: str  # an error that a rank is stuck on
 
 
 class Heartbeat(_FromNode, ActivitySummary, RankSummary):

@@ -9,7 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
+from hpcjobs.debug import ignoring
 from hpcjobs.node.shared_state import Phase, RankRecord
 
 # Asks a rank to dump its stack. A process that has no handler ignores it.
@@ -37,8 +39,9 @@ def waits_on_peers(innermost_file: str) -> bool:
 class Sampler:
     """Watches the thread that starts it."""
 
-    def __init__(self, record: RankRecord) -> None:
-        self._record, self._thread = record, threading.get_ident()
+    def __init__(self, record: RankRecord, note_error: Callable[[BaseException | None], None] = lambda _: None) -> None:
+        """`note_error` is given the exception that the thread is handling, at each sample."""
+        self._record, self._thread, self._note_error = record, threading.get_ident(), note_error
         self.gpu_is_busy: Callable[[], bool] | None = None
         threading.Thread(target=self._sample, daemon=True, name="hpcjobs-sampler").start()
 
@@ -49,15 +52,16 @@ class Sampler:
         """
         helpers = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
         with _without_garbage_collection():
-            frames = sys._current_frames()
-            # With this frame in it, it would be a cycle that keeps the other threads' variables until a collection.
-            del frames[threading.get_ident()]
+            frames = current_frames()
             return [_place(frames.get(ident)) for ident in (self._thread, *sorted(frames.keys() - helpers))]
 
     def _sample(self) -> None:
         record, before, samples, waiting = self._record, None, 0, 0.0
         while (places := self._places())[0]:
             now, at_peers = record.now(), waits_on_peers(places[0][0][0])
+            record.at_peers = at_peers
+            with ignoring(Exception):
+                self._note_error(_handled_by(self._thread))
             if places != before:
                 before, record.moved_at = places, now
             elif self.gpu_is_busy and now - record.moved_at > STILL_SECONDS:
@@ -67,6 +71,28 @@ class Sampler:
                 waiting += (at_peers - waiting) / min(samples, SAMPLES)
                 record.waiting = 1 + round(100 * waiting) if samples >= SAMPLES // 2 else 0
             time.sleep(SAMPLE_SECONDS)
+
+
+def _handled_by(thread: int) -> BaseException | None:
+    """Return the exception for which a thread is in an `except` or `finally` block."""
+    with _without_garbage_collection():
+        handled: Any = sys._current_exceptions().get(thread)
+    return handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Return the innermost frame of each other thread."""
+    with _without_garbage_collection():
+        frames = sys._current_frames()
+    # With this frame in it, it would be a cycle that keeps the other threads' variables until a collection.
+    del frames[threading.get_ident()]
+    return frames
+
+
+def files_of_stacks() -> dict[int, list[str]]:
+    """Return the files of each other thread's stack, innermost first."""
+    with _without_garbage_collection():
+        return {ident: [file for file, _ in _place(frame, 1000)] for ident, frame in current_frames().items()}
 
 
 @contextlib.contextmanager
@@ -82,9 +108,9 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _place(frame: FrameType | None) -> _Place:
+def _place(frame: FrameType | None, depth: int = _DEPTH) -> _Place:
     place: _Place = []
-    while frame and len(place) < _DEPTH:
+    while frame and len(place) < depth:
         place.append((frame.f_code.co_filename, frame.f_lasti))
         frame = frame.f_back
     return place

@@ -5,6 +5,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import io
+import multiprocessing
 import os
 import pkgutil
 import platform
@@ -15,11 +16,12 @@ import sys
 import types
 from pathlib import Path
 
+from hpcjobs import words
 from hpcjobs.libraries import versions
 from hpcjobs.libraries.internals import mismatch
 from hpcjobs.node import stack_sampler
 from hpcjobs.node.rank_config import RankConfig
-from hpcjobs.node.shared_state import Ending
+from hpcjobs.node.shared_state import Ending, Phase
 from hpcjobs.redaction import SECRETS
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
@@ -27,13 +29,14 @@ from hpcjobs.spec import programs, staging
 from hpcjobs.spec.job import TORCHRUN_VARIABLES, import_root, is_installed_program
 from hpcjobs.training import hydra
 from hpcjobs.training.components import children
-from hpcjobs.training.process import failures, worker_signals
+from hpcjobs.training.process import background_work, failures, worker_signals
 from hpcjobs.training.process.editable import redirect_editable_installs
 from hpcjobs.training.process.import_hooks import when_imported
 from hpcjobs.training.process.imported import ImportedVersions
 from hpcjobs.training.process.own_training import OwnTraining
-from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
+from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import script_seed
+from hpcjobs.training.process.stop_signals import stop_signals
 from hpcjobs.training.script_files.watcher import Watcher
 from hpcjobs.training.wandb.tracking import tracking
 
@@ -52,10 +55,9 @@ _ADAPTERS = {
 def run_rank(config: RankConfig) -> int:
     """Return the process's exit status."""
     rank = Rank.current = Rank(config, RunFolder(Path(config.run_dir)))
-    for number in STOP_SIGNALS:
-        signal.signal(number, rank.handle_signal)
-    sampler = stack_sampler.Sampler(rank.record)  # first, so that the signals stay blocked in its thread
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    # First, so that the signals stay blocked in its thread.
+    sampler = stack_sampler.Sampler(rank.record, failures.HandledErrors(rank).note)
+    stop_signals(rank).install()
     faulthandler.enable()
     faulthandler.register(signal.Signals[stack_sampler.DUMP_SIGNAL], config.stack_file)
     for stream in (sys.stdout, sys.stderr):
@@ -81,8 +83,10 @@ def run_rank(config: RankConfig) -> int:
         failures.report(rank, error)
         return 1
     imported.update()
+    _join_threads(rank)
+    rank.record.has_children = any(not child.daemon for child in multiprocessing.active_children())
     rank.flush_events()
-    rank.record_ending(Ending.YIELDED if _left_early(rank) else Ending.FINISHED)
+    rank.record_ending(Ending.YIELDED if rank.record.may_be_cut_short else Ending.FINISHED)
     return 0
 
 
@@ -107,7 +111,7 @@ def _prepare(
     if not rank.spec.torchrun_variables:
         for name in TORCHRUN_VARIABLES:
             os.environ.pop(name, None)
-    worker_signals.shield_future_children()
+    worker_signals.shield_future_children(rank)
     for text in rank.config.notices:
         rank.notice(text)
 
@@ -175,7 +179,17 @@ def _execute_installed(name: str) -> None:
     _execute(Path(spec.origin), name)
 
 
-def _left_early(rank: Rank) -> bool:
-    """Return whether a script that exited cleanly did so because it was asked to stop."""
-    handles_it_itself = signal.getsignal(signal.SIGTERM) != rank.handle_signal
-    return rank.told_script_to_stop or (rank.asked_to_stop and handles_it_itself)
+def _join_threads(rank: Rank) -> None:
+    """A thread may still be training or saving, so the script has not ended before this."""
+    rank.timer.enter(Phase.SCRIPT)
+    try:
+        names = background_work.join_threads()
+    except BaseException:  # from a signal handler of the script's
+        rank.record.script_was_told = rank.record.signalled = True
+        return
+    if names:
+        rank.notice(
+            f"The script reached its end, but its thread {words.some(names)} went on and showed no progress, so "
+            "hpcjobs did not wait for it. Join it, or start it with daemon=True.",
+            from_any_rank=True,
+        )
