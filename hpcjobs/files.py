@@ -70,7 +70,8 @@ def paths_in(folder: Path, suffix: str = "") -> list[str]:
     return [prefix + name for name in names if name.endswith(suffix) and name[0] != "."]
 
 
-def _read(path: Path | str) -> str:
+def read_text(path: Path | str) -> str:
+    """A file that is absent is empty."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall().decode(errors="replace")
@@ -81,13 +82,13 @@ def _read(path: Path | str) -> str:
 def read_json(path: Path | str) -> Any:
     """Return the file's value, or None where it is absent or was torn by a crash."""
     try:
-        return json.loads(_read(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError):
         return None
 
 
 def read_json_lines(path: Path | str) -> list[dict[str, Any]]:
-    return parse_json_lines(_read(path))
+    return parse_json_lines(read_text(path))
 
 
 def parse_json_lines(text: str) -> list[dict[str, Any]]:

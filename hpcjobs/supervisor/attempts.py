@@ -173,9 +173,9 @@ class Attempts:
         """Return whether the script saved a checkpoint of its own, and had not begun again from the start."""
         history = History.of(self._run)
         savers = {save.attempt for save in own_checkpoints.noted(self._run, history) if save.is_surely_one}
-        if attempt.number not in savers:
-            return False
         has_loaded = any(each.loaded_own_checkpoint for each in history.attempts if each.number == attempt.number)
+        if attempt.number not in savers and not (has_loaded and attempt.number in self._wrote_other_files(history)):
+            return False
         if savers != {attempt.number} and not (has_loaded or attempt.with_restart_args):
             self._events.write(Notice, text=own_checkpoints.NOT_LOADED, outside_fit=True)
             return False
@@ -260,8 +260,15 @@ class Attempts:
 
     def _may_have_saved(self, attempt: Attempt) -> bool:
         """Return whether the script has written what may be a checkpoint, which it may load without our seeing it."""
-        saves = written_so_far(self._run, self._spec, History.of(self._run))
-        return any(save.attempt == attempt.number for save in saves)
+        saves = written_so_far(self._run, self._spec, history := History.of(self._run))
+        # Whether any other file is one shows in the next attempt, which would read it.
+        return any(save.attempt == attempt.number for save in saves) or self._wrote_other_files(history) == {
+            attempt.number
+        }
+
+    def _wrote_other_files(self, history: History) -> set[int]:
+        """Return the attempts in which the script wrote files that nothing marks as checkpoints."""
+        return {each.attempt for each in own_checkpoints.all_noted(self._run, history) if each.is_other}
 
     def _exit_seconds(self) -> float:
         may_be_in_check = self._launchers and self._launchers.has_run and not self._launchers.is_checked

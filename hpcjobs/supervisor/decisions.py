@@ -61,6 +61,7 @@ _WITHOUT_RESTART_ARGS = Rule(Action.RESTART, _AGAIN, "it has no checkpoint yet, 
 FAULTS_OF_A_BAD_NODE = 3
 STREAK_SECONDS = 3600  # faults that lie further apart are cheaper than another turn in the queue
 LONGEST_BACK_OFF = 300
+SAME_COLLISIONS = 5
 _TIME_ADVICE = (
     "Raise --time, or have the script go on from a checkpoint: with hpcjobs.context().loop, or --restart-args"
 )
@@ -195,6 +196,8 @@ def spent_budget(attempts: Sequence[Attempt], spec: JobSpec, at_least_one: bool 
             f"no progress: {len(without_progress)} attempts in a row got no further than the last checkpoint, "
             f"the last as {without_progress[0].detail}. {advice}"
         )
+    if sum(each.cause is Cause.COLLIDED and each.detail == attempts[-1].detail for each in attempts) > SAME_COLLISIONS:
+        return f"again and again, {attempts[-1].detail}. Give each run its own path"
     if len(attempts) >= spec.max_attempts:
         return f"it has used all of its {spec.max_attempts} attempts (max_attempts)"
     return None

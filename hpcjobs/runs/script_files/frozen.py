@@ -170,7 +170,8 @@ class FrozenFiles:
     def stamps(self) -> dict[str, Stamp | None]:
         """Return each live file's size and time at submit, or None where only its content tells."""
         stamps = {key: stamp for each in self._stored.values() for key, stamp in each.get("stamps", {}).items()}
-        return dict.fromkeys(self.in_snapshot) | stamps
+        archived = (key for each in self._stored.values() for key in each.get("archived", []))
+        return {key: stamps.get(key) for key in (*self.in_snapshot, *archived)}
 
     @property
     def mentioned(self) -> list[str]:

@@ -77,6 +77,7 @@ class Mover:
         if claim and owner and owner.has_written(path, claim.use):
             return self.to_owner(path, owner, may_copy or claim.use is Use.SHARED)
         target = _move_away(path, place_in(self._run.set_aside, self._spec, path), self._run)
+        note(self._run, self._writer, set_aside=path, to=str(target))
         folder = self._run.set_aside if target.is_relative_to(self._run.set_aside) else target
         text = f"The script replaced or removed files that were there before, first {path}. They are kept in {folder}."
         self._tell_once(folder, self._run, text)

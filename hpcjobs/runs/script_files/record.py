@@ -80,6 +80,12 @@ class Record:
         return {row["moved"]: row["to"] for row in rows if os.path.lexists(row["to"])}
 
     @cached_property
+    def set_aside(self) -> dict[str, str]:
+        """Return where the user's files are that the script has read, and then replaced."""
+        read, rows = {row["read"] for row in self.rows("read")}, reversed(self.rows("set_aside"))
+        return {row["set_aside"]: row["to"] for row in rows if row["set_aside"] in read and os.path.exists(row["to"])}
+
+    @cached_property
     def stamps(self) -> dict[str, Stamp]:
         """Return each file's size and time as the last attempt left it, if that attempt has ended in good order."""
         stored = files.read_json(self.run.file_records / "stamps.json") or {}

@@ -69,6 +69,8 @@ def giving(path: str, arguments: Iterable[Argument], spec: JobSpec, records: Ite
     if not above or any(is_below(os.path.realpath(each), deepest) for each in (spec.workdir, spec.code)):
         return [each for each in above if each.path == path]
     for record in records:
+        if any(is_below(each, deepest) for each in record.set_aside):
+            return []
         read = (row["read"] for row in record.rows("read") if is_below(row["read"], deepest))
         if any(os.path.exists(each) and not claims.claim_on(record.run, each) for each in read):
             return [each for each in above if each.path == path]

@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 from types import ModuleType
 
-from hpcjobs import words
+from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.event_types import Imported
 from hpcjobs.runs.history import History
@@ -16,7 +16,6 @@ from hpcjobs.runs.script_files.record import is_below
 from hpcjobs.training.process.rank import Rank
 
 GPU = "the GPU"
-_INSTALLED = ("site-packages", "dist-packages")
 
 
 class ImportedVersions:
@@ -25,23 +24,28 @@ class ImportedVersions:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._modules = 0
-        self._seen = {"hpcjobs", "__main__", "__mp_main__", *sys.stdlib_module_names}
+        self._unversioned = {"hpcjobs", "sitecustomize", "__main__", "__mp_main__", *sys.stdlib_module_names}
+        self._seen: set[str] = set()
         self._listed: dict[str, dict[str, str]] = {}
         self._pending = {"Python": platform.python_version()} if rank.number == 0 else {}
-        self._own = (os.path.realpath(rank.run.path), str(rank.run.path), rank.spec.code)
+        self._own = tuple(f"{each}/" for each in (os.path.realpath(rank.run.path), rank.run.path))
 
     def watch_torch(self, torch: ModuleType) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         if self._rank.on_gpu and self._rank.local_rank == 0:
             self._pending[GPU] = torch.cuda.get_device_name()
-        register_optimizer_step_post_hook(self.update)
 
-    def update(self, *_: object) -> None:
-        """This is cheap unless the script has imported more."""
-        if self._modules == len(sys.modules) or os.getpid() != self._rank.pid:
-            return
+        def after_step(*_: object) -> None:
+            if self._modules != len(sys.modules):
+                torch.compiler.disable(self.update)()  # the script may have compiled its optimizer's step
+
+        register_optimizer_step_post_hook(after_step)
+
+    def update(self) -> None:
         self._modules, found, self._pending = len(sys.modules), self._pending, {}
+        if os.getpid() != self._rank.pid:
+            return
         modules = dict(sys.modules) if self._rank.number == 0 else {}
         for name in modules.keys() - self._seen:
             with ignoring(Exception):
@@ -53,26 +57,18 @@ class ImportedVersions:
 
     def _version_of(self, name: str, module: ModuleType) -> dict[str, str]:
         package = name.partition(".")[0]
-        # Not with getattr, which makes a lazy module load.
-        held = object.__getattribute__(module, "__dict__")
-        if (
-            package == "hpcjobs"
-            or package in sys.stdlib_module_names
-            or not isinstance(path := held.get("__file__"), str)
-        ):
+        held = object.__getattribute__(module, "__dict__")  # getattr would make a lazy module load
+        path = held.get("__file__")
+        if package in self._unversioned or not isinstance(path, str) or path.startswith(self._own):
             return {}
-        if not os.path.isabs(path) or any(is_below(path, folder) for folder in self._own):
-            return {}
-        folder = next((str(each) for each in Path(path).parents if each.name in _INSTALLED), None)
+        is_installed, version = "-packages/" in path, None
+        if not is_installed and is_below(path, self._rank.spec.code):
+            return {}  # it is frozen
         if name == package:
-            beside = folder or str(Path(path).parents[path.endswith("/__init__.py")])
-            version = self._installed_in(beside).get(name.lower()) or held.get("__version__")
-            if isinstance(version, str) and folder:
-                return {name: str(version)}
-        elif folder:
-            return {}
-        else:
-            version = None
+            folder = Path(path).parents[path.endswith("/__init__.py")]
+            version = self._installed_in(str(folder)).get(name.lower()) or held.get("__version__")
+        if is_installed and (name != package or isinstance(version, str)):
+            return {name: str(version)} if version else {}
         # Only its code tells of a module with no version, and of a checkout, whose version seldom changes.
         code = f"code {zlib.crc32(Path(path).read_bytes()):08x}" if path.endswith(".py") else "compiled"
         return {name: f"{version} ({code})" if isinstance(version, str) else code}
@@ -93,6 +89,9 @@ class ImportedVersions:
         for event in history.all(Imported):
             for name, version in event["versions"].items() if event["attempt"] in trained else ():
                 before.setdefault(name, set()).add(version)
+        if trained and not before:  # a run of an earlier release has only the list of its first job's packages
+            listed = re.findall(r"(?m)^(.+)==(.+)$", files.read_text(rank.run.packages))
+            before = {name: {version} for name, version in listed if re.fullmatch(r"\d\S*", found.get(name, ""))}
         changed = {name: now for name, now in found.items() if now not in before.get(name, [now])}
         if changes := [f"{name} was {min(before[name])} and is {now}" for name, now in sorted(changed.items())]:
             text = f"Since an earlier attempt, {words.some(changes)}. The rest of the run may compute differently."

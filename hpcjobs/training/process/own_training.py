@@ -41,10 +41,14 @@ class OwnTraining:
         self._has_told = False
         self._steps = 0  # outside fits
         self._yet_to_load: set[str] = set()  # the checkpoints of earlier attempts; known to rank 0
+        self._others_before: set[str] = set()  # any of them is a checkpoint if the script reads it before it trains
         self._has_nothing_to_load = False  # though it was told to, by restart_args
         if rank.number == 0 and rank.config.attempt > 1:
             saves = own_checkpoints.noted(rank.run, history := History.of(rank.run))
             self._yet_to_load = {save.path for save in saves if save.is_surely_one}
+            self._others_before = {each.path for each in own_checkpoints.all_noted(rank.run, history) if each.is_other}
+            if history.has_fits:
+                self._others_before = set()
             if copies := sorted(rank.run.kept_checkpoints.glob("attempt-*")):
                 rank.say(f"a copy of the newest checkpoints that the script had written is in {copies[-1]}")
             # Arguments that the user has just typed are never left out.
@@ -91,14 +95,16 @@ class OwnTraining:
             record.saving = False
 
     def on_read(self, path: str) -> None:
-        if not self._yet_to_load or os.getpid() != self._rank.pid:
+        if not (self._yet_to_load or self._others_before) or os.getpid() != self._rank.pid:
             return
+        if os.path.normpath(path) in self._others_before and not self._rank.record.trained and os.path.isfile(path):
+            self._yet_to_load.add(os.path.normpath(path))
         is_likely = os.path.normpath(path) in self._yet_to_load or own_checkpoints.checkpoint_of(path)
         # Removing an old checkpoint opens its folder, too.
         if is_likely and os.path.isfile(path):
             real = Path(os.path.realpath(path))
             if self._yet_to_load.intersection(map(str, [real, *real.parents])):
-                self._yet_to_load = set()
+                self._yet_to_load, self._others_before = set(), set()
                 self._rank.events.write(OwnCheckpointLoaded)
                 if History.of(self._rank.run).has_fits:
                     self._rank.notice(_PARTLY_OWN, unverified=True)
@@ -136,6 +142,7 @@ class OwnTraining:
         if not found:
             if real not in self._others and (in_own_loop or "torch" not in sys.modules):
                 self._others.add(real)
+                self._others_before.discard(real)
                 own_checkpoints.note(rank.run, rank.config.attempt, rank.number, real, in_own_loop, is_other=True)
         elif rank.run.cache not in Path(found).parents:
             self._noted.add((real, in_own_loop))

@@ -1,6 +1,5 @@
 """Before the script writes to a path, the path becomes this run's, at no cost to another run or to the user's files."""
 
-import contextlib
 import errno
 import filecmp
 import os
@@ -15,7 +14,7 @@ from typing import NoReturn
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode
-from hpcjobs.node.shared_state import Ending, Phase
+from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.checkpointing.own_checkpoints import is_numbered
 from hpcjobs.runs.event_types import Collided
 from hpcjobs.runs.folder import RunFolder
@@ -144,11 +143,10 @@ class Outputs:
                 return
         if claim is None or claim.run != self._run:
             waiting_since = time.monotonic()
-            with self._rank.timer.during(Phase.SAVE) if claim else contextlib.nullcontext():
-                while not self._try_to_take(path, how, time.monotonic() - waiting_since):
-                    self._rank.record.progress_at = self._rank.now()  # this is no hang
-                    time.sleep(LOOK_SECONDS)
-                    self._waited += LOOK_SECONDS
+            while not self._try_to_take(path, how, time.monotonic() - waiting_since):
+                self._rank.record.progress_at = self._rank.now()  # this is no hang
+                time.sleep(LOOK_SECONDS)
+                self._waited += LOOK_SECONDS
             if claim:
                 (self._run.file_records / "waits-for").unlink(missing_ok=True)
         if how is Access.REMOVE:
@@ -190,33 +188,29 @@ class Outputs:
             found = os.lstat(path)
             if not (found.st_size or claim or self._spec.rehearsal) or os.path.isdir(path):
                 return
-            # A process that the script started, or compiled code, has made it, and the script is clearing up.
-            if how is Access.REMOVE and not claim and found.st_mtime >= self._attempt_began:
+            if how is Access.REMOVE and not claim and self._is_of_this_attempt(path):
                 return
             is_moved = self._mover.clear(path, claim, owner, self._is_multiplied or bool(owner and not owner.ended))
             if is_moved and how is not Access.REMOVE:  # a private file stays private
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT, found.st_mode & 0o777))
 
-    @cached_property
-    def _attempt_began(self) -> float:
-        """By the file system's clock."""
+    def _is_of_this_attempt(self, path: str) -> bool:
+        """For a file that nobody has claimed: compiled code, or a process of the script's, has most likely made it."""
         with ignoring(OSError):
-            return (self._run.attempt(self._rank.config.attempt) / "claim.json").stat().st_mtime
-        return time.time()
+            began = self._run.attempt(self._rank.config.attempt) / "claim.json"
+            return os.lstat(path).st_mtime_ns > began.stat().st_mtime_ns  # both by the file system's clock
+        return False
 
     def before_rename(self, source: str, target: str) -> None:
         """Call this for each file, if a folder is renamed."""
-        is_own = self.is_own(source)
-        if not is_own and (self._spec.rehearsal or claims.claim_on(self._run, source)):
+        claim = claims.claim_on(self._run, source)
+        is_own = claim.run == self._run if claim else source in self._unclaimed or self._is_of_this_attempt(source)
+        if not is_own and (self._spec.rehearsal or claim):
             self._keep_copy(source)
         # Two runs have made the same entry of a cache.
         is_same = not self.has_trained and os.path.isfile(target) and filecmp.cmp(source, target, shallow=False)
         if (is_own or os.path.lexists(target) or self._spec.rehearsal) and not is_same:
             self.before_write(target, Access.REPLACE)
-        elif not is_same:  # the user's file stays the user's, unless the script has just had it made
-            with ignoring(OSError):
-                if os.lstat(source).st_mtime >= self._attempt_began:
-                    self.before_write(target, Access.REPLACE)
         claims.drop(self._run, source)
 
     def _keep_copy(self, path: str) -> None:
@@ -330,9 +324,8 @@ class Outputs:
         folder = str(owner.run.path) if owner else ""
         rank.events.write(Collided, path=path, owner=folder, waits=waits, had_just_begun=self._has_just_begun)
         whose = f"run {owner.run.id}" if owner else "the user"
-        rank.record_ending(
-            Ending.FAILED, f"was stopped before it touched {path}, a file of {whose}", ErrorCode.COLLISION
-        )
+        detail = f"was stopped before it touched {path}, a file of {whose}"
+        rank.record_ending(Ending.FAILED, detail, ErrorCode.COLLISION)
         rank.exit()
 
     # Reading.
@@ -342,8 +335,8 @@ class Outputs:
         claim = claims.claim_on(self._run, path)
         if path in self._instead or claim is None or claim.run == self._run:
             return self._instead.get(path)
-        if self.is_own(path) and claim.use not in claims.FOR_ALL:
-            return Record(self._run).moved.get(path)  # a run that could not wait has taken its place
+        if self.is_own(path) and (moved := Record(self._run).moved.get(path)):
+            return moved  # a run that could not wait has taken its place
         owner = self._owner(claim)
         if owner.spec.rehearsal and not owner.is_running:
             moving.undo_rehearsal(owner.run)
@@ -389,6 +382,8 @@ class Outputs:
                 is_its = owner.is_result(use) and claims.claim_on(self._run, each) == Claim(owner.run, use)
                 if is_its and is_in_the_way(each):
                     self._mover.to_owner(each, owner)
+                    if original := owner.record.set_aside.get(each):  # which that run had found there
+                        shutil.copy2(original, each)
                     moving.remove_emptied(each, below)
 
 
