@@ -195,6 +195,7 @@ TABLE = {
     "pyarrow.parquet": [Owner("ParquetWriter", patched="__init__")],
     "sqlite3": [Owner("", patched="connect"), Owner("dbapi2", patched="connect")],
     "subprocess": [Owner("Popen", patched="__init__ wait")],
+    "tokenizers": [Owner("Tokenizer", patched="save")],
     "torchdata": [Owner("stateful_dataloader.StatefulDataLoader", fields="_initial_iter_for_state_dict")],
     "deepspeed": [
         Owner("", patched="initialize"),

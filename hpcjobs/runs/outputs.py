@@ -28,7 +28,9 @@ def output_paths(run: RunFolder, spec: JobSpec, history: History) -> list[str]:
     paths = {os.path.realpath(path) for path in paths}
     wide = [os.path.realpath(each) for each in (spec.workdir, spec.code, run.code)]
     folders = {os.path.dirname(path) for path in paths}
-    folders = {each for each in folders if not any(is_below(one, each) for one in wide) and not _is_mixed(run, each)}
+    folders = {
+        each for each in folders if not any(is_below(one, each) for one in wide) and not claims.is_mixed(run, each)
+    }
     found = {*folders, *paths, *(str(place_in(run.outputs, spec, each.path)) for each in redirected(record))}
     curves = [each for event in history.all(CurvesOpened) for each in event.get("folders", []) if not record.written]
     found.update(curves)
@@ -54,11 +56,6 @@ def _is_its_own(run: RunFolder, path: str) -> bool:
     claim = claims.claim_on(run, path)
     is_a_result = claim is None or claim.use is claims.Use.SHARED or (claim.run == run and claim.use != claims.Use.LOCK)
     return is_a_result and os.path.exists(path)
-
-
-def _is_mixed(run: RunFolder, folder: str) -> bool:
-    found = (claims.claim_on(run, f"{folder}/{name}") for name in claims.names_claimed_in(run, folder))
-    return any(claim and claim.run != run and claim.use not in claims.FOR_ALL for claim in found)
 
 
 def _files_below(folder: Path, most: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
@@ -14,6 +15,9 @@ from hpcjobs.runs.script_files import claims, moving, separation
 from hpcjobs.runs.script_files.claims import Owner
 from hpcjobs.runs.script_files.record import is_below
 from hpcjobs.spec.job import JobSpec
+
+# More in one folder are a data set.
+MOST_UNSEEN = 100
 
 
 def before_attempt(run: RunFolder, spec: JobSpec, events: EventWriter, keeps_turn: bool) -> RunFolder | None:
@@ -82,7 +86,23 @@ def after_attempt(run: RunFolder, attempt: int) -> None:
         false_starts = {event["attempt"] for event in own.history.all(Collided) if event["had_just_begun"]}
         if all(each.number in false_starts for each in own.history.attempts) and not own.spec.rehearsal:
             _remove_results(own)
-        own.record.store_stamps(attempt)
+        _claim_unseen(own, attempt)
+        Record(run).store_stamps(attempt)
+
+
+def _claim_unseen(own: Owner, attempt: int) -> None:
+    """Compiled code, or another program, has written what else is new in the folders that the script has made."""
+    run, began = own.run, (own.run.attempt(attempt) / "claim.json").stat().st_mtime_ns
+    for folder in {row["made"] for row in own.record.rows("made")}:
+        claimed = claims.names_claimed_in(run, folder)
+        new = [path for path in files.paths_in(Path(folder)) if os.path.basename(path) not in claimed]
+        if not new or len(new) > MOST_UNSEEN or claims.is_mixed(run, folder):
+            continue
+        for path in (path for path in new if os.path.isfile(path) and not os.path.islink(path)):
+            if os.stat(path).st_mtime_ns > began:
+                # It may be a download as well as a result.
+                claims.store(path, claims.Claim(run, claims.Use.PREPARED))
+                note(run, f"supervisor-{attempt}", wrote=path)
 
 
 def _remove_results(own: Owner) -> None:

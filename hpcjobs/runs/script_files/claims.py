@@ -102,6 +102,12 @@ def names_claimed_in(run: RunFolder, folder: str) -> set[str]:
     return set(map(os.path.basename, files.paths_in(run.claims_in(folder))))
 
 
+def is_mixed(run: RunFolder, folder: str) -> bool:
+    """Return whether a folder holds another run's results."""
+    found = (claim_on(run, f"{folder}/{name}") for name in names_claimed_in(run, folder))
+    return any(claim and claim.run != run and claim.use not in FOR_ALL for claim in found)
+
+
 def store(path: str, claim: Claim) -> None:
     link = _link_for(claim.run, path)
     with ignoring(OSError):

@@ -48,6 +48,7 @@ class Watcher:
         self._seen: dict[str, float] = {}  # when each was last looked at
         self._updated: dict[str, str | None] = {}  # each with the path to open instead
         self._records, self._not_records = f"{rank.run.path}/", (f"{rank.run.code}/", f"{rank.run.outputs}/")
+        self._folders_made = 0
         self._written: set[str] = set()
         self._read_before = {row["read"] for row in record.rows("read")}
         self._named_caches: tuple[str, ...] = ()
@@ -216,7 +217,8 @@ class Watcher:
             if (path := os.path.normpath(folder)) in self._arguments.made:
                 self._arguments.made.remove(path)
                 os.rmdir(path)  # the script makes it itself, and may insist that it is new
-            elif self._rank.spec.rehearsal and not os.path.exists(path) and self._is_watched(path, False):
+            elif self._folders_made < BURST and self._is_watched(path, False) and not os.path.exists(path):
+                self._folders_made += 1
                 self._note(made=os.path.realpath(path))
 
     def on_failure(self, error: BaseException) -> None:

@@ -20,6 +20,7 @@ from enum import Enum, auto
 from types import ModuleType
 from typing import Any, Protocol
 
+from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.patching import around, assign
 from hpcjobs.training.process.import_hooks import when_imported
@@ -287,6 +288,7 @@ def _watch_safetensors(safetensors: ModuleType) -> None:
 _COMPILED: list[tuple[str, str, str, int, str, Access | None]] = [
     ("sqlite3", "", "connect", 0, "database", Access.UPDATE),
     ("sqlite3", "dbapi2", "connect", 0, "database", Access.UPDATE),
+    ("tokenizers", "Tokenizer", "save", 1, "path", Access.REPLACE),
     ("h5py", "File", "__init__", 1, "name", None),
     ("cv2", "", "imwrite", 0, "filename", Access.REPLACE),
     ("pyarrow.parquet", "ParquetWriter", "__init__", 1, "where", Access.REPLACE),
@@ -294,5 +296,5 @@ _COMPILED: list[tuple[str, str, str, int, str, Access | None]] = [
 
 
 def _watch_compiled(owner: str, name: str, place: int, keyword: str, how: Access | None, module: ModuleType) -> None:
-    if hasattr(found := resolve(module.__name__, owner), name):
-        _wrap(found, name, place, keyword, how)
+    with ignoring(AttributeError, ImportError, TypeError):  # another version of the library, which then goes unseen
+        _wrap(resolve(module.__name__, owner), name, place, keyword, how)
