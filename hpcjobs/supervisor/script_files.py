@@ -13,7 +13,7 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files import claims, moving, separation
 from hpcjobs.runs.script_files.claims import Owner
-from hpcjobs.runs.script_files.record import is_below
+from hpcjobs.runs.script_files.record import Record, is_below, note
 from hpcjobs.spec.job import JobSpec
 
 # More in one folder are a data set.

@@ -76,12 +76,14 @@ def run_rank(config: RankConfig) -> int:
             _execute(code.script, rank.spec.module)
     except SystemExit as request:
         if request.code not in (None, 0):
+            watcher.on_end(request)
             failures.report(rank, request)
             return 1
     except BaseException as error:
-        watcher.on_failure(error)
+        watcher.on_end(error)
         failures.report(rank, error)
         return 1
+    watcher.on_end(None)
     imported.update()
     _join_threads(rank)
     rank.record.has_children = any(not child.daemon for child in multiprocessing.active_children())

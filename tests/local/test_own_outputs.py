@@ -218,11 +218,29 @@ def test_a_lock_a_table_under_it_and_a_cache_are_no_collision(writer):
     assert sorted(json.loads((writer.project / "table.json").read_text())) == ["1", "2", "3"]
 
 
-def test_a_script_that_insists_on_a_new_folder(writer):
-    text = "import os, sys\nos.makedirs(sys.argv[2])\nopen(f'{sys.argv[2]}/model', 'w').write(sys.argv[-1])\n"
-    writer.write("new.py", text)
+@pytest.mark.parametrize(
+    ("folder", "check"),
+    [
+        ("sys.argv[2]", "os.makedirs(out)"),
+        ("sys.argv[2]", "assert not (os.path.isdir(out) and os.listdir(out))"),
+        ("'fixed'", "os.path.exists(f'{out}/model') and sys.exit()"),
+    ],
+    ids=["new", "empty", "skips"],
+)
+def test_a_script_that_looks_whether_its_results_exist(writer, folder, check):
+    saves = "os.makedirs(out, exist_ok=True)\nopen(f'{out}/model', 'w').write(sys.argv[-1])\n"
+    writer.write("new.py", f"import os, sys\nout = {folder}\n{check}\n{saves}")
     runs = writer.submit_group("new.py", "--sweep", "value=1,2", "--at-once", 1, args=["--out", "results"])
-    assert [run.wait() and results(run) for run in runs] == [["1"], ["2"]]
+    runs[1].wait()
+    assert [results(run) for run in runs] == [["1"], ["2"]]
+
+
+def test_each_run_of_a_sweep_starts_from_the_users_file_that_it_replaces(writer):
+    writer.write("out/state", "by hand")
+    plan(writer, ["resume", "argument", "state"])
+    runs = writer.submit_group("writes.py", "--sweep", "value=1,2,3", "--at-once", 1)
+    runs[-1].wait()
+    assert [results(run) for run in runs] == [[f"{value} argument/state after by hand"] for value in (1, 2, 3)]
 
 
 def test_an_argument_that_also_names_the_inputs_is_not_changed(writer):

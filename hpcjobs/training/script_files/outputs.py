@@ -2,11 +2,12 @@
 
 import errno
 import filecmp
+import itertools
 import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
@@ -287,6 +288,22 @@ class Outputs:
                 if not (arguments or owner.is_running):
                     self._move_results(owner, Path(path).parent, lambda each: is_below(each, path))
                 self._leave(path, owner, arguments, waits=owner.is_running and not arguments)
+
+    def on_early_end(self, looked_at: Iterable[str], has_failed: bool) -> None:
+        """A script may refuse a folder that is not empty, or skip work whose result it finds."""
+        has_done_nothing = not self.has_trained and (has_failed or not any(self._writes.values()))
+        if not (has_done_nothing and self._is_multiplied and self._spec.restart) or self._spec.rehearsal:
+            return
+        for seen in looked_at:
+            is_an_argument = any(each.path == seen for each in self._arguments.seen)
+            inside = (f"{seen}/{name}" for name in claims.names_claimed_in(self._run, seen) if is_an_argument)
+            for path in (seen, *itertools.islice(inside, 100 if has_failed else 0)):
+                claim = claims.claim_on(self._run, path)
+                if claim and claim.run != self._run and os.path.isfile(path) and not self._has_collided_on(path):
+                    owner = self._owner(claim)
+                    is_in_the_way = owner.is_result(claim.use) or (has_failed and claim.use is Use.PREPARED)
+                    if is_in_the_way and owner.run.id not in self._stages and self._is_unasked(path, owner):
+                        self._avoid_reading(path, owner)
 
     def _has_collided_on(self, path: str) -> bool:
         return any(event.get("path") == path for event in History.of(self._run).all(Collided))

@@ -29,6 +29,7 @@ from hpcjobs.training.script_files.wrappers import Access
 # type are looked at in a folder, in the folders within one folder, and two levels below one.
 MOST_READS = (16, 128, 512)
 LOOK_AGAIN_SECONDS = 10
+MOST_LOOKS = 1000
 MOST_FILES_IN_A_RENAME = 10_000
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/lib", "/lib64", "/run")
 
@@ -48,6 +49,7 @@ class Watcher:
         self._seen: dict[str, float] = {}  # when each was last looked at
         self._updated: dict[str, str | None] = {}  # each with the path to open instead
         self._records, self._not_records = f"{rank.run.path}/", (f"{rank.run.code}/", f"{rank.run.outputs}/")
+        self._found: dict[str, None] = {}  # what the script has asked about, in order
         self._folders_made = 0
         self._written: set[str] = set()
         self._read_before = {row["read"] for row in record.rows("read")}
@@ -79,6 +81,10 @@ class Watcher:
 
     def access(self, path: str, how: Access, is_weights: bool) -> str | None:
         if path.startswith(self._never):
+            return None
+        if how is Access.LOOK:
+            if len(self._found) < MOST_LOOKS and not path.endswith(".py") and not path.startswith(self._records):
+                self._found[path] = None
             return None
         if how is Access.UPDATE and path in self._updated:
             return self._updated[path]
@@ -221,12 +227,14 @@ class Watcher:
                 self._folders_made += 1
                 self._note(made=os.path.realpath(path))
 
-    def on_failure(self, error: BaseException) -> None:
-        """End the attempt as a collision instead, if that is what the script's error comes from."""
-        if isinstance(error, OSError) and isinstance(path := error.filename2 or error.filename, str):
-            with ignoring(OSError, ValueError, HpcjobsError), wrappers.unwatched():
+    def on_end(self, error: BaseException | None) -> None:
+        """End the attempt as a collision instead, if another run's files have made the script fail or give up."""
+        with ignoring(OSError, ValueError, HpcjobsError), wrappers.unwatched():
+            if isinstance(error, OSError) and isinstance(path := error.filename2 or error.filename, str):
                 if self._is_watched(real := os.path.realpath(path), False):
                     self._outputs.on_failure(real, error)
+            else:
+                self._outputs.on_early_end(map(os.path.realpath, reversed(self._found)), has_failed=error is not None)
 
     def lock(self, descriptor: int, is_held: bool) -> None:
         with ignoring(OSError, ValueError):

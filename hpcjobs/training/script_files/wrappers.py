@@ -33,6 +33,7 @@ class Access(Enum):
     CREATE = auto()  # fails if the file exists
     TEMPORARY = auto()  # the same, as `tempfile` does it
     REMOVE = auto()
+    LOOK = auto()  # see whether it exists, or what it holds
 
 
 class Listener(Protocol):
@@ -121,6 +122,12 @@ def _os_open(original: Callable[..., int], path: Any, flags: int, mode: int = 0o
     return original(_checked(path, how, False, kwargs.get("dir_fd")), flags, mode, **kwargs)
 
 
+def _look(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if args and not kwargs.get("dir_fd"):
+        _checked(args[0], Access.LOOK)
+    return original(*args, **kwargs)
+
+
 def _remove(original: Callable[..., None], path: Any, **kwargs: Any) -> None:
     if _checked(path, Access.REMOVE, False, kwargs.get("dir_fd")) is path:  # or else it has been moved away
         original(path, **kwargs)
@@ -183,6 +190,8 @@ _OF_PYTHON: list[tuple[ModuleType, str, Callable[..., Any]]] = [
     (builtins, "open", _open),
     (io, "open_code", _open_code),
     (os, "open", _os_open),
+    (os, "stat", _look),
+    (os, "listdir", _look),
     (os, "remove", _remove),
     (os, "unlink", _remove),
     (os, "rename", _rename),
@@ -204,7 +213,7 @@ def install() -> None:
     for holder in (*holders, getattr(pathlib, "_NormalAccessor", pathlib)):
         for name in [name for name, value in vars(holder).items() if id(value) in wrapped]:
             setattr(holder, name, wrapped[id(vars(holder)[name])])
-    for supported in (os.supports_dir_fd, os.supports_follow_symlinks):
+    for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         supported.update([wrapped[id(each)] for each in supported if id(each) in wrapped])
 
 
