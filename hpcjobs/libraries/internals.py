@@ -194,7 +194,6 @@ TABLE = {
     "importlib.machinery": [Owner("SourceFileLoader", patched="get_code")],
     "pyarrow.parquet": [Owner("ParquetWriter", patched="__init__")],
     "sqlite3": [Owner("", patched="connect"), Owner("dbapi2", patched="connect")],
-    "subprocess": [Owner("Popen", patched="__init__ wait")],
     "tokenizers": [Owner("Tokenizer", patched="save")],
     "torchdata": [Owner("stateful_dataloader.StatefulDataLoader", fields="_initial_iter_for_state_dict")],
     "deepspeed": [
