@@ -186,7 +186,10 @@ TABLE = {
         ),
         Owner("utils.data.DataLoader", fields="sampler batch_sampler generator worker_init_fn _iterator"),
     ],
-    "safetensors": [Owner("", patched="serialize_file safe_open"), Owner("torch", patched="save_file")],
+    "safetensors": [
+        *(Owner(module, patched="serialize_file safe_open") for module in ("", "numpy", "torch")),
+        Owner("torch", patched="save_file"),
+    ],
     "argparse": [Owner("ArgumentParser", patched="parse_known_args", fields="_actions")],
     "click": [Owner("Parameter", patched="get_default")],
     "cv2": [Owner("", patched="imwrite")],

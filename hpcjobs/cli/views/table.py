@@ -44,8 +44,8 @@ def table(statuses: list[RunStatus], fold: bool, screen: os.terminal_size | None
         if is_wide:
             row[-1] += " " * (WIDTH + 1 - len(click.unstyle(row[-1]))) + _origin(members[0].entry)
         elif dated:
-            note = "; ".join(filter(None, [_origin(members[0].entry), note]))
-        blocks.append(row + _note(note, most_lines=4 if dated else 3))
+            row.append(f"  {_origin(members[0].entry)}")
+        blocks.append(row + _note(note))
     if screen is None:
         return "\n".join([*head, *(line for block in blocks for line in block)])
     return "\n".join(_fitted(head, blocks, units, screen))
@@ -106,13 +106,13 @@ def _origin(entry: IndexEntry) -> str:
     return f"{text} in {folder if len(folder) <= room else '…' + folder[1 - room :]}"
 
 
-def _note(text: str, most_lines: int) -> list[str]:
+def _note(text: str) -> list[str]:
     if not text:
         return []
     if len(text) <= WIDTH - 2 and text.isprintable():  # textwrap is slow for thousands of runs
         return [f"  {text}"]
     width = max(shutil.get_terminal_size().columns, WIDTH) if sys.stdout.isatty() else WIDTH
-    return textwrap.wrap(words.plain(text), width, initial_indent="  ", subsequent_indent="  ", max_lines=most_lines)
+    return textwrap.wrap(words.plain(text), width, initial_indent="  ", subsequent_indent="  ", max_lines=3)
 
 
 def bar(done: float) -> str:

@@ -288,9 +288,10 @@ def _watch_torch(torch: ModuleType) -> None:
 
 
 def _watch_safetensors(safetensors: ModuleType) -> None:
-    """Its modules for each framework take these two from the package as they are imported."""
-    _wrap(safetensors, "serialize_file", 1, "filename", Access.REPLACE, is_weights=True)
-    _wrap(safetensors, "safe_open", 0, "filename", Access.READ, is_weights=True)
+    """Its modules for each framework take these two from the package as they are imported, perhaps before now."""
+    for module in filter(None, [safetensors, *map(sys.modules.get, ("safetensors.torch", "safetensors.numpy"))]):
+        _wrap(module, "serialize_file", 1, "filename", Access.REPLACE, is_weights=True)
+        _wrap(module, "safe_open", 0, "filename", Access.READ, is_weights=True)
 
 
 # The package, the owner and the name of a function, and the place and the keyword of its path.
