@@ -108,16 +108,7 @@ def _ignored_by_git(root: Path, folders: Sequence[str]) -> set[str]:
     with ignoring(OSError, subprocess.SubprocessError), tempfile.TemporaryDirectory() as empty:
         # With an empty repository, a .gitignore counts whether or not the project has one.
         subprocess.run(["git", "init", "--bare", "--template=", empty], capture_output=True, timeout=60)
-        git = [
-            "git",
-            "-C",
-            str(checkout or root),
-            f"--git-dir={empty}",
-            "--work-tree=.",
-            "check-ignore",
-            "--stdin",
-            "-z",
-        ]
+        git = ["git", "-C", str(checkout or root), f"--git-dir={empty}", "--work-tree=."]
         asked = {os.fsencode(f"./{os.path.relpath(folder, checkout or root)}/"): folder for folder in folders}
         result = subprocess.run(
             [*git, "check-ignore", "--stdin", "-z"], input=b"\0".join(asked), capture_output=True, timeout=60

@@ -7,7 +7,7 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
-from hpcjobs.runs.event_types import Collided, Notice
+from hpcjobs.runs.event_types import Collided, CurvesOpened, Notice, ScriptCheckpoint
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
@@ -33,6 +33,12 @@ def before_attempt(run: RunFolder, spec: JobSpec, events: EventWriter, keeps_tur
         events.write(Notice, text=text)
     if spec.rehearsal:
         return None
+    if run.origin.exists() and not own.history.attempts:
+        # The adapter brings the checkpoints and the curves that it knows of.
+        earlier = History.of(RunFolder(Path(str(spec.from_run))))
+        known = {os.path.basename(each["path"]) for each in earlier.all(ScriptCheckpoint)}
+        known |= {os.path.basename(each) for event in earlier.all(CurvesOpened) for each in event.get("folders", [])}
+        mover.copy_from_earlier_run(lambda path: known.isdisjoint(Path(path).parts[-2:]))
     for path in moving.files_of(own) if arguments else ():
         if any(is_below(path, each.path) for each in arguments) and _is_only_its_own(run, path):
             with claims.locked(run, path):
@@ -85,7 +91,7 @@ def after_attempt(run: RunFolder, attempt: int) -> None:
         own = Owner(run)
         false_starts = {event["attempt"] for event in own.history.all(Collided) if event["had_just_begun"]}
         if all(each.number in false_starts for each in own.history.attempts) and not own.spec.rehearsal:
-            _remove_results(own)
+            moving.Mover(run, own.spec, f"supervisor-{attempt}").undo_start()
         _claim_unseen(own, attempt)
         Record(run).store_stamps(attempt)
 
@@ -103,12 +109,3 @@ def _claim_unseen(own: Owner, attempt: int) -> None:
                 # It may be a download as well as a result.
                 claims.store(path, claims.Claim(run, claims.Use.PREPARED))
                 note(run, f"supervisor-{attempt}", wrote=path)
-
-
-def _remove_results(own: Owner) -> None:
-    """The script will write them again, and must not take them for those of training that it can go on from."""
-    outside = [path for path, use in moving.files_of(own).items() if use is claims.Use.RESULT]
-    inside = [row["wrote"] for row in own.record.rows("is_new") if os.path.isfile(row["wrote"])]
-    for path in {*outside, *inside}:
-        os.unlink(path)
-        claims.drop(own.run, path)

@@ -15,7 +15,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.event_types import OwnLoopBegan
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.history import History
+from hpcjobs.runs.history import Cause, History
 
 _NUMBERED_FOLDER = re.compile(
     r"(?i)(checkpoint|ckpt|snapshot|save|model|(global_?)?step|iter(ation)?|epoch)s?[-_=.]?\d+([-_.].*)?"
@@ -107,6 +107,7 @@ def all_noted(run: RunFolder, history: History) -> list[Noted]:
     return [
         Noted(attempt.number, os.path.basename(record), row["path"], row["in_own_loop"], row.get("is_other", False))
         for attempt in history.attempts
+        if attempt.trained or attempt.cause is not Cause.COLLIDED  # what that wrote has been removed
         for record in files.paths_in(run.own_saves(attempt.number, 0).parent)
         for row in files.read_json_lines(record)
     ]

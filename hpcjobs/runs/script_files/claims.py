@@ -79,8 +79,8 @@ class Owner:
         return use in FOR_ALL or stamp is None or stamp == current_stamp(path)
 
     def is_result(self, use: Use) -> bool:
-        """In a run that showed no training, nothing tells a cache from a result."""
-        return use is Use.RESULT or (use is Use.PREPARED and not (self.is_running or self.history.has_trained))
+        """In a run that has completed and showed no training, nothing tells a cache from a result."""
+        return use is Use.RESULT or (use is Use.PREPARED and self.history.completed and not self.history.has_trained)
 
 
 def _link_for(run: RunFolder, path: str) -> Path:

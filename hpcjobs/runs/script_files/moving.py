@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from hpcjobs import files
@@ -16,6 +17,7 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.script_files import claims
 from hpcjobs.runs.script_files.claims import Claim, Owner, Use
 from hpcjobs.runs.script_files.record import Record, is_below, note, place_in
+from hpcjobs.runs.script_files.separation import redirected
 from hpcjobs.spec.job import JobSpec
 
 
@@ -136,6 +138,55 @@ class Mover:
             _point_best(owner.run, Path(path[: len(path) - (len(source) - len(best))]))
         return None
 
+    def copy_from_earlier_run(self, is_wanted: Callable[[str], bool]) -> bool:
+        """Give a `--from` run copies of the earlier run's files, where it will look for them. Return whether any."""
+        run, earlier, copied = self._run, Owner(RunFolder(Path(str(self._spec.from_run)))), False
+        elsewhere = [each.path for each in redirected(Record(run))]
+        sources = {path: path for path in files_of(earlier)} | earlier.record.moved
+        places = {}
+        for path, source in sources.items():
+            is_elsewhere = any(is_below(path, folder) for folder in elsewhere)
+            places[str(place_in(run.outputs, self._spec, path)) if is_elsewhere else path] = source
+        for own in earlier.run.outputs.rglob("*"):
+            if own.is_file() and str(own) not in sources.values():
+                places[str(run.outputs / own.relative_to(earlier.run.outputs))] = str(own)
+        for path, source in ((os.path.realpath(path), source) for path, source in places.items()):
+            if not is_wanted(path) or path == os.path.realpath(source):
+                continue
+            with claims.locked(run, path):
+                claim = claims.claim_on(run, path)
+                other = Owner(claim.run) if claim and claim.run != run else None
+                if os.path.lexists(path) and (other is None or other.is_running):
+                    continue
+                if os.path.lexists(path):
+                    self.clear(path, claim, other)
+                with files.replacing(files.make_folder(Path(path).parent) / os.path.basename(path)) as temporary:
+                    shutil.copy2(source, temporary)
+                if not is_below(path, os.path.realpath(run.path)):
+                    claims.store(path, Claim(run, Use.RESULT))
+                    note(run, self._writer, wrote=path)
+                note(run, self._writer, copied=path)
+                copied = True
+        return copied
+
+    def undo_start(self) -> None:
+        """For a script that was stopped before it trained. It must find all as it did, and not go on from its files."""
+        own = Owner(self._run)
+        kept = {row["copied"] for row in own.record.rows("copied")}
+        for row in reversed(own.record.rows("renamed")):
+            kept.add(row["to"])
+            if os.path.lexists(row["to"]) and not os.path.lexists(row["renamed"]):
+                _move(row["to"], Path(row["renamed"]))
+                claims.drop(self._run, row["to"])
+        outside = [path for path, use in files_of(own).items() if use is Use.RESULT]
+        inside = [row["wrote"] for row in own.record.rows("is_new") if os.path.isfile(row["wrote"])]
+        for path in {*outside, *inside} - kept:
+            os.unlink(path)
+            claims.drop(self._run, path)
+        for row in own.record.rows("set_aside"):
+            if os.path.lexists(row["to"]) and not os.path.lexists(row["set_aside"]):
+                _move(row["to"], Path(row["set_aside"]))
+
     def _borrow(self, path: str, claim: Claim | None) -> str:
         target = _move_away(path, place_in(self._run.set_aside, self._spec, path), self._run)
         note(self._run, self._writer, borrowed=path, to=str(target), claim=claim and [claim.run.id, claim.use])
@@ -160,6 +211,12 @@ def forget_claims(run: RunFolder) -> None:
         claims.drop(run, path)
         with ignoring(OSError):
             run.claims_in(os.path.dirname(path)).rmdir()
+
+
+def move_dangling_links(folder: Path, owner: Owner) -> None:
+    """A link such as `latest` goes with the file that it names."""
+    for link in (path for path in files.paths_in(folder) if os.path.islink(path) and not os.path.exists(path)):
+        _move_away(link, place_in(owner.run.outputs, owner.spec, link), owner.run)
 
 
 def remove_emptied(path: str, below: Path) -> None:

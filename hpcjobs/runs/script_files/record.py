@@ -88,8 +88,17 @@ class Record:
     @cached_property
     def stamps(self) -> dict[str, Stamp]:
         """Return each file's size and time as the last attempt left it, if that attempt has ended in good order."""
+        attempt, stamps = self.last_stamps
+        return stamps if attempt == self.run.last_claimed_attempt() else {}
+
+    @cached_property
+    def last_stamps(self) -> tuple[int, dict[str, Stamp]]:
         stored = files.read_json(self.run.file_records / "stamps.json") or {}
-        return dict(stored["files"]) if stored.get("attempt") == self.run.last_claimed_attempt() else {}
+        return stored.get("attempt", 0), stored.get("files", {})
+
+    def sought_for(self, path: str) -> float | None:
+        """Return how many seconds before writing a file the script had looked for it, if that was before training."""
+        return next((row["sought"] for row in self.rows("sought") if row["wrote"] == path), None)
 
     def store_stamps(self, attempt: int) -> None:
         if stamps := {path: stamp for path in self.written if (stamp := current_stamp(path))}:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from hpcjobs import files
@@ -59,7 +59,7 @@ def notice_for(run: RunFolder, spec: JobSpec, argument: Argument) -> str:
     return f"Another run writes to {argument.path}, so this one gets {target} for {argument.name or 'that argument'}."
 
 
-def giving(path: str, arguments: Iterable[Argument], spec: JobSpec, records: Iterable[Record]) -> list[Argument]:
+def giving(path: str, arguments: Iterable[Argument], spec: JobSpec, records: Sequence[Record]) -> list[Argument]:
     """Return the arguments that can be changed so that the script writes elsewhere than to `path`.
 
     Not so for a folder that also holds the script's inputs, as far as these records show.
@@ -68,11 +68,18 @@ def giving(path: str, arguments: Iterable[Argument], spec: JobSpec, records: Ite
     deepest = max((each.path for each in above if each.path != path), key=len, default=path)
     if not above or any(is_below(os.path.realpath(each), deepest) for each in (spec.workdir, spec.code)):
         return [each for each in above if each.path == path]
+
+    def is_input(run: RunFolder, file: str) -> bool:
+        if (claim := claims.claim_on(run, file)) is None:
+            return os.path.exists(file)
+        is_of_sweep = spec.group and claim.run.id.startswith(f"{spec.group}-")
+        return not is_of_sweep and claim.run not in (record.run for record in records)
+
     for record in records:
         if any(is_below(each, deepest) for each in record.set_aside):
             return []
         read = (row["read"] for row in record.rows("read") if is_below(row["read"], deepest))
-        if any(os.path.exists(each) and not claims.claim_on(record.run, each) for each in read):
+        if any(is_input(record.run, each) for each in read):
             return [each for each in above if each.path == path]
     return [each for each in above if each.path in (path, deepest)]
 

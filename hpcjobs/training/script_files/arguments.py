@@ -86,5 +86,6 @@ class Arguments:
 
 
 def _like(text: str, path: Path) -> str:
-    """A script may join a name to `out/` with no separator of its own."""
-    return f"{path}{os.sep}" if text.endswith(os.sep) else str(path)
+    """A script may put `./` before a relative path, or join a name to `out/` with no separator of its own."""
+    is_absolute = os.path.isabs(os.path.expanduser(text))
+    return (str(path) if is_absolute else os.path.relpath(path.resolve())) + (os.sep if text.endswith(os.sep) else "")

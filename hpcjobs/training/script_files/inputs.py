@@ -20,6 +20,7 @@ from hpcjobs.training.process.rank import Rank
 CLOCK_SECONDS = 0.02
 # A file that the script reads again and again is looked at this often.
 RECHECK_SECONDS = 1
+MOST_CHILDREN = 200
 
 
 class Inputs:
@@ -34,6 +35,8 @@ class Inputs:
 
     def child_ran(self, since: float) -> None:
         self._children.append((since - CLOCK_SECONDS, time.time()))
+        if self._rank.local_rank == 0 and len(self._children) <= MOST_CHILDREN:
+            self._note(child_ran=self._children[-1])  # for later stages
         self._verdicts.clear()
 
     def forget_verdicts(self) -> None:
@@ -67,7 +70,8 @@ class Inputs:
         try:
             now = os.stat(key)
         except FileNotFoundError:
-            return True
+            folder = os.path.dirname(key)
+            return not (os.path.isdir(folder) and self._was_changed_unseen(real, os.stat(folder)))
         if stamp_of(now) == self._frozen.stamps[key]:
             return False
         with open(key, "rb") as file:
@@ -75,10 +79,13 @@ class Inputs:
                 return False
         if (claim := claims.claim_on(self._rank.run, real)) and Owner(claim.run).has_written(real, claim.use):
             return False
-        if any(start <= now.st_mtime <= end for start, end in (*self._children, *self._times_of_unseen_writers)):
-            self.read_live(real)
-            return False
-        return True
+        return not self._was_changed_unseen(real, now)
+
+    def _was_changed_unseen(self, path: str, now: os.stat_result) -> bool:
+        """Return whether a file has changed while a process of the run's ran. `tar` and `mv` keep its older time."""
+        if is_ours := any(start <= now.st_ctime <= end for start, end in (*self._children, *self._times_of_others)):
+            self.read_live(path)
+        return is_ours
 
     def read_live(self, path: str) -> None:
         """For a frozen file that the run has changed, though not by a write that it has claimed."""
@@ -91,10 +98,10 @@ class Inputs:
         return History.of(self._rank.run)
 
     @cached_property
-    def _times_of_unseen_writers(self) -> list[tuple[float, float]]:
-        """Return when the set-up lines ran, and the earlier stages."""
+    def _times_of_others(self) -> list[tuple[float, float]]:
+        """Return when the set-up lines ran, and the processes that earlier stages started."""
         stages = separation.earlier_stages(self._rank.spec)
-        times = [(a.started_at, a.started_at + a.seconds) for stage in stages for a in stage.history.attempts]
+        times = [tuple(row["child_ran"]) for stage in stages for row in stage.record.rows("child_ran")]
         if self._rank.spec.setup:
             times += [(event["since"] - 1, event["time"]) for event in self._history.all(AllocationStarted)]
         return times
@@ -112,18 +119,45 @@ class Inputs:
             is_shared = claim is not None and (claim.use in claims.FOR_ALL or claim.run == self._rank.run)
             version = None if is_shared or (is_frozen and not claim) else _version(real, now)
             self._note(read=real, version=version, attempt=self._rank.config.attempt)
-            if version and (before := self._read_by_training.get(real)) and before != version:
-                self._rank.notice(
-                    f"{real} has changed between attempts, so the run has trained on two versions of it. Only small "
-                    "text files are kept as they were at submit; leave its other inputs alone until it has ended.",
-                    inexact=True,
-                )
+            if version and self._read_by_training.get(real) not in (None, version):
+                self._report_change(real)
+
+    def note_updated(self, path: str) -> None:
+        """A script opens a database for writing even if it only reads it. Then it is an input like any other."""
+        if path in self._noted or not os.path.isfile(path) or not _is_a_database(path):
+            return
+        self._noted.add(path)
+        self._note(opened=path, version=(now := stamp_of(os.stat(path))), attempt=self._rank.config.attempt)
+        ended, stamps = self._record.last_stamps
+        then = [
+            row["version"] for row in self._record.rows("opened") if (row["opened"], row["attempt"]) == (path, ended)
+        ]
+        claim = claims.claim_on(self._rank.run, path)
+        was_only_read = then == [stamps.get(path)] and claim is not None and claim.run == self._rank.run
+        if was_only_read and then != [now] and ended in self._attempts_that_trained and not self._rank.spec.group:
+            self._report_change(path)
+
+    def _report_change(self, path: str) -> None:
+        self._rank.notice(
+            f"{path} has changed between attempts, so the run has trained on two versions of it. Only small "
+            "text files are kept as they were at submit; leave its other inputs alone until it has ended.",
+            inexact=True,
+        )
+
+    @cached_property
+    def _attempts_that_trained(self) -> set[int]:
+        earlier = (each for each in self._history.attempts if each.number < self._rank.config.attempt)
+        return {each.number for each in earlier if each.trained or each.made_progress}
 
     @cached_property
     def _read_by_training(self) -> dict[str, Stamp | None]:
-        earlier = (each for each in self._history.attempts if each.number < self._rank.config.attempt)
-        trained = {each.number for each in earlier if each.trained or each.made_progress}
-        return {row["read"]: row["version"] for row in self._record.rows("read") if row["attempt"] in trained}
+        rows = self._record.rows("read")
+        return {row["read"]: row["version"] for row in rows if row["attempt"] in self._attempts_that_trained}
+
+
+def _is_a_database(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.read(100)  # a table of text is opened for writing only to add to it
 
 
 def _version(path: str, now: os.stat_result) -> Stamp:

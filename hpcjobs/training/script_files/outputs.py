@@ -4,13 +4,14 @@ import errno
 import filecmp
 import itertools
 import os
+import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
@@ -35,6 +36,7 @@ LOCK_SECONDS, SHORT_WAIT_SECONDS, LONG_WAIT_SECONDS = 2, 30, 480
 START_UP_SECONDS, START_UP_WITHOUT_TORCH_SECONDS = 60, 2
 # After this many new files, one more is claimed each second: such a script is writing a data set.
 BURST = 1000
+MOST_SOUGHT = 1000
 LARGEST_COPY = 1 << 28  # of a file that a rehearsal writes into
 _OF_A_COLLISION = (errno.EEXIST, errno.ENOENT, errno.ENOTEMPTY)
 
@@ -53,6 +55,8 @@ class Outputs:
         self._tables: set[str] = set()  # other runs' files that it has read in order to add to them
         self._instead: dict[str, str] = {}  # in a rehearsal, the copies of files that it writes into
         self._owners: dict[RunFolder, tuple[float, Owner]] = {}
+        self._sought: dict[tuple[str, bool], float] = {}  # when it first looked for or listed each, before training
+        self._folders_of_weights: set[Path] = set()
         self._locked_at = -float("inf")
         # We made more runs out of one command, and so it is we who must keep them apart.
         self._is_multiplied = bool(rank.spec.group or rank.spec.from_run or rank.spec.rehearsal)
@@ -100,6 +104,8 @@ class Outputs:
             return self._update(path)
         elif path not in self._unclaimed:
             self._instead.pop(path, None)
+            if is_weights and self.has_trained:
+                self._folders_of_weights.add(_series_of(path))
             was_there = how is Access.REMOVE and os.path.lexists(path)
             self._take(path, how)
             return path if was_there and not os.path.lexists(path) else None
@@ -112,6 +118,11 @@ class Outputs:
         claim = claims.claim_on(self._run, path)
         if self._spec.rehearsal and os.path.isfile(path) and not (claim and claim.run == self._run):
             return self._copy_for_rehearsal(path)
+        if claim and claim.run != self._run and path in self._tables and os.path.getsize(path) < LARGEST_COPY:
+            # The rewrite may not keep that run's values after all.
+            copy = place_in(claim.run.outputs, self._owner(claim).spec, path)
+            shutil.copy2(path, files.make_folder(copy.parent) / copy.name)
+            claim = None
         if claim is None or claim.use not in claims.FOR_ALL:
             claims.store(path, Claim(claim.run if claim else self._run, Use.SHARED))
         self._note_written(path)
@@ -131,7 +142,12 @@ class Outputs:
     def _note_written(self, path: str) -> None:
         if path not in self._writes:
             self._writes[path] = 0
-            self._note(wrote=path, by=sorted(each for each in self._arguments.seen if is_below(path, each.path)))
+            row: dict[str, Any] = {"by": sorted(each for each in self._arguments.seen if is_below(path, each.path))}
+            wanted = {(os.path.basename(path), False): path, (_series_of(path).name, True): str(_series_of(path))}
+            for (seen, is_listed), at in self._sought.items():
+                if (real := wanted.get((os.path.basename(seen), is_listed))) and os.path.realpath(seen) == real:
+                    row.setdefault("sought", time.monotonic() - at)
+            self._note(wrote=path, **row)
 
     def _take(self, path: str, how: Access) -> None:
         """Claim a path, once what is there is safe."""
@@ -148,8 +164,9 @@ class Outputs:
                 self._rank.record.progress_at = self._rank.now()  # this is no hang
                 time.sleep(LOOK_SECONDS)
                 self._waited += LOOK_SECONDS
-            if claim:
+            if time.monotonic() - waiting_since > LOOK_SECONDS:
                 (self._run.file_records / "waits-for").unlink(missing_ok=True)
+                self._bring_back(but=path)
         if how is Access.REMOVE:
             if not (claim and claim.use is Use.LOCK):
                 claims.drop(self._run, path)
@@ -158,6 +175,13 @@ class Outputs:
         self._writes[path] += 1
         if claim and claim.run == self._run and claim.use is Use.PREPARED and self._use(path) is Use.RESULT:
             claims.store(path, Claim(self._run, Use.RESULT))
+
+    def _bring_back(self, but: str) -> None:
+        """A run that could not wait may have moved this one's files meanwhile."""
+        own = Owner(self._run)
+        for path in own.record.moved.keys() & self._writes.keys() - {but}:
+            with claims.locked(self._run, path):
+                self._mover.bring_back(own, path)
 
     def _use(self, path: str) -> Use:
         may_be_cache = "torch" in sys.modules and not self.has_trained and self._writes.get(path, 0) < 2
@@ -191,8 +215,9 @@ class Outputs:
                 return
             if how is Access.REMOVE and not claim and self._is_of_this_attempt(path):
                 return
-            is_moved = self._mover.clear(path, claim, owner, self._is_multiplied or bool(owner and not owner.ended))
-            if is_moved and how is not Access.REMOVE:  # a private file stays private
+            may_copy = self._is_multiplied or bool(owner and not owner.history.completed)
+            is_private = found.st_mode & 0o044 != 0o044
+            if self._mover.clear(path, claim, owner, may_copy) and how is Access.REPLACE and is_private:
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT, found.st_mode & 0o777))
 
     def _is_of_this_attempt(self, path: str) -> bool:
@@ -205,13 +230,17 @@ class Outputs:
     def before_rename(self, source: str, target: str) -> None:
         """Call this for each file, if a folder is renamed."""
         claim = claims.claim_on(self._run, source)
+        is_weights = _series_of(source) in self._folders_of_weights
         is_own = claim.run == self._run if claim else source in self._unclaimed or self._is_of_this_attempt(source)
         if not is_own and (self._spec.rehearsal or claim):
             self._keep_copy(source)
+            is_own = True
         # Two runs have made the same entry of a cache.
         is_same = not self.has_trained and os.path.isfile(target) and filecmp.cmp(source, target, shallow=False)
-        if (is_own or os.path.lexists(target) or self._spec.rehearsal) and not is_same:
-            self.before_write(target, Access.REPLACE)
+        if (is_own or os.path.lexists(target)) and not is_same:
+            self.before_write(target, Access.RENAME, is_weights)
+        if not is_own and not self.has_trained:
+            self._note(renamed=source, to=target)
         claims.drop(self._run, source)
 
     def _keep_copy(self, path: str) -> None:
@@ -219,7 +248,7 @@ class Outputs:
         spare = files.temporary_beside(Path(path))
         shutil.copy2(path, spare)
         try:
-            self._take(path, Access.REPLACE)
+            self._take(path, Access.RENAME)
             spare.replace(path)
         finally:
             spare.unlink(missing_ok=True)
@@ -277,6 +306,9 @@ class Outputs:
         may_leave = self._is_multiplied and spec.restart and (self._is_saved or not self.has_trained)
         if not may_leave or error.errno not in _OF_A_COLLISION or self._has_collided_on(path):
             return
+        is_missing = spec.from_run and error.errno == errno.ENOENT and path not in self._writes
+        if is_missing and self._mover.copy_from_earlier_run(lambda each: each == path or _are_alike(each, path)):
+            self._leave(path, Owner(RunFolder(Path(str(spec.from_run)))), [])  # the script does need that run's file
         siblings = [Owner(each) for each in self._run.members_of(spec.group) if each != self._run] if spec.group else []
         siblings += [Owner(RunFolder(Path(spec.from_run)))] if spec.from_run else []
         folder = os.path.dirname(path) if error.errno == errno.ENOENT else path
@@ -289,12 +321,12 @@ class Outputs:
                     self._move_results(owner, Path(path).parent, lambda each: is_below(each, path))
                 self._leave(path, owner, arguments, waits=owner.is_running and not arguments)
 
-    def on_early_end(self, looked_at: Iterable[str], has_failed: bool) -> None:
+    def on_early_end(self, has_failed: bool) -> None:
         """A script may refuse a folder that is not empty, or skip work whose result it finds."""
         has_done_nothing = not self.has_trained and (has_failed or not any(self._writes.values()))
         if not (has_done_nothing and self._is_multiplied and self._spec.restart) or self._spec.rehearsal:
             return
-        for seen in looked_at:
+        for seen in (os.path.realpath(path) for path, _ in reversed(self._sought)):
             is_an_argument = any(each.path == seen for each in self._arguments.seen)
             inside = (f"{seen}/{name}" for name in claims.names_claimed_in(self._run, seen) if is_an_argument)
             for path in (seen, *itertools.islice(inside, 100 if has_failed else 0)):
@@ -347,6 +379,25 @@ class Outputs:
 
     # Reading.
 
+    def note_sought(self, path: str, is_listed: bool) -> None:
+        if len(self._sought) < MOST_SOUGHT and not self.has_trained:
+            self._sought.setdefault((os.path.normpath(path), is_listed), time.monotonic())
+
+    def before_listing(self, folder: str) -> None:
+        """A script that lists its checkpoints, to load the best or to keep the last, must not find a sibling's."""
+        if not (self._is_multiplied and self._folders_of_weights) or os.getpid() != self._rank.pid:
+            return
+        if (real := Path(os.path.realpath(folder))) not in self._folders_of_weights:
+            return
+        patterns = {_pattern_of(path) for path in self._writes}
+        for each in (str(real), *filter(is_numbered, files.paths_in(real))):
+            for path in (f"{each}/{name}" for name in claims.names_claimed_in(self._run, each)):
+                claim = claims.claim_on(self._run, path)
+                is_anothers = claim and claim.run != self._run and claim.run.id not in self._stages
+                if claim and is_anothers and claim.use is Use.RESULT and _pattern_of(path) in patterns:
+                    self._take(path, Access.REMOVE)
+                    moving.remove_emptied(path, real)
+
     def before_read(self, path: str, is_weights: bool) -> str | None:
         """Return a path to open instead, if there is one."""
         claim = claims.claim_on(self._run, path)
@@ -358,15 +409,25 @@ class Outputs:
         if owner.spec.rehearsal and not owner.is_running:
             moving.undo_rehearsal(owner.run)
             return None
-        if not is_weights and (self.has_trained or time.monotonic() - self._locked_at < LOCK_SECONDS):
+        if not is_weights and self._is_a_table(path, owner):
             self._tables.add(path)
-        elif not self.has_trained and owner.is_result(claim.use) and owner.has_written(path, claim.use):
-            if owner.run.id in self._stages or self._run.origin.exists():
+        elif owner.is_result(claim.use) and owner.has_written(path, claim.use) and owner.run.id not in self._stages:
+            if str(owner.run.path) == self._spec.from_run and self._run.origin.exists():
                 return None
-            if os.getpid() == self._rank.pid and self._is_unasked(path, owner):
+            if not self.has_trained and os.getpid() == self._rank.pid and self._is_unasked(path, owner):
                 self._avoid_reading(path, owner)
-            self._rank.notice(f"The script read {path}, which run {owner.run.id} wrote.")
+            is_lost = path in self._record.written and self.has_trained  # its own file, of which no copy is left
+            self._rank.notice(f"The script read {path}, which run {owner.run.id} wrote.", inexact=is_lost)
         return None
+
+    def _is_a_table(self, path: str, owner: Owner) -> bool:
+        """Return whether the script reads another run's file to add its own results, rather than to go on from it."""
+        if any(os.path.dirname(each) == os.path.dirname(path) for each in owner.record.moved) and self._giving(path):
+            return False  # that folder holds one run's results
+        if self.has_trained or time.monotonic() - self._locked_at < LOCK_SECONDS:
+            return True
+        # With no optimizer to tell: it has run for a while, and the other wrote the file right after looking for it.
+        return not self._has_just_begun and (owner.record.sought_for(path) or 1) < 1
 
     def _is_unasked(self, path: str, owner: Owner) -> bool:
         """Return whether the script only finds the file because an earlier run of it has used the same place."""
@@ -378,9 +439,10 @@ class Outputs:
         if rank.config.with_restart_args and not self._was_read_before(path):
             return bool(History.of(self._run).recent_attempts[1:])  # or else the user has just typed them
         named_by = {each for each in self._arguments.seen if is_below(path, each.path)}
-        is_sibling = str(owner.run.path) == spec.from_run or theirs.group or theirs.from_run
-        is_unasked = named_by <= set(owner.record.written.get(path, []))
-        return is_unasked and (owner.is_running or bool(self._is_multiplied and is_sibling and not spec.rehearsal))
+        # A script that resumes by itself looks for its checkpoint in its first run, too.
+        is_unasked = named_by <= set(owner.record.written.get(path, [])) and owner.record.sought_for(path) is not None
+        is_sibling = self._is_multiplied and (str(owner.run.path) == spec.from_run or theirs.group or theirs.from_run)
+        return is_unasked and (owner.is_running or bool(is_sibling and not spec.rehearsal))
 
     def _was_read_before(self, path: str) -> bool:
         return any(row["read"] == path for row in self._record.rows("read"))
@@ -390,7 +452,8 @@ class Outputs:
         if (arguments := self._giving(path, owner)) or owner.is_running:
             self._leave(path, owner, arguments, waits=not arguments)
         # All of its checkpoint goes, and the checkpoints before it, or the script would find one of those.
-        self._move_results(owner, _series_of(path), lambda each: _series_of(each) == _series_of(path))
+        self._move_results(owner, _series_of(path), lambda each: _are_alike(each, path))
+        moving.move_dangling_links(_series_of(path), owner)
         self._leave(path, owner, [])
 
     def _move_results(self, owner: Owner, below: Path, is_in_the_way: Callable[[str], bool]) -> None:
@@ -407,6 +470,16 @@ class Outputs:
 def _series_of(path: str) -> Path:
     """Return the folder of a file, or the one that holds its `checkpoint-50` and the like."""
     return next((each for each in Path(path).parents[2::-1] if is_numbered(str(each))), Path(path)).parent
+
+
+def _pattern_of(path: str) -> str:
+    """Return the name of a file, or of the numbered folder that it is part of, without its numbers."""
+    name = Path(path).relative_to(_series_of(path)).parts[0]
+    return f"{_series_of(path)}/" + re.sub(r"\d+(\.\d+)?(e-?\d+)?", "#", name)
+
+
+def _are_alike(one: str, other: str) -> bool:
+    return _pattern_of(one) == _pattern_of(other)
 
 
 def _collision(path: str, owner: Owner, then: str) -> str:

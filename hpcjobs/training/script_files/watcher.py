@@ -29,7 +29,6 @@ from hpcjobs.training.script_files.wrappers import Access
 # type are looked at in a folder, in the folders within one folder, and two levels below one.
 MOST_READS = (16, 128, 512)
 LOOK_AGAIN_SECONDS = 10
-MOST_LOOKS = 1000
 MOST_FILES_IN_A_RENAME = 10_000
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/lib", "/lib64", "/run")
 
@@ -49,7 +48,6 @@ class Watcher:
         self._seen: dict[str, float] = {}  # when each was last looked at
         self._updated: dict[str, str | None] = {}  # each with the path to open instead
         self._records, self._not_records = f"{rank.run.path}/", (f"{rank.run.code}/", f"{rank.run.outputs}/")
-        self._found: dict[str, None] = {}  # what the script has asked about, in order
         self._folders_made = 0
         self._written: set[str] = set()
         self._read_before = {row["read"] for row in record.rows("read")}
@@ -82,14 +80,22 @@ class Watcher:
     def access(self, path: str, how: Access, is_weights: bool) -> str | None:
         if path.startswith(self._never):
             return None
-        if how is Access.LOOK:
-            if len(self._found) < MOST_LOOKS and not path.endswith(".py") and not path.startswith(self._records):
-                self._found[path] = None
-            return None
         if how is Access.UPDATE and path in self._updated:
             return self._updated[path]
         with ignoring(OSError, ValueError, HpcjobsError):
+            if how in (Access.LOOK, Access.LIST):
+                return self._look(path, how)
             return self._read(path, is_weights) if how is Access.READ else self._write(path, how, is_weights)
+        return None
+
+    def _look(self, path: str, how: Access) -> str | None:
+        if path.endswith(".py") or self._is_a_record(path):
+            return None
+        self._outputs.note_sought(path, is_listed=how is Access.LIST)
+        if how is Access.LIST:
+            self._outputs.before_listing(path)
+        elif path.rpartition(os.sep)[2] in self._inputs.names and not os.path.lexists(path):
+            return self._inputs.frozen_copy(path)
         return None
 
     def _read(self, path: str, is_weights: bool) -> str | None:
@@ -106,6 +112,7 @@ class Watcher:
         is_late_worker = self._outputs.has_trained and os.getpid() != self._rank.pid
         if not is_frozen and (is_late_worker or not self._is_worth_a_look(path, name)):
             return None
+        self._outputs.note_sought(path, is_listed=False)
         real = os.path.realpath(path)
         if is_below(real, self._folder) or real.startswith((*self._never, *self._ours, *self._of_the_node)):
             return None
@@ -115,7 +122,7 @@ class Watcher:
             return None
         if is_frozen and (copy := self._inputs.frozen_copy(path)):
             return copy
-        if self._rank.number == 0 and not is_late_worker and not self._is_in_a_cache(real):
+        if self._rank.number == 0 and not is_late_worker and not self._is_in_a_cache(real) and "/.git/" not in real:
             self._inputs.note_read(path, real)
             if real not in self._read_before:
                 self._own.on_new_input(real, is_weights)
@@ -159,6 +166,8 @@ class Watcher:
             return None
         self._inputs.read_live(real)
         self._written.add(path)
+        if how is Access.UPDATE and self._rank.number == 0:
+            self._inputs.note_updated(real)
         instead = self._outputs.before_write(real, how, is_weights)
         if how is Access.UPDATE:
             self._updated[path] = instead
@@ -171,14 +180,15 @@ class Watcher:
         return path.startswith(self._records) and not path.startswith(self._not_records)
 
     def _holds_data(self, real: str) -> bool:
-        return os.path.isfile(real) and (self._rank.spec.rehearsal or not os.path.islink(real))
+        return self._rank.spec.rehearsal if os.path.islink(real) else os.path.isfile(real)
 
-    def _write_in_own_folder(self, real: str) -> None:
+    def _write_in_own_folder(self, real: str, is_renamed: bool = False) -> None:
         if not real.startswith(self._for_results) or real in self._in_own_folder:
             return
         self._in_own_folder.add(real)
         is_code, exists = real.startswith(self._for_results[0]), os.path.lexists(real)
-        if not exists and len(self._in_own_folder) < BURST and not self._outputs.has_trained:
+        # What is renamed into place may be the user's only copy.
+        if not (exists or is_renamed) and len(self._in_own_folder) < BURST and not self._outputs.has_trained:
             self._note(wrote=real, is_new=True)
         elif is_code and exists:
             self._note(wrote=real)
@@ -209,12 +219,13 @@ class Watcher:
             self._own.on_rename(source, target, self._is_watched(target, is_weights=False))
             self._inputs.forget_verdicts()
             if is_below(target, self._folder):
-                self._write_in_own_folder(target)
+                self._write_in_own_folder(target, is_renamed=True)
             if source == target or not self._is_watched(target, is_weights=self._own.holds_weights(source)):
                 return
             for each in itertools.islice(_files_at(source), MOST_FILES_IN_A_RENAME):
                 new = target + each[len(source) :]
                 if self._holds_data(each) or self._holds_data(new):
+                    self._inputs.read_live(each)
                     self._inputs.read_live(new)
                     self._outputs.before_rename(each, new)
 
@@ -231,10 +242,10 @@ class Watcher:
         """End the attempt as a collision instead, if another run's files have made the script fail or give up."""
         with ignoring(OSError, ValueError, HpcjobsError), wrappers.unwatched():
             if isinstance(error, OSError) and isinstance(path := error.filename2 or error.filename, str):
-                if self._is_watched(real := os.path.realpath(path), False):
+                if self._is_watched(real := os.path.realpath(path), False) or real.startswith(self._for_results):
                     self._outputs.on_failure(real, error)
             else:
-                self._outputs.on_early_end(map(os.path.realpath, reversed(self._found)), has_failed=error is not None)
+                self._outputs.on_early_end(has_failed=error is not None)
 
     def lock(self, descriptor: int, is_held: bool) -> None:
         with ignoring(OSError, ValueError):

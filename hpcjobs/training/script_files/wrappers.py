@@ -33,7 +33,9 @@ class Access(Enum):
     CREATE = auto()  # fails if the file exists
     TEMPORARY = auto()  # the same, as `tempfile` does it
     REMOVE = auto()
-    LOOK = auto()  # see whether it exists, or what it holds
+    RENAME = auto()  # another file takes its name
+    LOOK = auto()  # see whether it exists
+    LIST = auto()
 
 
 class Listener(Protocol):
@@ -122,9 +124,9 @@ def _os_open(original: Callable[..., int], path: Any, flags: int, mode: int = 0o
     return original(_checked(path, how, False, kwargs.get("dir_fd")), flags, mode, **kwargs)
 
 
-def _look(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _on_first(how: Access, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if args and not kwargs.get("dir_fd"):
-        _checked(args[0], Access.LOOK)
+        args = (_checked(args[0], how), *args[1:])
     return original(*args, **kwargs)
 
 
@@ -190,8 +192,10 @@ _OF_PYTHON: list[tuple[ModuleType, str, Callable[..., Any]]] = [
     (builtins, "open", _open),
     (io, "open_code", _open_code),
     (os, "open", _os_open),
-    (os, "stat", _look),
-    (os, "listdir", _look),
+    (os, "stat", functools.partial(_on_first, Access.LOOK)),
+    (os, "listdir", functools.partial(_on_first, Access.LIST)),
+    (os, "scandir", functools.partial(_on_first, Access.LIST)),
+    (os, "truncate", functools.partial(_on_first, Access.UPDATE)),
     (os, "remove", _remove),
     (os, "unlink", _remove),
     (os, "rename", _rename),
