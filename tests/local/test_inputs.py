@@ -171,3 +171,15 @@ def test_clean_spares_what_a_live_run_needs(user, how):
     second.wait()
     user.run("clean", "--runs", "--yes")
     assert not model.exists()
+
+
+def test_an_edit_while_an_earlier_stage_runs_is_not_that_stages_work(user):
+    user.without_torch().write("first.py", f"print('up')\n{WAITS}")
+    user.write("second.py", "print('got', open('c.yaml').read())")
+    config, first = user.write("c.yaml", "1"), user.submit("first.py", go=user.folder / "go")
+    second = user.submit("second.py", "--after", first.id)
+    until(lambda: "up" in first.logs(), "the first run")
+    config.write_text("7")
+    (user.folder / "go").touch()
+    second.wait()
+    assert "got 1" in second.logs()

@@ -335,3 +335,56 @@ def test_a_restart_does_not_finish_with_an_earlier_runs_checkpoint(user):
     assert "starts at 60" not in run.logs()
     assert "of attempt 1" not in (earlier.out / "checkpoint-60/model.safetensors").read_text()
     assert "step 60 of attempt 1" in results(earlier)
+
+
+ROTATES = """\
+import glob, os, sys
+value = sys.argv[-1]
+os.makedirs("out", exist_ok=True)
+for epoch in range(int(value)):
+    open(f"out/epoch{epoch:02}", "w").write(f"{value} {epoch}")
+    for old in sorted(glob.glob("out/epoch*"))[:-2]:
+        os.remove(old)
+"""
+
+
+def test_a_script_that_keeps_its_last_checkpoints_does_not_count_a_siblings(writer):
+    writer.write("rotates.py", ROTATES)
+    runs = writer.submit_group("rotates.py", "--sweep", "value=10,5", "--at-once", 1)
+    runs[1].wait()
+    assert [results(run) for run in runs] == [["10 8", "10 9"], ["5 3", "5 4"]]
+
+
+def test_a_start_that_is_given_up_loses_none_of_the_users_files(writer):
+    lines = [
+        "import os, sys",
+        "name = 'm' + sys.argv[-1]",
+        "os.replace(name, name + '.bak')",
+        "open(name, 'w').close()",
+    ]
+    writer.write("backs_up.py", "\n".join([*lines, "open(sys.argv[2] + '/x', 'w').write('x')"]))
+    for name in ("m1", "m2", "m2.bak", "out/.keep"):
+        writer.write(name, f"the user's {name}")
+    runs = writer.submit_group("backs_up.py", "--sweep", "value=1,2", "--at-once", 1, args=["--out", "out"])
+    assert runs[1].wait()["attempts"] == 2
+    assert (writer.project / "m2.bak").read_text() == "the user's m2"
+    assert (runs[1].folder / "set-aside/m2.bak").read_text() == "the user's m2.bak"
+
+
+@pytest.mark.parametrize("folder", ["sys.argv[2]", "'fixed'"])
+def test_a_repeat_gets_the_earlier_runs_file_if_its_new_arguments_load_it(writer, folder):
+    loads = f"import os, sys\nout = {folder}\nbefore = open(out + '/model').read() if '--resume' in sys.argv else ''\n"
+    writer.write("loads.py", loads + "os.makedirs(out, exist_ok=True)\nopen(out + '/model', 'w').write(before + 'x')\n")
+    first = writer.submit("loads.py", args=["--out", "out"])
+    first.wait()
+    (second := repeat(first, "--resume")).wait()
+    assert (results(first), results(second)) == (["x"], ["xx"])
+
+
+def test_a_second_sweep_reads_the_models_of_the_first(writer):
+    text = "import sys\npath = 'fold' + sys.argv[-1]\n"
+    writer.write("folds.py", text + "print(open(path).read()) if 'test' in sys.argv else open(path, 'w').write(path)\n")
+    for mode in ("train", "test"):
+        runs = writer.submit_group("folds.py", "--sweep", "value=1,2", args=[mode])
+        assert [run.wait()["attempts"] for run in runs] == [1, 1]
+    assert "fold2" in runs[1].logs() and (writer.project / "fold1").exists()

@@ -230,8 +230,9 @@ def undo_rehearsal(run: RunFolder) -> None:
     """Leave the user's folders as the rehearsal found them, but for what it prepared, such as a download."""
     owner = Owner(run)
     borrowed = {row["borrowed"]: row for row in Record(run).rows("borrowed") if os.path.lexists(row["to"])}
+    renamed = {row["to"] for row in owner.record.rows("renamed")}
     for path, use in files_of(owner).items():
-        if path in borrowed or use is not Use.PREPARED or not owner.history.has_trained:
+        if path in borrowed or path in renamed or use is not Use.PREPARED or not owner.history.has_trained:
             _move_away(path, place_in(run.outputs, owner.spec, path), run)
             claims.drop(run, path)
     for path, row in borrowed.items():
@@ -242,5 +243,6 @@ def undo_rehearsal(run: RunFolder) -> None:
         if row["claim"]:
             claims.store(path, Claim(RunFolder(run.path.with_name(row["claim"][0])), Use(row["claim"][1])))
     for row in reversed(owner.record.rows("made")):
-        with ignoring(OSError):
-            os.rmdir(row["made"])
+        for folder, _, _ in os.walk(row["made"], topdown=False):
+            with ignoring(OSError):
+                os.rmdir(folder)

@@ -6,8 +6,10 @@ import itertools
 import os
 import re
 import shutil
+import stat
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +58,7 @@ class Outputs:
         self._instead: dict[str, str] = {}  # in a rehearsal, the copies of files that it writes into
         self._owners: dict[RunFolder, tuple[float, Owner]] = {}
         self._sought: dict[tuple[str, bool], float] = {}  # when it first looked for or listed each, before training
+        self._listed: deque[str] = deque(maxlen=8)  # the last folders
         self._folders_of_weights: set[Path] = set()
         self._locked_at = -float("inf")
         # We made more runs out of one command, and so it is we who must keep them apart.
@@ -107,6 +110,8 @@ class Outputs:
             if is_weights and self.has_trained:
                 self._folders_of_weights.add(_series_of(path))
             was_there = how is Access.REMOVE and os.path.lexists(path)
+            if was_there and path in self._writes:
+                self._before_rotating(path)
             self._take(path, how)
             return path if was_there and not os.path.lexists(path) else None
         return None
@@ -211,7 +216,7 @@ class Outputs:
     def _clear(self, path: str, how: Access, claim: Claim | None, owner: Owner | None) -> None:
         with ignoring(FileNotFoundError):
             found = os.lstat(path)
-            if not (found.st_size or claim or self._spec.rehearsal) or os.path.isdir(path):
+            if not (found.st_size or claim or self._spec.rehearsal) or stat.S_ISDIR(found.st_mode):
                 return
             if how is Access.REMOVE and not claim and self._is_of_this_attempt(path):
                 return
@@ -239,7 +244,7 @@ class Outputs:
         is_same = not self.has_trained and os.path.isfile(target) and filecmp.cmp(source, target, shallow=False)
         if (is_own or os.path.lexists(target)) and not is_same:
             self.before_write(target, Access.RENAME, is_weights)
-        if not is_own and not self.has_trained:
+        if (not is_own and not self.has_trained) or self._spec.rehearsal:
             self._note(renamed=source, to=target)
         claims.drop(self._run, source)
 
@@ -385,18 +390,31 @@ class Outputs:
 
     def before_listing(self, folder: str) -> None:
         """A script that lists its checkpoints, to load the best or to keep the last, must not find a sibling's."""
-        if not (self._is_multiplied and self._folders_of_weights) or os.getpid() != self._rank.pid:
-            return
-        if (real := Path(os.path.realpath(folder))) not in self._folders_of_weights:
-            return
-        patterns = {_pattern_of(path) for path in self._writes}
-        for each in (str(real), *filter(is_numbered, files.paths_in(real))):
+        if self._is_multiplied and self._writes and os.getpid() == self._rank.pid:
+            self._listed.append(folder)
+            if self._folders_of_weights and (real := Path(os.path.realpath(folder))) in self._folders_of_weights:
+                self._clear_series(real)
+
+    def _before_rotating(self, path: str) -> None:
+        """The script removes a file of its own from a folder that it has listed. So those are checkpoints too."""
+        folder = _series_of(path)
+        if folder not in self._folders_of_weights and str(folder) in map(os.path.realpath, self._listed):
+            self._folders_of_weights.add(folder)
+            if self._clear_series(folder):  # it may have chosen this one only because of those
+                shutil.copy2(path, files.make_folder(place_in(self._run.set_aside, self._spec, path).parent))
+
+    def _clear_series(self, folder: Path) -> bool:
+        """Take away other runs' files that are named like this one's. Return whether there were any."""
+        patterns, found = {_pattern_of(path) for path in self._writes}, False
+        for each in (str(folder), *filter(is_numbered, files.paths_in(folder))):
             for path in (f"{each}/{name}" for name in claims.names_claimed_in(self._run, each)):
                 claim = claims.claim_on(self._run, path)
                 is_anothers = claim and claim.run != self._run and claim.run.id not in self._stages
                 if claim and is_anothers and claim.use is Use.RESULT and _pattern_of(path) in patterns:
                     self._take(path, Access.REMOVE)
-                    moving.remove_emptied(path, real)
+                    moving.remove_emptied(path, folder)
+                    found = True
+        return found
 
     def before_read(self, path: str, is_weights: bool) -> str | None:
         """Return a path to open instead, if there is one."""

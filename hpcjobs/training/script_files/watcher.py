@@ -222,6 +222,8 @@ class Watcher:
                 self._write_in_own_folder(target, is_renamed=True)
             if source == target or not self._is_watched(target, is_weights=self._own.holds_weights(source)):
                 return
+            if os.path.isdir(source) and not os.path.lexists(target):
+                self._note(made=target)
             for each in itertools.islice(_files_at(source), MOST_FILES_IN_A_RENAME):
                 new = target + each[len(source) :]
                 if self._holds_data(each) or self._holds_data(new):
