@@ -229,14 +229,15 @@ def remove_emptied(path: str, below: Path) -> None:
 def undo_rehearsal(run: RunFolder) -> None:
     """Leave the user's folders as the rehearsal found them, but for what it prepared, such as a download."""
     owner = Owner(run)
-    borrowed = {row["borrowed"]: row for row in Record(run).rows("borrowed") if os.path.lexists(row["to"])}
+    rows = {row["to"]: row for row in owner.record.rows("borrowed") if os.path.lexists(row["to"])}
+    borrowed = {row["borrowed"] for row in rows.values()}
     renamed = {row["to"] for row in owner.record.rows("renamed")}
     for path, use in files_of(owner).items():
         if path in borrowed or path in renamed or use is not Use.PREPARED or not owner.history.has_trained:
             _move_away(path, place_in(run.outputs, owner.spec, path), run)
             claims.drop(run, path)
-    for path, row in borrowed.items():
-        if os.path.lexists(path):
+    for row in reversed(rows.values()):  # what was there first comes back last
+        if os.path.lexists(path := row["borrowed"]):
             _move_away(path, place_in(run.outputs, owner.spec, path), run)
         _move(row["to"], Path(path))
         claims.drop(run, path)
