@@ -99,9 +99,9 @@ print("moved by", round(first - model.bias.item(), 3))
     [
         ("config", "bitwise", "has changed since the submit"),
         ("binary", "inexact", "has changed between attempts"),
-        ("touch", "bitwise", ""),
+        pytest.param("touch", "bitwise", "", marks=pytest.mark.thorough),
         ("upgrade", "unverified", "versioned was 1.0 and is 2.0"),
-        ("module", "unverified", "plain_module was code"),
+        pytest.param("module", "unverified", "plain_module was code", marks=pytest.mark.thorough),
     ],
 )
 def test_a_change_between_attempts(user, change, exactness, says):

@@ -136,4 +136,5 @@ def test_an_installed_command_or_module_is_a_target(user, target):
     user.write("settings.yaml", "frozen at submit")
     run = user.submit(target, args=["train", "settings.yaml"])
     assert run.wait()["name"] == target
-    assert f"the tool got ['train', '{run.folder}/code/settings.yaml'] frozen at submit" in run.logs()
+    assert "the tool got ['train', 'settings.yaml'] frozen at submit" in run.logs()
+    assert (run.folder / "code/settings.yaml").read_text() == "frozen at submit"

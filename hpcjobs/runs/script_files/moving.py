@@ -172,17 +172,18 @@ class Mover:
     def undo_start(self) -> None:
         """For a script that was stopped before it trained. It must find all as it did, and not go on from its files."""
         own = Owner(self._run)
-        kept = {row["copied"] for row in own.record.rows("copied")}
-        for row in reversed(own.record.rows("renamed")):
-            kept.add(row["to"])
-            if os.path.lexists(row["to"]) and not os.path.lexists(row["renamed"]):
-                _move(row["to"], Path(row["renamed"]))
-                claims.drop(self._run, row["to"])
-        outside = [path for path, use in files_of(own).items() if use is Use.RESULT]
+        renames = own.record.rows("renamed")
+        kept = {row["copied"] for row in own.record.rows("copied")} | {row["to"] for row in renames}
+        sources = {row["renamed"] for row in renames}
+        outside = [path for path, use in files_of(own).items() if use is Use.RESULT or path in sources]
         inside = [row["wrote"] for row in own.record.rows("is_new") if os.path.isfile(row["wrote"])]
         for path in {*outside, *inside} - kept:
             os.unlink(path)
             claims.drop(self._run, path)
+        for row in reversed(renames):
+            if os.path.lexists(row["to"]) and not os.path.lexists(row["renamed"]):
+                _move(row["to"], Path(row["renamed"]))
+                claims.drop(self._run, row["to"])
         for row in own.record.rows("set_aside"):
             if os.path.lexists(row["to"]) and not os.path.lexists(row["set_aside"]):
                 _move(row["to"], Path(row["set_aside"]))

@@ -92,8 +92,8 @@ class Outputs:
         return owner
 
     @cached_property
-    def _stages(self) -> set[str]:
-        return {stage.run.id for stage in separation.earlier_stages(self._spec)}
+    def _stages(self) -> dict[str, Owner]:
+        return {stage.run.id: stage for stage in separation.earlier_stages(self._spec)}
 
     # Writing.
 
@@ -290,6 +290,8 @@ class Outputs:
             return True
         if costs_nothing:
             patience: float = 0 if arguments and os.path.exists(path) and os.path.getsize(path) else LOCK_SECONDS
+        elif self._is_saved and arguments and not repeats:
+            patience = LOCK_SECONDS
         else:
             patience = (
                 SHORT_WAIT_SECONDS if self._is_saved or self._has_just_begun else max(self._ran_for, LONG_WAIT_SECONDS)
@@ -419,6 +421,11 @@ class Outputs:
     def before_read(self, path: str, is_weights: bool) -> str | None:
         """Return a path to open instead, if there is one."""
         claim = claims.claim_on(self._run, path)
+        if not (claim and (claim.run == self._run or claim.run.id in self._stages)):
+            # An earlier stage has ended, so its file may have made way for another run's at any time.
+            for stage in (each for each in self._stages.values() if path in each.record.written):
+                if moved := Record(stage.run).moved.get(path):
+                    return moved
         if path in self._instead or claim is None or claim.run == self._run:
             return self._instead.get(path)
         if self.is_own(path) and (moved := Record(self._run).moved.get(path)):
