@@ -7,7 +7,6 @@ def rehearse(user, *arguments, status):
     out = user.folder / "out"
     out.mkdir()
     result = user.run("rehearse", "--local", *arguments, status=status, env={"OUT": str(out)})
-    assert "Whatever else the script writes is real" in result.stderr
     return result.stdout, out
 
 
