@@ -14,7 +14,7 @@ def rehearse(user, *arguments, status):
 def test_a_sound_script_is_exact_and_its_outputs_go_elsewhere(user):
     said, out = rehearse(user, "kinds.py", "--gpus", 2, "--", "shuffle", "one_cycle", "accumulate", status=0)
     assert said.splitlines()[0] == "exact"
-    assert sorted(path.name for path in out.iterdir()) == ["rank-0.jsonl", "rank-1.jsonl"]
+    assert not list(out.iterdir()) and list(user.home.glob("runs/*/outputs/**/rank-1.jsonl"))
 
 
 @pytest.mark.resume
@@ -31,7 +31,8 @@ def test_it_says_what_a_real_resume_would(user):
 
 def test_a_stream_gets_to_its_end(user):
     assert rehearse(user, "resume_cases/rollout_stream.py", status=0)[0].splitlines()[0] == "exact"
-    batches = [json.loads(line) for line in (user.folder / "out/batches-0.txt").read_text().splitlines()]
+    noted = sorted(user.home.glob("runs/*/outputs/**/batches-0.txt*"))
+    batches = [json.loads(line) for path in noted for line in path.read_text().splitlines()]
     assert [1, 0, [100, 101, 102, 103]] in batches
 
 

@@ -7,11 +7,13 @@ import contextlib
 import dataclasses
 import json
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from hpcjobs import files
 from hpcjobs.control.plan import plan
@@ -24,7 +26,8 @@ from hpcjobs.runs.history import History
 from hpcjobs.runs.snapshot import take_snapshot
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["lightning.pytorch", "torch._dynamo", "hpcjobs.training.lightning.install", __name__])
+ALWAYS = ["torch._dynamo", __name__, "hpcjobs.training.run_script", "support.like_a_launcher"]
+SERVER.set_forkserver_preload(["lightning.pytorch", "hpcjobs.training.lightning.install", *ALWAYS])
 FAILED, FINISHED, STOPPED = 1, 2, 3
 
 
@@ -39,6 +42,10 @@ class Outcome(NamedTuple):
 
 def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
     """`folder` is a new one, for the run and its outputs. `continues` is that of an earlier call."""
+    with mock.patch.dict(
+        os.environ, PYTHONPATH=f"{Path(__file__).parents[1]}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
+    ):
+        multiprocessing.forkserver.ensure_running()  # it would not find our own modules to preload
     folder = Path(folder)
     files.make_folder(folder / "out")
     env = {name.upper(): str(value) for name, value in env.items()}
@@ -83,7 +90,7 @@ def _run_in(folder):
 
 
 def _serve(preload):
-    SERVER.set_forkserver_preload([*preload, "torch._dynamo", __name__])
+    SERVER.set_forkserver_preload([*preload, *ALWAYS])
     for line in sys.stdin:
         args, kwargs = json.loads(line)
         print(json.dumps(run(*args, **kwargs)), flush=True)
