@@ -80,6 +80,8 @@ def _files_of(run: RunFolder, with_checkpoints: bool) -> Iterator[Path]:
     records = {run.events, run.logs, run.metrics(1).parent, run.attempt(1).parent, run.generation(1).parent}
     for folder, subfolders, names in os.walk(run.path):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
+        if Path(folder).parent == run.generation(1).parent:  # frozen files may be private
+            subfolders[:] = [name for name in subfolders if name != run.inputs.name]
         if folder == str(run.path):
             subfolders[:] = [name for name in subfolders if run.path / name != run.container_packages]
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):

@@ -21,6 +21,7 @@ from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.script_files import wrappers
 from hpcjobs.training.script_files.arguments import Arguments
+from hpcjobs.training.script_files.collisions import Collisions
 from hpcjobs.training.script_files.inputs import Inputs
 from hpcjobs.training.script_files.outputs import BURST, Outputs
 from hpcjobs.training.script_files.wrappers import Access
@@ -30,7 +31,7 @@ from hpcjobs.training.script_files.wrappers import Access
 MOST_READS = (16, 128, 512)
 LOOK_AGAIN_SECONDS = 10
 MOST_FILES_IN_A_RENAME = 10_000
-_OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/lib", "/lib64", "/run")
+_OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/lib", "/lib64", "/usr/lib", "/usr/local", "/usr/share")
 
 
 class Watcher:
@@ -40,7 +41,8 @@ class Watcher:
         self._rank, self._own, record = rank, own, Record(rank.run)
         self._arguments = Arguments(rank, record)
         self._inputs = Inputs(rank, record, self._note)
-        self._outputs = Outputs(rank, record, self._arguments, self._note)
+        self._collisions = Collisions(rank, record, self._arguments)
+        self._outputs = Outputs(rank, record, self._arguments, self._collisions, self._note)
         self._looked_at: Counter[tuple[str, int, str]] = Counter()
         self._folder = os.path.realpath(rank.run.path)
         self._for_results = (f"{self._folder}/{rank.run.code.name}/", f"{self._folder}/{rank.run.outputs.name}/")
@@ -91,7 +93,7 @@ class Watcher:
     def _look(self, path: str, how: Access) -> str | None:
         if path.endswith(".py") or self._is_a_record(path):
             return None
-        self._outputs.note_sought(path, is_listed=how is Access.LIST)
+        self._collisions.note_sought(path, is_listed=how is Access.LIST)
         if how is Access.LIST:
             self._outputs.before_listing(path)
         elif path.rpartition(os.sep)[2] in self._inputs.names and not os.path.lexists(path):
@@ -109,10 +111,10 @@ class Watcher:
         if name.endswith(".py") and path.startswith(self._libraries()):
             return None  # its version is recorded instead
         # Loader workers are started anew for each epoch, and would look at the same data again.
-        is_late_worker = self._outputs.has_trained and os.getpid() != self._rank.pid
+        is_late_worker = self._collisions.has_trained and os.getpid() != self._rank.pid
         if not is_frozen and (is_late_worker or not self._is_worth_a_look(path, name)):
             return None
-        self._outputs.note_sought(path, is_listed=False)
+        self._collisions.note_sought(path, is_listed=False)
         real = os.path.realpath(path)
         if is_below(real, self._folder) or real.startswith((*self._never, *self._ours, *self._of_the_node)):
             return None
@@ -188,7 +190,7 @@ class Watcher:
         self._in_own_folder.add(real)
         is_code, exists = real.startswith(self._for_results[0]), os.path.lexists(real)
         # What is renamed into place may be the user's only copy.
-        if not (exists or is_renamed) and len(self._in_own_folder) < BURST and not self._outputs.has_trained:
+        if not (exists or is_renamed) and len(self._in_own_folder) < BURST and not self._collisions.has_trained:
             self._note(wrote=real, is_new=True)
         elif is_code and exists:
             self._note(wrote=real)
@@ -199,7 +201,7 @@ class Watcher:
     def _is_watched(self, real: str, is_weights: bool) -> bool:
         if real.startswith((*self._never, *self._ours, *self._of_the_node)) or is_below(real, self._folder):
             return False
-        return not self._is_in_a_cache(real) or (is_weights and self._outputs.has_trained)
+        return not self._is_in_a_cache(real) or (is_weights and self._collisions.has_trained)
 
     def _is_in_a_cache(self, real: str) -> bool:
         """Return whether it is where libraries keep what they share: the user's hidden folders, and those named so."""
@@ -245,9 +247,9 @@ class Watcher:
         with ignoring(OSError, ValueError, HpcjobsError), wrappers.unwatched():
             if isinstance(error, OSError) and isinstance(path := error.filename2 or error.filename, str):
                 if self._is_watched(real := os.path.realpath(path), False) or real.startswith(self._for_results):
-                    self._outputs.on_failure(real, error)
+                    self._collisions.on_failure(real, error)
             else:
-                self._outputs.on_early_end(has_failed=error is not None)
+                self._collisions.on_early_end(has_failed=error is not None)
 
     def lock(self, descriptor: int, is_held: bool) -> None:
         with ignoring(OSError, ValueError):
