@@ -269,23 +269,17 @@ class Outputs:
         ):
             if str(owner.run.path) == self._spec.from_run and self._run.origin.exists():
                 return None
-            if (
-                not self._collisions.has_trained
-                and os.getpid() == self._rank.pid
-                and self._collisions.is_unasked(path, owner)
-            ):
+            has_trained = self._collisions.has_trained
+            if not has_trained and os.getpid() == self._rank.pid and self._collisions.is_unasked(path, owner):
                 self._collisions.avoid_reading(path, owner)
-            is_lost = (
-                path in self._record.written and self._collisions.has_trained
-            )  # its own file, of which no copy is left
+            is_lost = has_trained and path in self._record.written  # its own file, of which no copy is left
             self._rank.notice(f"The script read {path}, which run {owner.run.id} wrote.", inexact=is_lost)
         return None
 
     def _is_a_table(self, path: str, owner: Owner) -> bool:
         """Return whether the script reads another run's file to add its own results, rather than to go on from it."""
-        if any(
-            os.path.dirname(each) == os.path.dirname(path) for each in owner.record.moved
-        ) and self._collisions.giving(path):
+        folder = os.path.dirname(path)
+        if any(os.path.dirname(each) == folder for each in owner.record.moved) and self._collisions.giving(path):
             return False  # that folder holds one run's results
         if self._collisions.has_trained or time.monotonic() - self._locked_at < LOCK_SECONDS:
             return True
