@@ -183,3 +183,15 @@ def test_an_edit_while_an_earlier_stage_runs_is_not_that_stages_work(user):
     (user.folder / "go").touch()
     second.wait()
     assert "got 1" in second.logs()
+
+
+def test_a_flag_that_the_user_removes_is_gone_for_the_script(user):
+    script = "import os\nprint('flag', os.path.exists('empty'))\nwhile os.path.exists('lock'):\n    pass\n"
+    user.without_torch().write("waits.py", WAITS + script)
+    flags = [user.write("empty", ""), user.write("lock", "1234")]
+    run = user.submit("waits.py", go=user.folder / "go")
+    for flag in flags:
+        flag.unlink()
+    (user.folder / "go").touch()
+    run.wait()
+    assert "flag False" in run.logs()

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
@@ -21,6 +22,7 @@ CLOCK_SECONDS = 0.02
 # A file that the script reads again and again is looked at this often.
 RECHECK_SECONDS = 1
 MOST_CHILDREN = 200
+MOST_LOOKS = 10
 
 
 class Inputs:
@@ -31,6 +33,7 @@ class Inputs:
         self._verdicts: dict[str, tuple[float, str | None]] = {}
         self._children: list[tuple[float, float]] = []
         self._noted: set[str] = set()
+        self._looks: Counter[str] = Counter()  # since each was last read
         self._live = {row["live"] for row in record.rows("live")}
 
     def child_ran(self, since: float) -> None:
@@ -45,7 +48,17 @@ class Inputs:
     def _key(self, path: str) -> str | None:
         return next((key for key in (frozen.key_of(path), os.path.realpath(path)) if key in self._frozen.stamps), None)
 
-    def frozen_copy(self, path: str) -> str | None:
+    def for_a_look(self, path: str) -> str | None:
+        """A file that is empty, or that the script keeps looking for and never reads, is a flag. It may be removed."""
+        self._looks[path] += 1
+        is_flag = self._looks[path] > MOST_LOOKS or not ((key := self._key(path)) and self._frozen.content(key))
+        return None if is_flag else self._frozen_copy(path)
+
+    def for_a_read(self, path: str) -> str | None:
+        self._looks.pop(path, None)
+        return self._frozen_copy(path)
+
+    def _frozen_copy(self, path: str) -> str | None:
         """Return the copy to read in the place of a file that someone has changed or removed since the submit."""
         looked_at, copy = self._verdicts.get(path, (-RECHECK_SECONDS, None))
         if time.monotonic() - looked_at >= RECHECK_SECONDS:
@@ -58,7 +71,7 @@ class Inputs:
 
     def for_argument(self, text: str) -> str | None:
         """Compiled code, other processes and `os.path.exists` would see the live file, so the argument changes too."""
-        if os.path.basename(text) not in self.names or not (copy := self.frozen_copy(path := os.path.abspath(text))):
+        if os.path.basename(text) not in self.names or not (copy := self._frozen_copy(path := os.path.abspath(text))):
             return None
         # Only the snapshot has a file's neighbours too, which the script may look for.
         return copy if self._key(path) in self._frozen.in_snapshot or not os.path.exists(path) else None

@@ -97,7 +97,7 @@ class Watcher:
         if how is Access.LIST:
             self._outputs.before_listing(path)
         elif path.rpartition(os.sep)[2] in self._inputs.names and not os.path.lexists(path):
-            return self._inputs.frozen_copy(path)
+            return self._inputs.for_a_look(path)
         return None
 
     def _read(self, path: str, is_weights: bool) -> str | None:
@@ -122,7 +122,7 @@ class Watcher:
             return instead
         if self._outputs.is_own(real):
             return None
-        if is_frozen and (copy := self._inputs.frozen_copy(path)):
+        if is_frozen and (copy := self._inputs.for_a_read(path)):
             return copy
         if self._rank.number == 0 and not is_late_worker and not self._is_in_a_cache(real) and "/.git/" not in real:
             self._inputs.note_read(path, real)
