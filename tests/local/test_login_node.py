@@ -88,7 +88,7 @@ def test_the_list_says_when_and_where_each_run_was_submitted(user):
     files.write_json(entry, {k: v for k, v in json.loads(entry.read_text()).items() if k != "project"})
     shown = user.run("status").stdout
     new_date, old_date = (time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"])) for run in (new, old))
-    assert f"\n  {new_date} in ~/project;" in shown and f"\n  {old_date};" in shown.partition(old["id"])[2]
+    assert f"\n  {new_date} in ~/project\n" in shown and f"\n  {old_date}\n" in shown.partition(old["id"])[2]
     assert max(map(len, shown.splitlines())) <= 80
 
 
