@@ -19,6 +19,8 @@ class ErrorCode(str, Enum):
     NO_CHECKPOINT = "no_checkpoint"  # restart_args made the script look for one before it had written any
     COPIES = "copies"  # the ranks each ran the same training
     NESTED_LAUNCH = "nested_launch"  # the ranks each started ranks of their own
+    LAYOUTS = "layouts"  # the script fits on different numbers of devices
+    UNSET_VARIABLE = "unset_variable"  # one that the job file uses
 
 
 class HpcjobsError(Exception):
@@ -43,6 +45,10 @@ class SchedulerError(HpcjobsError):
 
 class NodeFault(HpcjobsError):
     """This node cannot run the job, though another might."""
+
+
+class Replaced(Exception):
+    """A newer attempt owns the run. Whoever gets this must leave, and change nothing more."""
 
 
 class NonFiniteLoss(HpcjobsError):

@@ -1,13 +1,18 @@
 """Writing to a shared disk without locks: a reader sees all of a file or none of it."""
 
 import contextlib
+import errno
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from stat import S_ISDIR, S_ISVTX
+from typing import Any, TypeVar
 
 from hpcjobs.debug import ignoring
+
+T = TypeVar("T")
 
 
 def temporary_beside(path: Path) -> Path:
@@ -28,10 +33,13 @@ def _open_to_append(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
 
 
-def append_text(path: Path, text: str) -> None:
+def append_text(path: Path, text: str, durably: bool = False) -> None:
     # Closing after each write is what makes it visible to other NFS clients.
     with open(_open_to_append(path), "w", encoding="utf-8", errors="surrogateescape") as file:
         file.write(text)
+        if durably:  # a Lustre client writes nothing at close
+            file.flush()
+            getattr(os, "fdatasync", os.fsync)(file.fileno())
 
 
 @contextlib.contextmanager
@@ -41,13 +49,19 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         temporary.replace(path)
-    finally:
+    except BaseException:
         temporary.unlink(missing_ok=True)
+        raise
 
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         append_text(temporary, text)
+
+
+def write_new(path: Path, content: bytes, mode: int) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -60,10 +74,21 @@ def link(path: Path, target: Path) -> None:
         temporary.symlink_to(target.relative_to(path.parent) if target.is_relative_to(path.parent) else target)
 
 
+def afresh(read: Callable[[], T]) -> T:
+    """Over NFS, reading a file fails if another host replaces it meanwhile. Opened again, it is the new one."""
+    for _ in range(5):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return read()
+
+
 def paths_in(folder: Path, suffix: str = "") -> list[str]:
     """List a folder that may be missing, less its hidden files. Listing runs cannot afford pathlib for this."""
     try:
-        names = os.listdir(folder)
+        names = afresh(lambda: os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
     prefix = f"{folder}/"
@@ -72,9 +97,13 @@ def paths_in(folder: Path, suffix: str = "") -> list[str]:
 
 def read_text(path: Path | str) -> str:
     """A file that is absent is empty."""
-    try:
+
+    def read() -> bytes:
         with open(path, "rb", buffering=0) as file:
-            return file.readall().decode(errors="replace")
+            return file.readall()
+
+    try:
+        return afresh(read).decode(errors="replace")
     except (FileNotFoundError, NotADirectoryError):
         return ""
 
@@ -114,6 +143,8 @@ def claim(folder: Path, value: Any) -> bool:
     try:
         temporary.rename(folder)
     except OSError:
+        if not temporary.exists():  # NFS has sent the request twice, and the first one worked
+            return True
         (temporary / "claim.json").unlink()
         temporary.rmdir()
         if not folder.exists():
@@ -153,7 +184,56 @@ def check_tar_ends(archive: Any) -> None:
         raise ValueError(f"a header is damaged at byte {archive.offset}")
 
 
+def umask() -> int:
+    os.umask(value := os.umask(0o022))
+    return value
+
+
 def careful_umask() -> int:
     """Return the user's umask, with writing closed to others."""
-    os.umask(umask := os.umask(0o022))
-    return umask | 0o022
+    return umask() | 0o022
+
+
+def mode_for_copy(original: str | Path, group: int, stat: os.stat_result | None = None) -> int:
+    """Return the widest mode under which a copy that belongs to `group` is read by no more people than the original."""
+    real = os.path.realpath(original)
+    stat = stat or os.stat(real)
+    return _open_to(stat, 0o5 if S_ISDIR(stat.st_mode) else 0o4, group) & _reachable_by(os.path.dirname(real), group)
+
+
+def _open_to(stat: os.stat_result, needed: int, group: int) -> int:
+    to_others, to_its_group = (stat.st_mode >> shift & needed == needed for shift in (0, 3))
+    return 0o755 if to_others and to_its_group else 0o750 if to_its_group and stat.st_gid == group else 0o700
+
+
+@functools.lru_cache(4096)
+def _reachable_by(folder: str, group: int) -> int:
+    above = os.path.dirname(folder)
+    return _open_to(os.stat(folder), 0o1, group) & (0o755 if above == folder else _reachable_by(above, group))
+
+
+def folder_for_copy(folder: Path, original: str | Path) -> Path:
+    """Create a folder, and close it to whoever cannot read `original`."""
+    stat = make_folder(folder).stat()
+    with ignoring(FileNotFoundError):  # a link to nothing
+        # Whoever cannot come to the folder is shut out already.
+        kept = mode_for_copy(original, stat.st_gid) | ~_reachable_by(os.path.realpath(folder.parent), stat.st_gid)
+        if stat.st_mode & ~kept & 0o055:
+            folder.chmod(stat.st_mode & (kept | 0o7700) & 0o7777)
+    return folder
+
+
+def is_own(folder: Path) -> bool:
+    """Some file systems show another user as the owner of all that we create."""
+    import tempfile
+
+    if (owner := folder.stat().st_uid) != os.getuid():
+        with ignoring(OSError), tempfile.TemporaryFile(dir=folder) as trial:
+            return os.fstat(trial.fileno()).st_uid == owner
+    return owner == os.getuid()
+
+
+def may_be_swapped(path: Path) -> bool:
+    """Return whether someone else could put another folder in its place, by renaming one above it."""
+    above = (os.stat(each).st_mode for each in Path(os.path.realpath(path)).parents if os.path.exists(each))
+    return any(mode & 0o022 and not mode & S_ISVTX for mode in above)

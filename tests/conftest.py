@@ -1,21 +1,14 @@
-import contextlib
 import os
-import pwd
 import signal
-import subprocess
-import sys
-import sysconfig
-import tempfile
-import warnings
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support.user")
 
+from support.accounts import ordinary_user  # noqa: E402
 from support.lab import Lab, why_unavailable  # noqa: E402
-from support.user import ROOT, User  # noqa: E402
+from support.user import User  # noqa: E402
 
 # CI has time for only these tests on an older version of a library.
 IN_CI_ON = {"oldest": ("early_stopping",), "transformers4": ("-mlm-", "-stream-")}
@@ -37,7 +30,8 @@ def pytest_collection_modifyitems(items):
         for version, names in IN_CI_ON.items():
             if version in item.name and not any(name in item.name for name in names):
                 item.add_marker(pytest.mark.thorough)
-    items.sort(key=lambda item: ("lab" not in item.fixturenames, "linuxproc" in item.name, "gang" in item.name))
+    kinds = ("linuxproc", "gang", "[site")  # each needs the lab to be started anew
+    items.sort(key=lambda item: ("lab" not in item.fixturenames, *(kind in item.name for kind in kinds)))
 
 
 def pytest_generate_tests(metafunc):
@@ -72,38 +66,7 @@ def lab(cluster, request):
 
 @pytest.fixture
 def researcher(lab, tmp_path):
-    """A user of the lab cluster."""
-    person = User(tmp_path, **lab.env)
+    """A user of the lab cluster, who is not root."""
+    person = ordinary_user(tmp_path, **lab.env)
     yield person
     person.end_everything()
-
-
-@pytest.fixture
-def ordinary_researcher(lab):
-    """A user of the lab cluster who is not root, and has a careless umask."""
-    account = pwd.getpwnam("daemon")
-    with tempfile.TemporaryDirectory() as folder:
-        person = User(Path(folder), **lab.env, HOME=folder, LOGNAME=account.pw_name, USER=account.pw_name)
-        person.account = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": [], "umask": 0}
-        subprocess.run(["chown", "-R", f"{account.pw_uid}:{account.pw_gid}", folder], check=True)
-        if python := python_for(person):
-            person.command[0] = python
-        else:
-            person.account = {"umask": 0}
-            warnings.warn("only root can run this Python or read this checkout, so root runs the job", stacklevel=1)
-        yield person
-        person.end_everything()
-
-
-def python_for(person):
-    """Root's own interpreter may be in its home. The system's then borrows our packages."""
-    venv = person.folder / "venv"
-    for base in (sys.executable, f"/usr/bin/python{sysconfig.get_python_version()}"):
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            options = {**person.account, "umask": 0o022, "check": True, "cwd": person.folder}
-            subprocess.run([base, "-m", "venv", "--without-pip", venv], **options)
-            [packages] = venv.glob("lib/python*/site-packages")
-            (packages / "borrowed.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
-            subprocess.run([venv / "bin/python", "-c", "import hpcjobs, click"], **options)
-            return str(venv / "bin/python")
-    return None

@@ -26,7 +26,8 @@ def doctor(
 ) -> None:
     """Check the login node's side, and then send a short job to two nodes.
 
-    It checks their interpreter, the shared folder, devices, an all-reduce, scratch speed, signals and requeue.
+    It checks their interpreter, the shared folder, devices, an all-reduce, scratch speed, signals, and the
+    way to the next job.
 
     \b
       hpcjobs doctor

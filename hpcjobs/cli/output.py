@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import click
 
@@ -117,6 +117,9 @@ def report_queued(
     if deferred := sum(status.history.deferred for status in listed):
         click.echo(textwrap.fill(_of_backlog(deferred, len(listed), entries[0]), width()), err=as_json)
     spec = (listed or statuses)[0].run.read_spec()
+    for request in dict.fromkeys(request_in_words(each.history.request_of(each.job_id)) for each in listed):
+        if request:
+            click.echo(f"  with:   {plain(request)}", err=as_json)
     if spec.swept and spec.args:
         click.echo(f"  args:   {plain(shlex.join(spec.args))}  (of the first run)", err=as_json)
     if spec.borrowed_packages:
@@ -133,6 +136,17 @@ def report_queued(
         print_json([status.to_json() for status in statuses])
     if wait or follow:
         exit_unless_completed(statuses)
+
+
+def request_in_words(request: Mapping[str, str]) -> str:
+    labels = {
+        "account": "account",
+        "qos": "QOS",
+        "partition": "partition",
+        "reservation": "reservation",
+        "time": "time",
+    }
+    return ", ".join(f"{label} {request[name]}" for name, label in labels.items() if request.get(name))
 
 
 def _of_backlog(deferred: int, runs: int, entry: IndexEntry) -> str:

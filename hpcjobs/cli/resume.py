@@ -5,6 +5,7 @@ import click
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import report_queued
 from hpcjobs.control import resume as control
+from hpcjobs.control.adopt import own_runs
 from hpcjobs.runs import index
 from hpcjobs.words import plain
 
@@ -28,6 +29,7 @@ def resume(
     """Continue a failed, cancelled or stopped run from its last checkpoint.
 
     Of a sweep or pipeline, it continues every such run. Settings that you do not give stay as they were.
+    RUN may be the path of a run that you have moved, or of your copy of someone else's.
     Arguments after `--` are added to restart_args: the script gets them now and at every later restart.
 
     \b
@@ -35,7 +37,7 @@ def resume(
       hpcjobs resume last -- --init_from=resume
       hpcjobs resume onset --nodes 4 --time 1-00:00:00
     """
-    entries = index.find_all(run)
+    entries = own_runs(run)
     changes = control.resume(entries, flags.given(settings), assignments, current_code, script_args)
     for change in dict.fromkeys(change for each in changes.values() for change in each):
         click.echo(f"Changed {plain(change)}", err=as_json)

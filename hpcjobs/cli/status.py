@@ -3,16 +3,18 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 
 import click
 
+from hpcjobs import words
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import print_json
 from hpcjobs.cli.views.table import table
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
 from hpcjobs.status.observe import observe_and_repair
-from hpcjobs.status.run_status import RunStatus
+from hpcjobs.status.run_status import RunStatus, days_to_purge
 
 RECENT = 10
 WATCH_SECONDS = 2
@@ -47,11 +49,17 @@ def status(
     is_filtered = bool(states or name or since)
 
     def look() -> list[RunStatus]:
-        current = (entry if entry.read_only else index.by_id(entry.id) for entry in named)
+        current = (entry if entry.read_only or not watch else index.by_id(entry.id) for entry in named)
         entries = list(filter(None, current)) if runs else index.entries()
         entries = [e for e in entries if _is_called(e, name) and (not since or time.time() - e.created <= since)]
+        if not (is_whole := runs or show_all or is_filtered):
+            entries = _recent(entries, lambda entry: entry.summary is None)
         statuses = [each for each in observe_and_repair(entries) if not states or each.state.value in states]
-        return statuses if runs or show_all or is_filtered else _recent(statuses)
+        if not named or "last" in runs:
+            index.store_catalog()
+        live = {each.entry.id for each in statuses if not each.state.ended}
+        shown = {entry.id for entry in (entries if is_whole else _recent(entries, lambda entry: entry.id in live))}
+        return [each for each in statuses if each.entry.id in shown]
 
     def view(statuses: list[RunStatus]) -> str:
         if not statuses:
@@ -59,6 +67,7 @@ def status(
         screen = shutil.get_terminal_size() if watch and sys.stdout.isatty() else None
         if not runs or len(named) > len(runs):
             text = table(statuses, fold=not (runs or is_filtered), screen=screen, dated=not runs)
+            text += "" if runs or show_all or is_filtered else _of_older_runs(statuses)
         else:
             from hpcjobs.cli.views.detail import detail
 
@@ -96,9 +105,16 @@ def _is_called(entry: index.IndexEntry, pattern: str | None) -> bool:
     return any(fnmatch.fnmatchcase(text, pattern) for text in (entry.name, entry.id, *(entry.group or ())[:2]))
 
 
-def _recent(statuses: list[RunStatus]) -> list[RunStatus]:
+def _recent(entries: list[index.IndexEntry], is_live: Callable[[index.IndexEntry], bool]) -> list[index.IndexEntry]:
     """A sweep or pipeline counts as one."""
-    units = [status.entry.group or status.entry.id for status in statuses]
+    units = [entry.group or entry.id for entry in entries]
     kept = set(list(dict.fromkeys(units))[-RECENT:])
-    kept.update(unit for unit, status in zip(units, statuses, strict=True) if not status.state.ended)
-    return [status for unit, status in zip(units, statuses, strict=True) if unit in kept]
+    kept.update(unit for unit, entry in zip(units, entries, strict=True) if is_live(entry))
+    return [entry for unit, entry in zip(units, entries, strict=True) if unit in kept]
+
+
+def _of_older_runs(shown: list[RunStatus]) -> str:
+    ids = {each.entry.id for each in shown}
+    near = [entry for entry in index.entries() if entry.id not in ids and (days_to_purge(entry) or 0) > 0]
+    text = f"\nThe site may soon purge {words.count(len(near), 'older run')}; `hpcjobs status --all` has them."
+    return text if near else ""

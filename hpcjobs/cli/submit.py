@@ -72,8 +72,11 @@ def submit(
 
     def make_plans() -> list[Plan]:
         if from_run is not None:
+            from hpcjobs.control.adopt import own_runs
             from hpcjobs.control.rerun import plan_rerun
 
+            if not dry_run:
+                own_runs(from_run)
             how = {"continues": continues, "current_code": current_code, "local": local}
             plans = [plan_rerun(index.find(from_run).folder, given, assignments, script_args, after=after, **how)]
         elif target is None:

@@ -8,6 +8,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import SchedulerError
 from hpcjobs.runs.event_types import CancelRequested
 from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.history import State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import JobPhase
@@ -29,6 +30,7 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
             EventWriter(status.run, "user", generation=generation).write(CancelRequested, by=user_name())
             with ignoring(OSError):
                 files.write_text(status.run.cancel_mark(generation), "")
+    cancel_unrecorded_jobs(statuses)
     told: set[tuple[str, JobPhase]] = set()
     began = time.monotonic()
     while not all(status.state.ended for status in statuses) and time.monotonic() - began < TIMEOUT_SECONDS:
@@ -41,6 +43,15 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
             f"The cancel of {stale.entry.id} is recorded, but {stale.stale}. Its job will find it when it runs."
         )
     return statuses
+
+
+def cancel_unrecorded_jobs(statuses: Sequence[RunStatus]) -> None:
+    """A run whose events are gone counts as failed, though its job may still be in the queue."""
+    unknown = [status for status in statuses if status.state is State.FAILED and status.job_id is None]
+    for name in {status.entry.scheduler for status in unknown}:
+        with ignoring(SchedulerError):
+            if job_ids := scheduler_named(name).jobs_in([each.run for each in unknown if each.entry.scheduler == name]):
+                scheduler_named(name).cancel(*job_ids)
 
 
 def _tell_jobs(status: RunStatus, told: set[tuple[str, JobPhase]], insist: bool) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcjobs import files
+from hpcjobs.control.cancel import cancel_unrecorded_jobs
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
@@ -152,9 +153,12 @@ def _size(path: Path) -> int:
 def carry_out(removals: Sequence[Removal]) -> list[Removal]:
     """Return those that were done: a run that was resumed while the user thought it over is left alone."""
     done = [removal for removal in removals if removal.entry.folder.current_generation() == removal.generation]
+    cancel_unrecorded_jobs(observe([removal.entry for removal in done if removal.whole], ask_scheduler=False))
     for removal in done:
         if removal.whole:
-            forget_claims(removal.entry.folder)
+            forget_claims(run := removal.entry.folder)
+            for mark in run.leaving(removal.entry.group.id).glob(f"{run.id}-*") if removal.entry.group else ():
+                mark.unlink(missing_ok=True)
         for path in removal.paths:
             files.remove(path)
         if removal.whole:

@@ -5,7 +5,7 @@ import math
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,10 @@ class Exported:
 
 
 def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
-    spec, candidates = run.read_spec(), _candidates(run, best)
-    if not (is_ours := index.is_ours(run)):  # someone else's commands are not for us to run
-        spec = replace(spec, python=sys.executable, setup=[], env={})
+    candidates = _candidates(run, best)
+    # Someone else's commands are not for us to run, and a purge may have taken the run's own.
+    is_ours = index.is_ours(run) and bool(run.check_format())
+    spec = run.read_spec() if is_ours else JobSpec(run.id, "", "", "", "", sys.executable, 0, "local")
     out = Path(os.path.abspath(out))
     _check_target(run, out)
     draft = out.with_name(f".{os.urandom(4).hex()}-{out.name}")

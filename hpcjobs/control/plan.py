@@ -1,8 +1,11 @@
 """Work out a submit's runs, whole and checked, without creating anything. A dry run ends here."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from hpcjobs import words
 from hpcjobs.errors import InputError, SchedulerError
@@ -12,11 +15,12 @@ from hpcjobs.runs.index import Group
 from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec import places
+from hpcjobs.spec import layout, places
 from hpcjobs.spec.groups import Expansion, Member, Trial, expand
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resolve import random_seed, resolve, scratch_of, with_script_values
 from hpcjobs.spec.resources import check_request, in_partition, with_defaults
+from hpcjobs.spec.settings import find_target, unused_sbatch_variables
 from hpcjobs.spec.target import arguments
 from hpcjobs.spec.target.sources import sources_of
 
@@ -31,6 +35,7 @@ class Plan:
     group: Group | None = None
     label: str = ""
     notes: list[str] = dataclasses.field(default_factory=list)  # what the user may not expect
+    is_private: bool = False  # the user has closed the job file to others, and the run's settings hold its values
     fill: Callable[[], None] | None = None  # gives the new folder its code, instead of a snapshot of the project
 
 
@@ -66,7 +71,9 @@ def plan(
     # One seed for all, so that the runs differ only in what was asked for.
     seed = first_trial.spec.seed if first_trial else random_seed()
     outside: dict[str, list[RunFolder]] = {}
-    plans = []
+    job_file = find_target(target)[0]
+    is_private = job_file is not None and not job_file.stat().st_mode & 0o040
+    plans: list[Plan] = []
     for position, member in enumerate(expansion.members, trials[0].number if trials else 0):
         run = whole.member(member.key)
         references = [*after, *member.settings.values["after"]]
@@ -76,6 +83,9 @@ def plan(
             member.settings,
             [*script_args, *member.args],
             _paths(whole, member),
+            functools.partial(
+                _fitted, scheduler, takes_all_nodes=bool(allocation) and "nodes" not in member.settings.values
+            ),
             name=f"{name}/{member.label}" if group else name,
             seed=member.settings.values.get("seed", seed),
             scheduler=scheduler_name,
@@ -87,14 +97,17 @@ def plan(
             tasks_per_node=tasks_per_node,
         )
         spec = with_script_values(spec, member.script_values, member.sources)
-        if allocation and "nodes" not in member.settings.values:
-            spec = dataclasses.replace(spec, nodes=scheduler.node_kinds()[0].count)
-        spec = fitted_to_cluster(spec, scheduler)
         if rehearsal:
             time_limit = spec.time if "time" in flags else min(spec.time, REHEARSAL_TIME)
             spec = dataclasses.replace(spec, rehearsal=True, time=time_limit, max_restarts=1)
-        plans.append(Plan(run, spec, render(spec, run), group, member.label, _notes(spec, member)))
+        notes = _notes(spec, member) + ([] if plans else _notes_for_all(spec, member, run))
+        plans.append(Plan(run, spec, render(spec, run), group, member.label, notes, is_private))
     return plans
+
+
+def _fitted(scheduler: Scheduler, spec: JobSpec, takes_all_nodes: bool) -> JobSpec:
+    nodes = scheduler.node_kinds()[0].count if takes_all_nodes else spec.nodes
+    return fitted_to_cluster(dataclasses.replace(spec, nodes=nodes), scheduler)
 
 
 def _is_multirun(spec: JobSpec) -> bool:
@@ -108,6 +121,18 @@ def _notes(spec: JobSpec, member: Member) -> list[str]:
         notes.append(arguments.MULTIRUN_IN_ONE_RUN)
     if spec.spare_nodes and spec.scheduler == "local":
         notes.append("A local run has no spare nodes, so spare_nodes is ignored.")
+    return notes
+
+
+def _notes_for_all(spec: JobSpec, member: Member, run: RunFolder) -> list[str]:
+    counts = layout.device_counts(member.sources or sources_of(spec))
+    notes = [f"{layout.several_layouts(counts)} Otherwise the run fails at such a fit."] if counts[1:] else []
+    if any("${SLURM_JOB_ID@job}" in text for text in (*spec.args, *spec.env.values())):
+        notes.append("$SLURM_JOB_ID changes when the run goes on in a new job; {{ run_id }} stays the same.")
+    if spec.scheduler == "slurm":
+        notes += unused_sbatch_variables(member.settings)
+        if run.home.parent == Path.home() and "HPCJOBS_HOME" not in os.environ:
+            notes.append(f"No scratch was found, so checkpoints go to {run.home}. Set `scratch` in your site profile.")
     return notes
 
 
@@ -142,6 +167,7 @@ def fitted_to_cluster(spec: JobSpec, scheduler: Scheduler) -> JobSpec:
             has = f"{words.count(kinds[0].count, 'node')} of {words.count(kinds[0].gpus, 'GPU')}"
             raise InputError(f"Allocation {spec.allocation} has {has}; ask for no more, or drop --local.")
         return spec
-    spec = with_defaults(spec, in_partition(kinds, spec.partition))
+    longest = scheduler.longest_time(spec) if "time" in spec.defaulted else None
+    spec = with_defaults(spec, in_partition(kinds, spec.partition), longest)
     check_request(spec, kinds)
     return spec

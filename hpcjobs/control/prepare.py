@@ -62,7 +62,7 @@ def check_modules(spec: JobSpec) -> None:
     modules = needed_modules(spec)
     if not modules:
         return
-    if spec.python == sys.executable and not spec.setup and "PYTHONPATH" not in spec.env:
+    if spec.python == sys.executable and not spec.has_setup and "PYTHONPATH" not in spec.env:
         missing = [name for name in modules if importlib.util.find_spec(name) is None]
     else:
         command = in_job_environment(spec, [spec.python, "-c", FIND_MISSING, *modules])
@@ -75,7 +75,7 @@ def check_modules(spec: JobSpec) -> None:
 
 
 def _check_program(spec: JobSpec) -> None:
-    if is_installed_program(spec.script) and (spec.python != sys.executable or spec.setup) and not spec.container:
+    if is_installed_program(spec.script) and (spec.python != sys.executable or spec.has_setup) and not spec.container:
         command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.spec.programs", str(spec.module)])
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if result.stdout.split()[-1:] == ["False"]:
@@ -87,7 +87,7 @@ def _check_program(spec: JobSpec) -> None:
 
 def check_versions(spec: JobSpec) -> None:
     """Set-up lines and containers may bring other versions. There a rank refuses, with the same message."""
-    if spec.setup or spec.container:
+    if spec.has_setup or spec.container:
         return
     source = "\n".join(sources_of(spec))
     used = [name for name, each in versions.LIBRARIES.items() if each.used_by and re.search(each.used_by, source, re.M)]

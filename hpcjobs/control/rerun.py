@@ -1,7 +1,6 @@
 """A new run from an earlier one: with its code, settings, seed and arguments, and perhaps from its checkpoint."""
 
 import dataclasses
-import filecmp
 import functools
 import os
 import re
@@ -9,7 +8,6 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from hpcjobs import files
 from hpcjobs.control.plan import Plan, fitted_to_cluster, runs_to_wait_for
@@ -25,10 +23,13 @@ from hpcjobs.runs.event_types import FitCalled, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
+from hpcjobs.runs.packed_code import PackedCode
+from hpcjobs.runs.purging import lost_code
 from hpcjobs.runs.script_files import separation
 from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec import places
+from hpcjobs.spec.job import JobSpec, with_folder_moved, with_texts_changed
 from hpcjobs.spec.options import OPTIONS
 from hpcjobs.spec.resolve import amended, with_own_folder
 from hpcjobs.spec.settings import Settings, command_line_entries
@@ -51,7 +52,8 @@ def plan_rerun(
     old = earlier.read_spec()
     _check_source(earlier, old, current_code)
     entries = _changes(old, flags, assignments, continues)
-    run = RunFolder.new(earlier.home, next((str(each.value) for each in entries if each.key == "name"), old.name))
+    home = earlier.home if earlier.home != earlier.path else places.home(places.find_scratch())
+    run = RunFolder.new(home, next((str(each.value) for each in entries if each.key == "name"), old.name))
     scheduler = "local" if local or not has_slurm() else old.scheduler
     moved = _with_own_paths(old, earlier, run)
     spec = dataclasses.replace(
@@ -75,7 +77,7 @@ def plan_rerun(
         check_resumable(earlier, old, spec)
     is_changed = (spec.args, spec.env) != (moved.args, moved.env)
     fill = functools.partial(_fill, run, spec, earlier, list(more_args), continues, current_code, is_changed)
-    return Plan(run, spec, render(spec, run), fill=fill)
+    return Plan(run, spec, render(spec, run), is_private=not earlier.path.stat().st_mode & 0o040, fill=fill)
 
 
 def _check_source(earlier: RunFolder, old: JobSpec, current_code: bool) -> None:
@@ -84,8 +86,8 @@ def _check_source(earlier: RunFolder, old: JobSpec, current_code: bool) -> None:
         raise InputError(f"Run {earlier.id} was made by {made_by}, so --from cannot repeat it; submit its script.")
     if current_code and not Path(old.script).is_file():
         raise InputError(f"The script {old.script} no longer exists; leave out --current-code.")
-    if not current_code and not (earlier.code.is_dir() and earlier.code_record.exists()):
-        raise InputError(f"The code snapshot of {earlier.id} is gone; add --current-code.")
+    if not current_code and lost_code(earlier):
+        raise InputError(f"The code snapshot of {earlier.id} is gone, or part of it; add --current-code.")
     if not os.path.isdir(old.workdir):
         raise InputError(f"Run {earlier.id} ran in {old.workdir}, which is gone; create that folder again.")
 
@@ -110,16 +112,8 @@ def _with_own_paths(old: JobSpec, earlier: RunFolder, run: RunFolder) -> JobSpec
     # The id of another stage may begin with this one's.
     ids = sorted({earlier.id, *(each.id for each in earlier.members_of(earlier.id))}, key=len, reverse=True)
     pattern = re.compile(f"(?:{'|'.join(map(re.escape, ids))})(?![A-Za-z0-9])")
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: moved(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return list(map(moved, value))
-        return pattern.sub(lambda match: run.id if match[0] == earlier.id else match[0], value)
-
-    texts = {name: value for name, value in vars(old).items() if isinstance(value, list | dict)}
-    return dataclasses.replace(old, **moved(texts))
+    old = with_folder_moved(old, str(earlier.path), str(run.path))
+    return with_texts_changed(old, lambda text: pattern.sub(lambda m: run.id if m[0] == earlier.id else m[0], text))
 
 
 def _checkpoints_of(earlier: RunFolder) -> list[Checkpoint]:
@@ -163,20 +157,23 @@ def _frozen(run: RunFolder) -> list[str]:
 def _copy_code(earlier: RunFolder, run: RunFolder) -> None:
     """What the script has written beside its source is the earlier run's output, and is left out."""
     frozen = {earlier.code / name for name in _frozen(earlier)}
-    if gone := next((path for path in sorted(frozen) if not path.exists()), None):
-        raise InputError(f"{gone} is gone from the code snapshot; was scratch purged? Add --current-code.")
     kept = frozen | {folder for path in frozen for folder in path.parents}
 
     def outputs(folder: str, names: list[str]) -> list[str]:
         return [name for name in names if not ((path := Path(folder, name)) in kept or path.is_symlink())]
 
     shutil.copytree(earlier.code, run.code, symlinks=True, ignore=outputs, copy_function=shutil.copy)
-    share_records(earlier, run, "*")
+    # Links to the earlier run's files would be as near to a purge as those.
+    if earlier.packed_code.exists():
+        shutil.copy(earlier.packed_code, run.packed_code)
+    share_records(earlier, run, "*", shutil.copy)
 
 
 def _has_same_code(earlier: RunFolder, run: RunFolder) -> bool:
-    names = _frozen(run)
-    return names == _frozen(earlier) and filecmp.cmpfiles(earlier.code, run.code, names, shallow=False)[0] == names
+    names, then, now = _frozen(run), PackedCode(earlier), PackedCode(run)
+    with ignoring(OSError):
+        return names == _frozen(earlier) and all(then.content(name) == now.content(name) for name in names)
+    return False
 
 
 def _take_checkpoints(

@@ -15,7 +15,8 @@ from hpcjobs.control.submit import note_submitter, queue, restore_snapshot, snap
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.lifecycle.release import release_ready, unfinished_before
-from hpcjobs.runs import index
+from hpcjobs.runs import index, purging
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import Ended, Notice, Resumed
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
@@ -45,6 +46,7 @@ FIXED: tuple[str, ...] = (
     "description",
 )
 FIXED += ("after", "prepare", "requires", "stage_in", "stage_out", "clusters", "required")
+_OF_THE_REQUEST = {"gpus", "partition", "qos", "account", "nodes", "spare_nodes", "cpus", "mem", "time", "time_min"}
 
 
 def resume(
@@ -95,9 +97,14 @@ def _next_spec(
     script_args: Sequence[str],
 ) -> JobSpec:
     entry = status.entry
-    if not status.run.spec_file.exists():
-        raise InputError(f"Run {entry.id} cannot be resumed, as {status.reason}. `hpcjobs clean --runs` removes it.")
+    if not status.run.check_format():
+        what = "`hpcjobs export` still gives its weights" if list_checkpoints(status.run) else "Submit it again"
+        raise InputError(f"Run {entry.id} cannot be resumed, as its settings are gone: {status.reason}. {what}.")
     old = status.run.read_spec()
+    has_saved = bool(status.summary.resumable and status.summary.step)
+    lost = purging.lost_checkpoints(status.run, status.history, has_saved)
+    if lost := lost or (None if current_code else purging.lost_code(status.run)):
+        raise InputError(f"Run {entry.id} cannot go on as it is: {lost}.")
     here = scheduler_named(old.scheduler).cluster_name()
     if old.scheduler == "slurm" and here and entry.cluster not in (None, here):
         raise InputError(f"Run {entry.id} belongs to cluster {entry.cluster}; resume it there.")
@@ -114,7 +121,10 @@ def _next_spec(
 
 
 def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args: bool) -> list[str]:
-    run, generation = status.run, status.generation + 1
+    run, was_purged = status.run, purging.lost_code(status.run) or not status.run.spec_file.exists()
+    recorded = max((event.get("life", 0) for event in status.history.events), default=0)
+    is_folder_purged = recorded > run.current_generation()
+    generation = (recorded if is_folder_purged else status.generation) + 1
     old, kept = run.read_spec(), run.generation(generation)
     if not files.claim(kept, {"time": time.time()}):
         raise InputError(f"Run {run.id} has just been resumed by another command.")
@@ -131,13 +141,17 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
         if status.job_id is None:  # a submit that was killed may have queued a job all the same
             for job_id in scheduler.jobs_in([run]):
                 scheduler.cancel(job_id)
-        index.update(dataclasses.replace(status.entry, cluster=scheduler.cluster_name(), summary=None))
-        for path in (run.spec_file, run.batch_script):
-            shutil.copyfile(path, kept / path.name)
+        index.add(dataclasses.replace(status.entry, cluster=scheduler.cluster_name(), summary=None))
+        files.make_folder(run.logs)
+        for path in filter(Path.exists, (run.spec_file, run.batch_script)):
+            shutil.copy(path, kept / path.name)
         if current_code:
             snapshot_code(run, spec, keep_old_in=kept)
         run.write_spec(spec)
         files.write_text(run.batch_script, render(spec, run))
+        if was_purged and list_checkpoints(run):
+            text = "Files of the run had been removed, so nothing shows that it goes on with the same code and inputs."
+            EventWriter(run, "purge").write(Notice, text=text, unverified=True)
         queue(run, spec, generation, held=bool(spec.at_once or unfinished_before(spec)))
     except BaseException:
         # The next resume starts from the settings that Slurm last accepted.
@@ -165,6 +179,6 @@ def _changed(
     settings = Settings(values={"env": old.env, "sbatch": old.sbatch})
     settings.add(entries, Path.cwd())
     spec = amended(old, settings, {"run_dir": str(run.path), "run_id": run.id, "cache": str(run.cache)}, script_args)
-    if not {"gpus", "partition", "nodes", "spare_nodes", "cpus", "mem", "time", "time_min"} & settings.values.keys():
+    if _OF_THE_REQUEST.isdisjoint(settings.values):
         return spec
     return fitted_to_cluster(spec, scheduler_named(spec.scheduler))

@@ -16,13 +16,15 @@ from hpcjobs.control.prepare import prepare
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, InputError, QueueFull
 from hpcjobs.lifecycle.backlog import defer
+from hpcjobs.lifecycle.job_chain import queue_job
 from hpcjobs.lifecycle.release import register_as_dependent, release_ready
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpointing.pins import pin_checkpoints
-from hpcjobs.runs.event_types import Submitted, Submitting
+from hpcjobs.runs.event_types import Submitting
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.outputs import made_in_snapshot
+from hpcjobs.runs.packed_code import PackedCode
 from hpcjobs.runs.provenance import record_code
 from hpcjobs.runs.script_files.frozen import PROJECT, freeze_arguments
 from hpcjobs.runs.snapshot import take_snapshot
@@ -45,6 +47,7 @@ def submit(plans: Sequence[Plan]) -> list[index.IndexEntry]:
             p.label,
             p.spec.position,
             p.spec.workdir,
+            p.spec.purge_after,
         )
         for p in plans
     ]
@@ -120,7 +123,7 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             # Before the folder, so that whatever a `kill -9` leaves of the run is listed, and `clean` can remove it.
             index.add(entry)
             files.make_folder(run.path.parent)
-            run.path.mkdir(0o750)  # the project's own folder may be closed to others, and so must its copy be
+            run.path.mkdir(0o700 if planned.is_private else 0o750)
             note_submitter(run, generation=0)
             files.make_folder(run.logs)  # without it, Slurm ends the job and cannot say why
             first = snapshots.setdefault((spec.code, spec.script), run)
@@ -138,7 +141,8 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
         except OSError as error:
             raise InputError(
                 f"Cannot create the run: {error.strerror}: {error.filename or run.path}. "
-                "Free some space, or set HPCJOBS_HOME to a shared folder that you can write to."
+                f"{'Set' if isinstance(error, PermissionError) else 'Free some space, or set'} `scratch` or "
+                "HPCJOBS_HOME to a shared folder that you can write to."
             ) from None
 
 
@@ -152,31 +156,39 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 def share_code(first: RunFolder, run: RunFolder) -> None:
     """The runs of a sweep get the very same code, and share it on disk. A rank copies a file before it is rewritten."""
     shutil.copytree(first.code, run.code, symlinks=True, copy_function=link_or_copy)
-    share_records(first, run, PROJECT)
+    if first.packed_code.exists():
+        link_or_copy(first.packed_code, run.packed_code)
+    share_records(first, run, PROJECT, link_or_copy)
 
 
-def share_records(first: RunFolder, run: RunFolder, frozen: str) -> None:
+def share_records(first: RunFolder, run: RunFolder, frozen: str, copy: Callable[[Path, Path], object]) -> None:
     """`frozen` is a pattern for the sets of frozen files to share."""
     for record in filter(Path.exists, (first.code_record, first.code_diff, *first.inputs.glob(f"{frozen}.*"))):
-        link_or_copy(record, files.make_folder(run.path / record.parent.relative_to(first.path)) / record.name)
+        copy(record, files.make_folder(run.path / record.parent.relative_to(first.path)) / record.name)
 
 
 def snapshot_code(run: RunFolder, spec: JobSpec, keep_old_in: Path | None = None) -> None:
-    code, inputs = files.temporary_beside(run.code), files.temporary_beside(run.inputs)
+    code, inputs, archive = map(files.temporary_beside, (run.code, run.inputs, run.packed_code))
     try:
-        taken = take_snapshot(run, spec, code, files.make_folder(inputs))
+        taken = take_snapshot(run, spec, code, files.make_folder(inputs), archive)
         if keep_old_in:
             made = made_in_snapshot(run)
             for old in filter(Path.exists, _of_the_snapshot(run)):
                 old.rename(keep_old_in / old.name)
-            _carry_over(made, keep_old_in / run.code.name, code)
         code.rename(run.code)
         inputs.rename(run.inputs)
-    finally:
-        for unused in (code, inputs):
-            shutil.rmtree(unused, ignore_errors=True)
-    record_code(run, spec.code, taken.copied)
+        if taken.packed:
+            archive.rename(run.packed_code)
+    except BaseException:
+        for unused in (code, inputs, archive):
+            files.remove(unused)
+        raise
+    record_code(run, spec.code, taken)
     if keep_old_in:
+        packed = PackedCode(run)
+        for name in made:
+            packed.before_use(str(run.code / name))
+        _carry_over(made, keep_old_in / run.code.name, run.code)
         freeze_arguments(run, spec)
     if taken.credentials:
         print(
@@ -186,7 +198,7 @@ def snapshot_code(run: RunFolder, spec: JobSpec, keep_old_in: Path | None = None
 
 
 def _of_the_snapshot(run: RunFolder) -> list[Path]:
-    return [run.code, run.inputs, run.code_record, run.code_diff]
+    return [run.code, run.packed_code, run.inputs, run.code_record, run.code_diff]
 
 
 def _carry_over(names: Sequence[str], old: Path, new: Path) -> None:
@@ -225,12 +237,10 @@ def queue(run: RunFolder, spec: JobSpec, generation: int, held: bool) -> str | N
         defer(run, spec.group, generation)
         return None
     try:
-        job_id = scheduler_named(spec.scheduler).submit(run, held=held)
+        return queue_job(run, spec, EventWriter(run, "user", generation=generation), held=held)
     except QueueFull:
         # A group with no job at all has nothing that would queue the rest.
         if not spec.group or generation == spec.position == 0:
             raise
         defer(run, spec.group, generation)
         return None
-    EventWriter(run, "user", generation=generation).write(Submitted, job_id=job_id, held=held)
-    return job_id

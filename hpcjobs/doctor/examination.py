@@ -41,7 +41,7 @@ def examine(
 
 
 def _plan(flags: Mapping[str, str], assignments: Sequence[str], local: bool) -> Plan:
-    ours = [f"code={PROBE.parent}", "max_restarts=1", "max_attempts=4", "prefer_successor=false", *assignments]
+    ours = [f"code={PROBE.parent}", "max_restarts=1", "max_attempts=4", *assignments]
 
     def on(nodes: str) -> Plan:
         return plan(str(PROBE), {"name": "doctor", "time": "10m", "nodes": nodes, **flags}, ours, [], local=local)[0]

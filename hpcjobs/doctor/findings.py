@@ -8,7 +8,9 @@ from hpcjobs import files, words
 from hpcjobs.doctor import Check, judged
 from hpcjobs.errors import ErrorCode
 from hpcjobs.explain.diagnosis import diagnose
-from hpcjobs.runs.history import Cause, State
+from hpcjobs.lifecycle.job_chain import NO_SUCCESSOR
+from hpcjobs.runs.event_types import HandOverFailed, PickedUp
+from hpcjobs.runs.history import Cause, History, State
 from hpcjobs.status.run_status import RunStatus
 
 _SLOW_DISK, _SLOW_NETWORK = 20 << 20, 1 << 30
@@ -50,10 +52,21 @@ def findings(status: RunStatus) -> Iterator[Check]:
     warned = all(note.get("warned") for note in measured)
     yield judged("signals", warned, f"a warning reached {'every' if warned else 'not every'} rank", fix)
     if status.entry.scheduler == "slurm" and warned:
-        requeued = history.attempts[-1].job_id == history.attempts[-2].job_id
-        how = "the job was requeued and came back" if requeued else "the job was not requeued; a new one took its place"
-        is_as_asked = requeued or not status.run.read_spec().requeue
-        yield judged("requeue", is_as_asked, how, "Put `requeue: false` in your site profile.", "warn")
+        yield _next_job(history)
+
+
+def _next_job(history: History) -> Check:
+    """The job took the way that real runs take. One that Slurm cancels needs a successor that it has queued itself."""
+    refusals = [str(event.get("reason")) for event in history.all(HandOverFailed)]
+    refusals += [text.partition("`wait`. ")[2] for text in history.notices if text.startswith(NO_SUCCESSOR)]
+    if refusals or history.all(PickedUp):
+        fix = (
+            "A run whose job Slurm cancels goes on only at your next `hpcjobs status` or `wait`. Choose a QOS or "
+            "partition that requeues, or ask the help desk to allow sbatch on compute nodes."
+        )
+        return Check("next job", "warn", f"the job could not queue the next one. {next(iter(refusals), '')}", fix)
+    requeued = history.attempts[-1].job_id == history.attempts[-2].job_id
+    return Check("next job", "ok", "the job was requeued and came back" if requeued else "a new job took its place")
 
 
 def _of_torchs_error(evidence: list[str]) -> str:

@@ -90,6 +90,9 @@ def check_login_node(planned: Plan) -> Iterator[Check]:
         except OSError as error:
             yield Check(name, "fail", f"cannot write to {folder}: {error.strerror}", "Set `scratch` or HPCJOBS_HOME.")
             return
+    if spec.scheduler == "slurm" and files.may_be_swapped(home):
+        fix = "They could swap your runs' code for theirs while a job runs. Its owner can prevent that: `chmod +t`."
+        yield Check("privacy", "warn", f"others may rename what is in a folder above {home}", fix)
     free = shutil.disk_usage(home).free
     in_home = spec.scheduler == "slurm" and home.is_relative_to(Path.home()) and "HPCJOBS_HOME" not in os.environ
     fix = "Checkpoints need a large disk: set `scratch` in your site profile."

@@ -23,6 +23,7 @@ from hpcjobs.redaction import SECRETS, Redactor, is_credentials_file
 from hpcjobs.runs.event_types import CurvesOpened
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.outputs import hydra_configs_above
+from hpcjobs.runs.packed_code import PackedCode
 from hpcjobs.runs.snapshot import CONFIG, SOURCE
 from hpcjobs.status.run_status import RunStatus
 
@@ -44,14 +45,18 @@ def write_archive(lines: Sequence[ReportRow], out: Path, with_checkpoints: bool)
                 _note_secrets_of(run)
                 for name, text in _made_now(line).items():
                     _add(archive, f"{run.id}/{name}", io.BytesIO(text.encode(errors="replace")), redactor)
+                packed = PackedCode(run)
+                with ignoring(PermissionError):
+                    for name in packed.still_packed():
+                        _add(archive, f"{run.id}/{run.code.name}/{name}", io.BytesIO(packed.content(name)), redactor)
                 own = ((path, path.relative_to(run.path)) for path in _files_of(run, with_checkpoints))
                 for path, place in itertools.chain(own, _of_loggers(line.status)):
                     is_binary = path.suffix == ".gz" or any(part.endswith(_WEIGHTS) for part in place.parts)
                     try:
                         with path.open("rb") as file:
                             _add(archive, f"{run.id}/{place}", file, None if is_binary else redactor)
-                    except FileNotFoundError:
-                        continue  # a live run has replaced it
+                    except (FileNotFoundError, PermissionError):
+                        continue  # a live run has replaced it, or it is someone else's and private
             return len(archive.getnames())
 
 
@@ -87,6 +92,8 @@ def _files_of(run: RunFolder, with_checkpoints: bool) -> Iterator[Path]:
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             parts = path.relative_to(run.path).parts
             if path.is_symlink() or not path.is_file() or is_credentials_file(path.name):
+                continue
+            if path.name == run.packed_code.name:
                 continue
             if {run.checkpoints, run.kept_checkpoints}.intersection(path.parents) or any(
                 part.endswith(_WEIGHTS) for part in parts

@@ -1,5 +1,6 @@
 """The first cause of how a run stands, with its evidence and a next step."""
 
+import itertools
 import pwd
 import re
 from collections import Counter
@@ -112,6 +113,11 @@ def _of_ending(status: RunStatus) -> Diagnosis:
         return found
     if status.state is State.CANCELLED:
         return _filled(rules.BY_CAUSE[Cause.CANCELLED], status, {"by": _by_whom(status)})
+    if list_checkpoints(status.run) and not (status.run.spec_file.exists() and history.events):
+        advice = (
+            f"`hpcjobs export {status.entry.id}` gives its weights; `resume` with --current-code goes on from them."
+        )
+        return Diagnosis("purged", "Its records are gone, but a checkpoint is still there.", advice, status.reason)
     if not status.run.spec_file.exists():
         advice = f"`hpcjobs clean {status.entry.id} --runs` forgets it; submit it again."
         return Diagnosis("no_folder", "Its run folder is gone, or was never finished.", advice, status.reason)
@@ -189,6 +195,9 @@ def _of_job(status: RunStatus) -> Diagnosis:
 
 def error_in(lines: list[str]) -> list[str]:
     """Return the last traceback, with those that it is chained to, or else the last lines."""
+    # Python prints what is raised as it exits after the error that ended the script.
+    at_exit = (n for n, line in enumerate(lines) if line.startswith("Exception ignored") and _has_error(lines[:n]))
+    lines = lines[: next(at_exit, None)]
     starts = [number for number, line in enumerate(lines) if _ERROR_BEGINS.match(line)]
     while starts[1:] and any(map(_CHAINED.match, lines[max(starts[-1] - 3, 0) : starts[-1]])):
         starts.pop()
@@ -197,9 +206,14 @@ def error_in(lines: list[str]) -> list[str]:
     return [*error[:half], "  …", *error[-half:]] if len(error) > _EVIDENCE_LINES else error
 
 
+def _has_error(lines: list[str]) -> bool:
+    pairs = itertools.pairwise(["", *lines])
+    return any(_ERROR_BEGINS.match(line) and not above.startswith("Exception ignored") for above, line in pairs)
+
+
 def _without_library_frames(lines: list[str]) -> list[str]:
     """Of frames in a row that are not the user's, the last says enough."""
-    frame = r'  File "[^\n]*(?:site|dist)-packages/[^\n]*\n(?:    [^\n]*\n)+'
+    frame = r'  File "[^\n]*(?:(?:site|dist)-packages|/lib/python3[.\d]*)/[^\n]*\n(?:    [^\n]*\n)*'
     return re.sub(rf"(?:{frame}){{2,}}(?={frame})", "  …\n", "".join(f"{line}\n" for line in lines)).splitlines()
 
 

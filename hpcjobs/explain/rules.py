@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hpcjobs.errors import ErrorCode
 from hpcjobs.runs.history import Cause
+from hpcjobs.spec.variables import UNSET
 
 
 class Explanation(NamedTuple):
@@ -29,6 +30,30 @@ _HOST_MEMORY = Explanation(
 # For what other programs print, and for the line with which stored batch scripts report a failed set-up.
 # The first that matches counts.
 BY_TEXT = [
+    Explanation(
+        "unset_variable",
+        rf"(?P<name>\w+): {UNSET}",
+        "The job file uses ${name}, which is not set in the job, even after `setup`.",
+        "Export it and resume the run, or set it in `setup`. For a dollar sign as text, write $$ and submit again.",
+    ),
+    Explanation(
+        "changed_variable",
+        r"setup has changed (?P<name>\w+), which the job file took",
+        "`setup` gives ${name} another value than your shell had, and the script's arguments hold your shell's.",
+        "Submit again with it unset, as in `env -u {name} hpcjobs submit …`, and the job's own value is used.",
+    ),
+    Explanation(
+        "purged",
+        r"(?P<what>.*); was scratch purged\? (?P<way_out>.+)",
+        "Files that it needs were removed: {what}.",
+        "{way_out}.",
+    ),
+    Explanation(
+        "no_workdir",
+        r"line \d+: cd: (?P<path>.*): (No such file|Permission denied)",
+        "The job's first node cannot enter {path}.",
+        "Submit from a folder that the compute nodes have under the same name.",
+    ),
     Explanation(
         "setup_failed",
         r"a set-up line failed with status \d+: (?P<line>.*)",
@@ -160,6 +185,12 @@ BY_CODE: dict[str | None, Explanation] = {
         "",
         "The script starts ranks of its own, and did so once on each of the job's ranks.",
         "Submit what those processes run, as the message says.",
+    ),
+    ErrorCode.LAYOUTS: Explanation(
+        "layouts",
+        "",
+        "The script fits on different numbers of devices, but a job has one layout.",
+        "Have it fit once, and submit it with --sweep gpus=…, as the message says.",
     ),
     ErrorCode.LIBRARY: Explanation(
         "library_version",

@@ -65,6 +65,9 @@ def prepare_for_torch(run: RunFolder, spec: JobSpec, layout: Layout, code: CodeS
     threads = choose_once(run, Choice.THREADS, sharing, spec.cpus, value=fitting)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ["PYTHONUNBUFFERED"] = "1"
+    # wandb would keep a copy of each artifact in the home.
+    os.environ.setdefault("WANDB_DATA_DIR", str(run.wandb_synced.parent))
+    os.environ.setdefault("WANDB_CACHE_DIR", str(run.cache / "wandb"))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if spec.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.training.script_files import wrappers
 
 # Importing any of these loads torch.
@@ -45,14 +44,6 @@ def sets_variables_before_torch(source: bytes) -> bool:
         if imported & _TORCH:
             return False
     return False
-
-
-def frameworks_used(code: CodeSnapshot) -> list[str]:
-    pattern = re.compile(rb"^\s*(?:import|from)\s+(torch|lightning|pytorch_lightning)\b", re.MULTILINE)
-    used = set(pattern.findall(code.script.read_bytes()))
-    if not used - {b"torch"}:
-        used.update(name for source in code.sources for name in pattern.findall(source.read_bytes()))
-    return sorted(name.decode() for name in used)
 
 
 def preload(frameworks: list[str]) -> None:

@@ -5,12 +5,13 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from typing import NoReturn
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault
+from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault, Replaced
 from hpcjobs.launcher import checks, environment, forking
 from hpcjobs.launcher.devices import choose_devices
 from hpcjobs.launcher.local_disk import LocalDisk
@@ -36,6 +37,7 @@ from hpcjobs.node.protocol import (
     heartbeat_seconds,
 )
 from hpcjobs.node.rank_config import RankConfig
+from hpcjobs.runs import ownership
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.snapshot import CodeSnapshot
@@ -113,7 +115,8 @@ class Launcher:
                     self._pipe.close()
                     self._keepalive.close()
                     return own
-                self._watch(ranks, start["attempt"])
+                with ownership.watching(self._run, start["attempt"]) as replaced:
+                    self._watch(ranks, start["attempt"], replaced)
 
     def _report_on_ranks(self, report: Report) -> None:
         self._pipe.report(self._memory.judge(report))
@@ -125,7 +128,7 @@ class Launcher:
         self._disk.stage_in()
         code = CodeSnapshot(self._run, spec)
         environment.prepare_for_torch(self._run, spec, self._layout, code, self._disk.path)
-        self._frameworks = forking.frameworks_used(code)
+        self._frameworks = code.frameworks
         fork = forking.may_fork(spec.start_method, code.script)
         if fork:
             forking.preload(self._frameworks)
@@ -187,11 +190,14 @@ class Launcher:
         else:
             self._pipe.report(Status(kind="checked"))
 
-    def _watch(self, ranks: Ranks, attempt: int) -> None:
+    def _watch(self, ranks: Ranks, attempt: int, replaced: threading.Event) -> None:
         activity, began = ActivityMeter(ranks.shared_state.records[0].now), time.monotonic()
         reported_as_stop_aware, self._next_heartbeat, next_usage = False, 0.0, began + 1
         quiet, is_leaving = 0.0, False
         while ranks.poll():
+            if replaced.is_set():
+                processes.kill_descendants()
+                self._exit(save=False)
             ranks.copy_output(TICK_SECONDS, also_wake_on=None if is_leaving else self._pipe.commands)
             is_leaving = is_leaving or self._obey(self._pipe.receive(timeout=0), ranks)
             if is_leaving and all(record.is_deaf for record in ranks.shared_state.records):
@@ -249,7 +255,7 @@ class Launcher:
 
     def _wind_up(self, ranks: Ranks) -> bool:
         """Return whether the results are safe."""
-        ranks.clean_up()
+        ranks.clean_up(self._still_busy)
         problems = [
             record.not_saved.decode(errors="replace") for record in ranks.shared_state.records if record.not_saved
         ]
@@ -257,7 +263,11 @@ class Launcher:
             problems = []  # the next attempt saves again
         try:
             assert self._disk is not None
+            if self._spec.stage_out:
+                ownership.check_owner(self._run, ownership.newest_attempt_of(self._run, ranks.attempt))
             self._disk.stage_out()
+        except Replaced:
+            self._exit(save=False)
         except HpcjobsError as error:
             problems.append(str(error))
         if problems:

@@ -1,5 +1,6 @@
 """The node's memory checkpoints, as their owner sees them. Ranks write and read them; they outlive the ranks."""
 
+import functools
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from hpcjobs.runs.checkpointing.publishing import drop_older, publish
 from hpcjobs.runs.event_types import CheckpointSaved
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.ownership import check_owner, newest_attempt_of
 
 # Slots that take less of the node's memory than this are not why it ran out.
 NEGLIGIBLE_SHARE = 0.01
@@ -57,6 +59,9 @@ class NodeMemory:
         run, checkpoint, began = self._run, label.checkpoint, time.monotonic()
         temporary = files.temporary_beside(path := checkpoint.path(run))
         try:
+            # Our own supervisor may have claimed the next attempt, and not begun it.
+            check = functools.partial(check_owner, run, newest_attempt_of(run, label.attempt))
+            check()
             if any(other >= checkpoint for other in list_checkpoints(run)):
                 return
             # Each node has the same copy.
@@ -64,7 +69,7 @@ class NodeMemory:
                 return
             files.make_folder(run.checkpoints)
             write_archives(temporary, [slot.records()])
-            publish(run, checkpoint, temporary)
+            publish(run, checkpoint, temporary, check)
             EventWriter(run, "launcher", attempt=label.attempt).write(
                 CheckpointSaved,
                 **vars(checkpoint),
@@ -73,7 +78,7 @@ class NodeMemory:
                 stall_seconds=0,
                 from_memory=True,
             )
-            drop_older(run, checkpoint, run.read_spec().keep_checkpoints)
+            drop_older(run, checkpoint, run.read_spec().keep_checkpoints, check)
         except Exception as error:
             with ignoring(OSError):
                 files.remove(temporary)

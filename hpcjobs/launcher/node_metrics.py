@@ -26,6 +26,14 @@ def is_frozen(process: psutil.Process) -> bool:
     return False
 
 
+def _waits_for_disk(pid: int) -> bool:
+    """Any of its threads may be the one that the others wait for."""
+    with ignoring(OSError):
+        states = (Path(task, "stat").read_bytes().rpartition(b")")[2] for task in Path(f"/proc/{pid}/task").iterdir())
+        return any(state.startswith(b" D") for state in states)
+    return False
+
+
 class ActivityMeter:
     """Tells work that takes long from waiting that will not end."""
 
@@ -65,8 +73,8 @@ class ActivityMeter:
         cpu, any_frozen, self._waits_for_disk = {}, False, False
         for process in psutil.Process().children(recursive=True):
             any_frozen |= is_frozen(process)
+            self._waits_for_disk |= _waits_for_disk(process.pid)
             with ignoring(psutil.Error):
-                self._waits_for_disk |= process.status() == psutil.STATUS_DISK_SLEEP
                 cpu[process.pid] = sum(process.cpu_times()[:4])
         used = (seconds - self._cpu.get(pid, 0) for pid, seconds in cpu.items() if pid not in spinning)
         most = max(used, default=0)

@@ -27,7 +27,13 @@ WIND_DOWN_SECONDS = 10
 FLUSH_SECONDS = 1.5
 # What a rank wrote before a signal killed it: its error, and then every thread's stack.
 TAIL_BYTES, LAST_READS = 1 << 16, 2
-_WOULD_REPEAT = (ErrorCode.LIBRARY, ErrorCode.COPIES, ErrorCode.NESTED_LAUNCH)
+_WOULD_REPEAT = (
+    ErrorCode.LIBRARY,
+    ErrorCode.COPIES,
+    ErrorCode.NESTED_LAUNCH,
+    ErrorCode.LAYOUTS,
+    ErrorCode.UNSET_VARIABLE,
+)
 _FAULTS = {
     Ending.FAILED: FaultKind.ERROR,
     Ending.LOST_PEER: FaultKind.LOST_PEER,
@@ -72,6 +78,7 @@ class Ranks:
         self, config: RankConfig, shared_env: Mapping[str, str], fork: bool, cores: Sequence[set[int]]
     ) -> RankConfig | None:
         """Start the ranks. Like fork, this returns in both: a forked rank gets its config."""
+        self.attempt = config.attempt
         for local_rank in range(self._layout.ranks_per_node):
             reader, writer = os.pipe()
             config = dataclasses.replace(config, stack_file=anonymous_file(), secrets_file=anonymous_file())
@@ -236,7 +243,7 @@ class Ranks:
                 process.output = None
         return bool(readable)
 
-    def clean_up(self) -> None:
+    def clean_up(self, still_busy: Callable[[], None]) -> None:
         """Leave nothing behind: no loader worker, no helper that a script started, no unlogged line."""
         processes.kill_descendants()
         while self.copy_output(timeout=0):
@@ -247,5 +254,5 @@ class Ranks:
             if process.output is not None:
                 with ignoring(OSError):
                     os.close(process.output)
-        self._appender.close()
+        self._appender.close(still_busy)
         self.shared_state.close()

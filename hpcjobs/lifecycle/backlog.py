@@ -5,16 +5,14 @@ import functools
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.event_types import Deferred, HandOverFailed, PickedUp, Submitted
+from hpcjobs.runs.event_types import Deferred, HandOverFailed, PickedUp
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
-from hpcjobs.schedulers import scheduler_named
-from hpcjobs.spec.job import JobSpec
 
 # A command that is killed while it holds a claim keeps the others from trying for at most this long.
 CLAIM_SECONDS = 600
@@ -64,16 +62,6 @@ def submitted_environment() -> dict[str, str] | None:
             with open(descriptor, "rb") as pipe:
                 return dict(os.fsdecode(each).split("=", 1) for each in pipe.read().split(b"\0") if b"=" in each)
     return None
-
-
-def queue_next_job(
-    run: RunFolder, spec: JobSpec, history: History, environment: Mapping[str, str] | None = None
-) -> str:
-    from hpcjobs.lifecycle.job_chain import excluded_nodes  # which `status` seldom needs
-
-    job_id = scheduler_named(spec.scheduler).submit(run, exclude=excluded_nodes(run, spec), environment=environment)
-    EventWriter(run, "backlog", generation=history.generation).write(Submitted, job_id=job_id)
-    return job_id
 
 
 def note_pick_up(run: RunFolder, history: History) -> None:

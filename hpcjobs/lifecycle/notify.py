@@ -9,6 +9,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import State
+from hpcjobs.spec import variables
 
 TIMEOUT_SECONDS = 60
 
@@ -38,11 +39,12 @@ def notify(run: RunFolder, generation: int, state: State, reason: str, wait: boo
             files.append_text(run.logs / "on-end.log", "")
             path = run.logs / "on-end.log"
         with path.open("a") as log:
+            env = os.environ | {f"HPCJOBS_{name}": text for name, text in told.items()}
             try:
                 process = subprocess.Popen(
-                    spec.on_end,
+                    [variables.in_the_job(word, env) for word in spec.on_end],
                     cwd=spec.workdir,
-                    env=os.environ | {f"HPCJOBS_{name}": text for name, text in told.items()},
+                    env=env,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -52,5 +54,5 @@ def notify(run: RunFolder, generation: int, state: State, reason: str, wait: boo
                     process.wait(TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
-            except OSError as error:
-                print(f"hpcjobs: cannot run {spec.on_end[0]}: {error.strerror}", file=log)
+            except (HpcjobsError, OSError) as error:
+                print(f"hpcjobs: cannot run {spec.on_end[0]}: {getattr(error, 'strerror', error)}", file=log)

@@ -6,6 +6,7 @@ answer from the run folders, and releasing twice does no harm, so no lock is nee
 A run that Slurm had no room for is deferred: it has no job, and gets one in the same way.
 """
 
+import os
 import time
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -23,10 +24,10 @@ from hpcjobs.runs.history import History, State
 from hpcjobs.runs.script_files.separation import spec_for_queue
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.resources import request_key
 
 # How long a job that ends waits for those that end with it to leave the queue.
 ROOM_SECONDS = 90
-_REQUEST = ("nodes", "gpus", "gpu_model", "cpus", "mem", "time", "partition", "account", "qos", "constraint", "sbatch")
 
 
 class Hold(Enum):
@@ -65,11 +66,14 @@ def waiters_of(run: RunFolder) -> list[RunFolder]:
     return [RunFolder(Path(entry.read_text())) for entry in run.waiters.glob("[!.]*")]
 
 
-def release_behind(run: RunFolder, spec: JobSpec) -> None:
+def release_behind(run: RunFolder, spec: JobSpec, job_id: str) -> None:
     """In a run's last job: release what was waiting for the run, and queue what its group has deferred."""
     spec = spec_for_queue(run, spec)
     if not (spec.group and run.backlog(spec.group).exists()):
-        _release([*waiters_of(run), *([run] if spec.at_once else [])])
+        is_capped = spec.group and spec.at_once
+        _release(each for each in waiters_of(run) if not (is_capped and each.id.startswith(f"{spec.group}-")))
+        if is_capped:
+            _fill_free_places(run, spec, job_id)
         return
     history = History.of(run)
     # With scancel the user may be emptying the queue, which must not fill again.
@@ -77,6 +81,42 @@ def release_behind(run: RunFolder, spec: JobSpec) -> None:
         _release([*waiters_of(run), run])
     else:
         _pass_on(run, spec, spec.group)
+
+
+def _fill_free_places(run: RunFolder, spec: JobSpec, job_id: str) -> None:
+    """The scheduler tells which runs have a place. Reading them all would make a sweep's load grow with its square."""
+    scheduler, leaving = scheduler_named(spec.scheduler), run.leaving(str(spec.group))
+    with ignoring(OSError):  # then a job that ends at the same time may count this one's place as taken
+        files.append_text(leaving / f"{run.id}-{job_id}", "")
+    queue = scheduler.jobs_in(run.members_of(str(spec.group)))
+    left = set(map(os.path.basename, files.paths_in(leaving)))
+    staying = [
+        (each, job) for its_id, (each, job) in queue.items() if f"{each.id}-{its_id}" not in left and each != run
+    ]
+    with_a_place = {each for each, job in staying if not job.is_held}
+    for each in dict.fromkeys(queue[its_id][0] for its_id in sorted(queue, key=int) if queue[its_id][1].is_held):
+        if len(with_a_place) >= (spec.at_once or 0):
+            break
+        history = History.of(each)
+        if history.ending or not history.job_ids or not (own := _specs([each]).get(each)):
+            continue
+        if _is_due(each, own, history, len(with_a_place)):
+            _let_go([(each, own, history)])
+        elif history.held:
+            continue
+        with_a_place.add(each)
+
+
+def _is_due(run: RunFolder, spec: JobSpec, history: History, places_taken: int) -> bool:
+    is_waiting = history.held and not history.cancel_requested and not held_by(history)
+    return is_waiting and not why_held(run, spec, bool(unfinished_before(spec)), places_taken)
+
+
+def _let_go(held: Sequence[tuple[RunFolder, JobSpec, History]]) -> None:
+    for name in {spec.scheduler for _, spec, _ in held}:
+        scheduler_named(name).release([history.job_ids[-1] for _, spec, history in held if spec.scheduler == name])
+    for run, _, history in held:
+        EventWriter(run, "release", generation=history.generation, job_id=history.job_ids[-1]).write(Released)
 
 
 def release_ready(runs: Iterable[RunFolder]) -> None:
@@ -148,16 +188,11 @@ def _release(runs: Iterable[RunFolder], without: Container[RunFolder] = ()) -> d
     places_taken = Counter(specs[run].group for run, history in live.items() if not history.held)
     ready = []
     for run, history in live.items():
-        spec, is_waiting = specs[run], history.held and not history.cancel_requested and not held_by(history)
-        if is_waiting and not why_held(run, spec, bool(unfinished_before(spec)), places_taken[spec.group]):
+        if _is_due(run, specs[run], history, places_taken[specs[run].group]):
             ready.append(run)
-            places_taken[spec.group] += 1
+            places_taken[specs[run].group] += 1
     held = [run for run in ready if not live[run].deferred]
-    for name in {specs[run].scheduler for run in held}:
-        ours = [run for run in held if specs[run].scheduler == name]
-        scheduler_named(name).release([live[run].job_ids[-1] for run in ours])
-        for run in ours:
-            EventWriter(run, "release", generation=live[run].generation, job_id=live[run].job_ids[-1]).write(Released)
+    _let_go([(run, specs[run], live[run]) for run in held])
     stranded = [run for run, history in live.items() if _is_stranded(run, specs[run], history)]
     return {run: (specs[run], live[run]) for run in (*stranded, *ready) if run not in held}
 
@@ -173,16 +208,18 @@ def _queue_all(
     runs: Mapping[RunFolder, tuple[JobSpec, History]], environment: Mapping[str, str] | None = None
 ) -> dict[RunFolder, InputError]:
     """Queue runs until the queue is full, which raises. Return those whose request Slurm rejects."""
+    from hpcjobs.lifecycle.job_chain import queue_job  # which `status` seldom needs
+
     errors: dict[str, InputError] = {}
     rejected = {}
     for run, (spec, history) in runs.items():
-        request = repr([getattr(spec, name) for name in _REQUEST])
+        request = request_key(spec)
         try:
             with backlog.right_to_queue(run, history) as is_ours:
                 if request in errors:
                     raise errors[request]
                 if is_ours:
-                    backlog.queue_next_job(run, spec, history, environment)
+                    queue_job(run, spec, EventWriter(run, "backlog", history.generation), history, environment)
                 if is_ours and not history.deferred:
                     backlog.note_pick_up(run, history)
         except QueueFull:

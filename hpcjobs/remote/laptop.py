@@ -115,8 +115,8 @@ def _tree_to_send(request: Request, given: dict[str, Any]) -> working_tree.Worki
         raise InputError("Your whole home folder would be copied. Put the project in a folder, and go there with cd.")
     if root and is_here and root not in _absolute(str(target)).parents:
         raise InputError(f"{target} is outside {root}, the folder that would be copied; go to its project with cd.")
-    # A template brings its own code, and so does the run of --from.
-    has_code = target in places.templates() or (not target and not given.get("current_code"))
+    # A built-in template brings its own code, and so does the run of --from.
+    has_code = places.is_built_in(target) or (not target and not given.get("current_code"))
     if not root or (has_code and not working_tree.named_paths(root, request.args)):
         return None
     for program in ("git", "rsync"):

@@ -29,6 +29,18 @@ class Submitted(Event, total=False):
     behind: str  # the folder of a run that writes the same files, until whose end it is held
 
 
+class Accepted(Event, total=False):
+    """What Slurm, and the site's rules, have made of a job's request."""
+
+    request: dict[str, str]  # by sbatch's long names
+
+
+class RequestChanged(Event, total=False):
+    """Someone has changed a job with `scontrol update`. The jobs that follow it get the same."""
+
+    options: dict[str, str]
+
+
 class Deferred(Event):
     """Slurm had no room for the job of a run in a sweep or pipeline."""
 
@@ -152,6 +164,12 @@ class OwnCheckpointsKept(Event, total=False):
     paths: list[str]  # in the copy
 
 
+class ResultsKept(Event, total=False):
+    """They were copied to lasting storage."""
+
+    folder: str
+
+
 class Rehearsed(Event, total=False):
     verdict: str
     text: str
@@ -159,6 +177,7 @@ class Rehearsed(Event, total=False):
 
 class Ended(EndObserved, total=False):
     cause: str | None  # where it is not the last attempt's
+    after_attempt: int  # it counts only if no later one has begun
     refused: bool  # the resume that began this generation was undone
 
 
@@ -309,6 +328,9 @@ REQUIRED = dict(
         _required(Superseded, "job_id", "state"),
         _required(OwnCheckpointsKept, "after_attempt", "paths"),
         _required(Notice, "text"),
+        _required(Accepted, "job_id", "request"),
+        _required(RequestChanged, "options"),
+        _required(ResultsKept, "folder"),
         _required(Ended, "state", "reason"),
         _required(EndObserved, "state", "reason"),
     ]

@@ -25,6 +25,8 @@ class EventWriter:
     def __init__(self, run: RunFolder, role: str, generation: int | None = None, **in_every_event: Any) -> None:
         self._path = run.events / f"{role}-{time.time():.0f}-{os.urandom(3).hex()}.jsonl"
         self._common = in_every_event if generation is None else {"life": generation, **in_every_event}
+        # What a job records must outlast its node, as its checkpoints do. A sweep's submit cannot afford that.
+        self._is_durable = role not in ("user", "release")
         self._lock = threading.RLock()
         self._backlog: list[str] = []
         self._torn = False
@@ -72,7 +74,7 @@ class EventWriter:
 
     def _store(self, line: str) -> None:
         try:
-            files.append_text(self._path, f"\n{line}" if self._torn else line)
+            files.append_text(self._path, f"\n{line}" if self._torn else line, self._is_durable)
             self._torn = False
         except OSError:
             self._torn = True

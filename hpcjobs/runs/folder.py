@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError
+from hpcjobs.spec import places
 from hpcjobs.spec.job import JobSpec
 
 FORMAT = 1
@@ -39,11 +41,17 @@ class RunFolder:
 
     @property
     def home(self) -> Path:
-        return self.path.parent.parent
+        """A run that its user has moved elsewhere keeps for itself what runs otherwise share."""
+        return self.path.parent.parent if self.path.parent.name in ("runs", "rehearsal") else self.path
 
     @property
     def spec_file(self) -> Path:
         return self.path / "spec.json"
+
+    @property
+    def spec_copy(self) -> Path:
+        """The spec is a run's oldest file, and the first that a purge takes. This copy is beside the index."""
+        return places.index_folder().with_name("specs") / f"{self.id}.json"
 
     @property
     def batch_script(self) -> Path:
@@ -56,6 +64,11 @@ class RunFolder:
     @property
     def code_record(self) -> Path:
         return self.path / "code.json"
+
+    @property
+    def packed_code(self) -> Path:
+        """The modules of a large project that are unpacked only when they are needed."""
+        return self.path / "code.zip"
 
     @property
     def code_diff(self) -> Path:
@@ -158,6 +171,11 @@ class RunFolder:
     def attempt_logs(self, attempt: int) -> Path:
         return self.logs / f"attempt-{attempt:03}"
 
+    def look_for_logs(self, attempt: int) -> None:
+        """An NFS client remembers that a file was absent, until its folder is listed."""
+        for folder in (self.logs, self.attempt_logs(attempt)):
+            files.paths_in(folder)
+
     def rank_log(self, attempt: int, rank: int) -> Path:
         return self.attempt_logs(attempt) / f"rank-{rank}.log"
 
@@ -210,6 +228,10 @@ class RunFolder:
         """Exists if Slurm has had no room for all the jobs of the sweep or pipeline."""
         return self.home / "backlog" / group
 
+    def leaving(self, group: str) -> Path:
+        """Return where the jobs of a sweep sign in whose run has ended, so that their place counts as free."""
+        return self.home / "leaving" / group
+
     def notified(self, generation: int) -> Path:
         return self.path / "notified" / f"{generation:03}"
 
@@ -243,11 +265,15 @@ class RunFolder:
         return self.path / "settled" / _digest(key)
 
     def write_spec(self, spec: JobSpec) -> None:
-        files.write_json(self.spec_file, {"format": FORMAT, **dataclasses.asdict(spec)})
+        files.write_json(
+            self.spec_file, stored := {"format": FORMAT, "folder": str(self.path), **dataclasses.asdict(spec)}
+        )
+        with ignoring(OSError):  # a node may be unable to write to the home
+            files.write_json(self.spec_copy, stored)
 
     def check_format(self) -> Any:
         """Refuse a folder that we may misread. Return its stored spec, if it has one."""
-        stored = files.read_json(self.spec_file)
+        stored = files.read_json(self.spec_file) or (files.read_json(self.spec_copy) if self.path.is_dir() else None)
         if isinstance(stored, dict) and stored.get("format") not in range(FORMAT + 1):
             raise InputError(f"Run {self.id} was made by a newer hpcjobs; upgrade to open it.")
         return stored
@@ -255,7 +281,8 @@ class RunFolder:
     def read_spec(self) -> JobSpec:
         stored = self.check_format()
         try:
-            return JobSpec(**{name: value for name, value in stored.items() if name in JobSpec.__annotations__})
+            fields = {name: value for name, value in stored.items() if name in JobSpec.__annotations__}
+            return JobSpec(**{"batch_script": stored.get("template"), **fields})  # as earlier releases called it
         except (AttributeError, TypeError):
             raise InputError(f"{self.spec_file} is gone or unreadable; was scratch purged?") from None
 

@@ -15,6 +15,7 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.errors import ErrorCode
 from hpcjobs.runs.event_types import (
+    Accepted,
     AllocationStarted,
     AttemptEnded,
     AttemptStarted,
@@ -34,6 +35,7 @@ from hpcjobs.runs.event_types import (
     OwnCheckpointsKept,
     OwnLoopBegan,
     Released,
+    RequestChanged,
     ResumeChecked,
     Resumed,
     Submitted,
@@ -213,6 +215,19 @@ class History:
         chained = (event for event in self.in_this_generation(Submitted) if event.get("after"))
         return {event["job_id"]: event["after"] for event in chained if event["job_id"] in self.job_ids}
 
+    def request_of(self, job_id: str | None) -> dict[str, str]:
+        """Return a job's account, QOS and so on, as they were last seen."""
+        request: dict[str, str] = {}
+        for accepted in (event for event in self.all(Accepted) if event["job_id"] == job_id):
+            request |= accepted["request"]
+        return request
+
+    @property
+    def changed_options(self) -> dict[str, str]:
+        return {
+            name: text for each in self.in_this_generation(RequestChanged) for name, text in each["options"].items()
+        }
+
     @property
     def last_started_job(self) -> str | None:
         started = self.in_this_generation(AllocationStarted)
@@ -255,7 +270,9 @@ class History:
     @cached_property
     def ending(self) -> tuple[State, str] | None:
         # The supervisor's own word outranks what the login node gathered from the scheduler.
-        endings: Sequence[EndObserved] = self.in_this_generation(Ended) or self.in_this_generation(EndObserved)
+        newest = max((event.get("attempt", 0) for event in self.in_this_generation(AttemptStarted)), default=0)
+        of_the_owner = [each for each in self.in_this_generation(Ended) if each.get("after_attempt", newest) >= newest]
+        endings: Sequence[EndObserved] = of_the_owner or self.in_this_generation(EndObserved)
         return (_ENDINGS.get(endings[0]["state"], State.FAILED), endings[0]["reason"]) if endings else None
 
     @cached_property

@@ -2,7 +2,11 @@
 
 import dataclasses
 import functools
+import glob
+import json
 import os
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,10 +16,13 @@ from typing import Any, NamedTuple
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.events import read_events
 from hpcjobs.runs.folder import FORMAT, RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.spec import places
+
+SETTLED_SECONDS = 60
 
 
 class Group(NamedTuple):
@@ -35,6 +42,7 @@ class IndexEntry:
     label: str = ""  # within the group
     position: int = 0
     project: str | None = None  # the folder that it was submitted from; older entries lack it
+    purge_after: float | None = None  # seconds
     # How the run ended, once someone has seen that. It spares listing a read of the run's events.
     summary: dict[str, Any] | None = field(default=None, compare=False)
     # It was named by its path, and is not one of this user's runs. Nothing may be written, queued or run for it.
@@ -57,7 +65,10 @@ def _entry_file(run_id: str) -> Path:
 
 
 def add(entry: IndexEntry) -> None:
+    before = by_id(entry.id)
     files.write_json(_entry_file(entry.id), {"format": FORMAT, **{name: getattr(entry, name) for name in _FIELDS}})
+    if before and (before != entry or (before.summary and not entry.summary)):
+        files.append_text(_entry_file(entry.id).with_suffix(f".{os.urandom(4).hex()}.changed"), "")  # see `_catalog`
 
 
 def update(entry: IndexEntry) -> None:
@@ -67,11 +78,11 @@ def update(entry: IndexEntry) -> None:
 
 
 def remove(run: RunFolder) -> None:
-    _entry_file(run.id).unlink(missing_ok=True)
+    for path in (_entry_file(run.id), run.spec_copy, *places.index_folder().glob(f"{glob.escape(run.id)}.*.changed")):
+        path.unlink(missing_ok=True)
 
 
-def _read(path: str | Path) -> IndexEntry | None:
-    stored = files.read_json(path)
+def _entry_from(stored: Any) -> IndexEntry | None:
     try:
         known = {name: value for name, value in stored.items() if name in _FIELDS}
         return IndexEntry(**{**known, "group": stored.get("group") and Group(*stored["group"][:3])})
@@ -79,14 +90,61 @@ def _read(path: str | Path) -> IndexEntry | None:
         return None
 
 
+def _catalog_file() -> Path:
+    return places.index_folder().with_name("catalog.json")
+
+
+@functools.cache
+def _known_catalog(path: Path) -> dict[str, Any]:
+    stored = files.read_json(path)
+    return stored if isinstance(stored, dict) and isinstance(stored.get("entries"), dict) else {"entries": {}}
+
+
+def _catalog() -> dict[str, Any]:
+    """Return all entries, reading only those whose file has been replaced since one file had them all.
+
+    A listing shows that by the inode. Those are reused, so a change that must not be missed also leaves a mark.
+    """
+    folder, catalog = places.index_folder(), _known_catalog(_catalog_file())
+    try:
+        with os.scandir(folder) as listing:
+            stat = folder.stat()
+            # Time stamps may be coarse, and the server's clock is not ours.
+            stamp = [stat.st_ino, stat.st_mtime_ns] if time.time() - stat.st_mtime > SETTLED_SECONDS else None
+            if stamp and stamp == catalog.get("folder"):
+                return catalog
+            inodes = {each.name: each.inode() for each in listing if each.name[0] != "."}
+    except (FileNotFoundError, NotADirectoryError):
+        return {"entries": {}}
+    marks = Counter(name.rsplit(".", 2)[0] for name in inodes if name.endswith(".changed"))
+    keys = {
+        name: [inode, marks[name.removesuffix(".json")]] for name, inode in inodes.items() if name.endswith(".json")
+    }
+    found = {name: catalog["entries"].get(name) for name in keys}
+    found = {
+        name: each if each and each[1] and each[0] == keys[name] else [keys[name], files.read_json(folder / name)]
+        for name, each in found.items()
+    }
+    if (stamp, found) != (catalog.get("folder"), catalog["entries"]):
+        catalog.update(folder=stamp, entries=found, is_stored=False)
+    return catalog
+
+
+def store_catalog() -> None:
+    if not (catalog := _catalog()).get("is_stored", True):
+        catalog["is_stored"] = True
+        with ignoring(OSError):
+            files.write_text(_catalog_file(), json.dumps(catalog))
+
+
 def by_id(run_id: str) -> IndexEntry | None:
     could_be_one = len(run_id) < 200 and run_id.isascii() and run_id.isprintable() and os.sep not in run_id
-    return _read(_entry_file(run_id)) if could_be_one else None
+    return _entry_from(files.read_json(_entry_file(run_id))) if could_be_one else None
 
 
 def entries() -> list[IndexEntry]:
     """Return every run, oldest first."""
-    found = filter(None, map(_read, files.paths_in(places.index_folder(), ".json")))
+    found = filter(None, (_entry_from(stored) for _, stored in _catalog()["entries"].values()))
     return sorted(found, key=lambda entry: (entry.created, entry.position))
 
 
@@ -118,7 +176,7 @@ def find_all(reference: str, to_read: bool = False) -> list[IndexEntry]:
     if not to_read and any(entry.read_only for entry in found):
         raise InputError(
             f"{reference} is not one of your runs, so it can only be read: by status, logs, why, report, wait, "
-            "export and collect."
+            "export and collect. `resume` and `submit --from` take over a folder that you own."
         )
     found[0].folder.check_format()
     return found
@@ -145,12 +203,16 @@ def _at_path(reference: str) -> list[IndexEntry]:
 
 
 def _is_a_run(run: RunFolder) -> bool:
-    return os.path.isfile(run.spec_file) and os.path.isdir(run.events)
+    """A purge may have left nothing but its checkpoints."""
+    return (os.path.isfile(run.spec_file) and os.path.isdir(run.events)) or bool(list_checkpoints(run))
 
 
 def _from_folder(run: RunFolder) -> IndexEntry:
-    spec, events = run.read_spec(), read_events(run)
-    created = events[0]["time"] if events else run.spec_file.stat().st_mtime
+    events = read_events(run)
+    created = events[0]["time"] if events else run.path.stat().st_mtime
+    if not run.check_format():
+        return IndexEntry(str(run.path), run.id, "local", created, read_only=True)
+    spec = run.read_spec()
     entry = IndexEntry(
         str(run.path), spec.name, spec.scheduler, created, position=spec.position, project=spec.workdir, read_only=True
     )
@@ -168,7 +230,7 @@ def _has_stages(folder: Path, group: str) -> bool:
 
 
 def _matching(reference: str) -> list[IndexEntry]:
-    if exact := by_id(reference):
+    if reference != "last" and (exact := by_id(reference)):
         return [exact]
     everything = entries()
     if not everything:

@@ -24,7 +24,7 @@ def output_paths(run: RunFolder, spec: JobSpec, history: History) -> list[str]:
     record = Record(run)
     written = {*record.written, *_written_before_the_record(run, history, record)}
     paths = {path for path in written if _is_its_own(run, path)} | set(record.moved.values())
-    paths |= {str(run.code / name) for name in made_in_snapshot(run)}
+    paths |= {str(run.code / name) for name in made_in_snapshot(run, record)}
     paths = {os.path.realpath(path) for path in paths}
     wide = [os.path.realpath(each) for each in (spec.workdir, spec.code, run.code)]
     folders = {os.path.dirname(path) for path in paths}
@@ -77,10 +77,10 @@ def hydra_configs_above(folder: Path) -> list[Path]:
     return [path for above in (folder, *folder.parents[:3]) if os.path.isdir(path := above / ".hydra")][:1]
 
 
-def made_in_snapshot(run: RunFolder) -> list[str]:
+def made_in_snapshot(run: RunFolder, record: Record | None = None) -> list[str]:
     """Return the files that the script has written beside `__file__`. They are there, and not in the project."""
     code, stored = os.path.realpath(run.code), files.read_json(run.code_record) or {}
-    rewritten = {os.path.relpath(path, code) for path in Record(run).written if is_below(path, code)}
+    rewritten = {os.path.relpath(path, code) for path in (record or Record(run)).written if is_below(path, code)}
     copied, made = set(stored.get("files", [])) - rewritten, []
     for folder, subfolders, names in os.walk(run.code):
         subfolders[:] = [name for name in subfolders if name != "__pycache__"]

@@ -8,24 +8,32 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.redaction import Redactor, is_credentials_file
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.snapshot import CONFIG, SOURCE
+from hpcjobs.runs.snapshot import CONFIG, SOURCE, Snapshot
 
 # The copy of a laptop's project has no repository. This says which files came, and what git said of them there.
 COPY_RECORD = ".git/hpcjobs-copy.json"
 
 
-def record_code(run: RunFolder, root: str, copied: list[str]) -> None:
+def record_code(run: RunFolder, root: str, taken: Snapshot) -> None:
     commit, diff = commit_and_diff(root)
-    files.write_json(run.code_record, {"root": root, "commit": commit, "files": copied})
+    of_snapshot = {
+        "files": taken.copied,
+        "packed": taken.packed,
+        "imported": taken.imported,
+        "frameworks": taken.frameworks,
+    }
+    files.write_json(run.code_record, {"root": root, "commit": commit, **of_snapshot})
     if commit:
-        files.write_text(run.code_diff, diff)
+        with files.replacing(run.code_diff) as temporary:
+            files.write_new(temporary, diff.encode(errors="surrogateescape"), taken.mode)
 
 
 def commit_and_diff(root: str) -> tuple[str | None, str]:
     checkout = next((each for each in (Path(root), *Path(root).parents) if os.path.exists(each / ".git")), None)
     if checkout and (record := files.read_json(checkout / COPY_RECORD)):
         return record["commit"], record["diff"]
-    if not (commit := _git(root, "rev-parse", "HEAD")):
+    # git trusts no other user's checkout, as a diff may run its commands. Reading the commit runs none.
+    if not (commit := _git(root, "-c", "safe.directory=*", "rev-parse", "HEAD")):
         return None, ""
     frozen_kinds = (f"*{suffix}" for suffix in SOURCE + CONFIG)
     diff = _git(root, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", *frozen_kinds) or ""

@@ -12,7 +12,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +20,13 @@ from typing import NamedTuple
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError
+from hpcjobs.runs import packed_code
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.script_files import frozen
 from hpcjobs.runs.script_files.claims import names_claimed_in
 from hpcjobs.spec import programs
 from hpcjobs.spec.job import JobSpec, is_installed_program
+from hpcjobs.spec.target.sources import plainly_imported
 
 SOURCE = (".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh")
 CONFIG = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
@@ -37,6 +39,7 @@ MOST_CONFIGS_ALIKE = 1000
 # a script's writes land in it: its small files are frozen either way.
 _USUALLY_RESULTS = re.compile(r"wandb|mlruns|multirun|tensorboard|out|(\w+_)?(output|log|result|checkpoint|ckpt)s?")
 _LEFT_BY_A_RUN = re.compile(r"version_\d+|checkpoint-\d+|\.hydra|events\.out\.tfevents\..*")
+_IMPORTS_A_FRAMEWORK = re.compile(rb"^\s*(?:import|from)\s+(torch|lightning|pytorch_lightning)\b", re.MULTILINE)
 
 
 class _Holds(Enum):
@@ -48,14 +51,19 @@ class Snapshot(NamedTuple):
     """What a snapshot holds, by paths relative to the project."""
 
     copied: list[str]
+    packed: list[str]  # folders
+    imported: list[str]  # of those, the ones from which the script plainly imports
+    frameworks: list[str]
     credentials: list[str]  # left live
+    mode: int  # the narrowest of its files'
 
 
-def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path) -> Snapshot:
-    """Build the snapshot at `target`, and freeze the project's other small files in `inputs`."""
+def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path, archive: Path) -> Snapshot:
+    """Build the snapshot at `target` and in `archive`, and freeze the project's other small files in `inputs`."""
     root, script = Path(spec.code), Path(spec.script)
-    freezer, size = frozen.Freezer(run), 0
-    copied: list[str] = []
+    freezer, size, group = frozen.Freezer(run), 0, files.make_folder(target).stat().st_gid
+    copies: dict[str, tuple[bytes, int]] = {}  # each with its mode
+    links: list[str] = []
     kinds: dict[str, _Holds | None] = {}
     level = [root]
     while level:
@@ -68,8 +76,7 @@ def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path) -> 
             is_results = each.path in ignored or bool(_USUALLY_RESULTS.fullmatch(each.name) and not is_group)
             kinds[each.path] = _held_by(each, run, is_results, script.name)
         level = []
-        for folder, entries in listed.items():
-            copy = files.make_folder(target / folder.relative_to(root))
+        for entries in listed.values():
             configs = frozen.not_data((each for each in entries if each.name.endswith(CONFIG)), MOST_CONFIGS_ALIKE)
             wanted = {*configs, *(each for each in entries if each.name.endswith(SOURCE) or Path(each) == script)}
             for entry in entries:
@@ -81,24 +88,57 @@ def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path) -> 
                     continue
                 is_copied = entry in wanted and os.path.isfile(entry)
                 size += entry.stat().st_size if is_copied else 0
-                if len(copied) >= MAX_FILES or size > MAX_BYTES:
+                if len(copies) >= MAX_FILES or size > MAX_BYTES:
                     raise InputError(
                         f"{root} holds over {MAX_FILES} source files or {MAX_BYTES >> 20} MiB of them, "
                         "too much for a snapshot; name a smaller folder with --set code=FOLDER."
                     )
                 if is_copied and (content := freezer.read(entry.path, is_text=True)) is not None:
-                    (copy / entry.name).write_bytes(content)
-                    (copy / entry.name).chmod(entry.stat().st_mode & 0o755)
-                    copied.append(str(path.relative_to(root)))
+                    mode = entry.stat().st_mode & files.mode_for_copy(path, group, entry.stat())
+                    copies[str(path.relative_to(root))] = content, mode | 0o400
                 else:
-                    (copy / entry.name).symlink_to(path)
+                    links.append(str(path.relative_to(root)))
                     freezer.add_link(entry)
                     if entry.path in kinds:
                         freezer.add_folder(entry.path)
             for entry in frozen.not_data(each for each in entries if each not in wanted and each.name[0] != "."):
                 freezer.add(entry.path)
     freezer.store(inputs, frozen.PROJECT)
-    return Snapshot(sorted(copied), sorted({os.path.relpath(path, root) for path in freezer.credentials}))
+    packed = _write(spec, target, archive, copies, links)
+    credentials = sorted({os.path.relpath(path, root) for path in freezer.credentials})
+    own = copies.get(os.path.relpath(script, root), (b"", 0))[0]
+    frameworks = frameworks_in(own, (content for name, (content, _) in copies.items() if name.endswith(".py")))
+    narrowest = min((mode & 0o044 for _, mode in copies.values()), default=0o044) | 0o600
+    modules = plainly_imported(script, spec.module, root) if packed and not is_installed_program(script) else ()
+    imported = packed & {os.path.relpath(path.parent, root) for path in modules}
+    return Snapshot(sorted(copies), sorted(packed), sorted(imported), frameworks, credentials, narrowest)
+
+
+def _write(
+    spec: JobSpec, target: Path, archive: Path, copies: dict[str, tuple[bytes, int]], links: list[str]
+) -> set[str]:
+    """Return the folders that are packed."""
+    root, script = Path(spec.code), Path(spec.script)
+    packed = packed_code.folders_to_pack(copies, links, os.path.relpath(script, root))
+    if packed:
+        packed_code.pack(archive, {name: each for name, each in copies.items() if os.path.dirname(name) in packed})
+    folders = {str(folder) for name in (*copies, *links) for folder in Path(name).parents}
+    for folder in sorted(folders - packed):
+        files.folder_for_copy(target / folder, root / folder)
+    for name, (content, mode) in copies.items():
+        if os.path.dirname(name) not in packed:
+            files.write_new(target / name, content, mode)
+    for name in links:
+        (target / name).symlink_to(root / name)
+    return packed
+
+
+def frameworks_in(script: bytes, sources: Iterable[bytes]) -> list[str]:
+    """Return what a launcher should import ahead of its ranks."""
+    used = set(_IMPORTS_A_FRAMEWORK.findall(script))
+    if not used - {b"torch"}:
+        used.update(name for source in sources for name in _IMPORTS_A_FRAMEWORK.findall(source))
+    return sorted(name.decode() for name in used)
 
 
 def _ignored_by_git(root: Path, folders: Sequence[str]) -> set[str]:
@@ -153,7 +193,8 @@ class CodeSnapshot:
     def __init__(self, run: RunFolder, spec: JobSpec) -> None:
         self._spec = spec
         self._root = run.code
-        self._copied = set((files.read_json(run.code_record) or {}).get("files", []))
+        self._record = files.read_json(run.code_record) or {}
+        self._copied = set(self._record.get("files", []))
 
     @property
     def script(self) -> Path:
@@ -167,8 +208,12 @@ class CodeSnapshot:
         return self._root / script.relative_to(self._spec.code)
 
     @property
-    def sources(self) -> list[Path]:
-        return [self._root / name for name in sorted(self._copied) if name.endswith(".py")]
+    def frameworks(self) -> list[str]:
+        """The record of an earlier release does not have them."""
+        sources = ((self._root / name).read_bytes() for name in sorted(self._copied) if name.endswith(".py"))
+        own = self.script.read_bytes()
+        recorded = (f"import {name}".encode() for name in self._record.get("frameworks", []))
+        return frameworks_in(own, recorded if "frameworks" in self._record else sources)
 
     def _relative(self, path: str) -> str:
         absolute = os.path.join(self._spec.workdir, path)

@@ -33,6 +33,10 @@ class Job:
         return self.phase not in (JobPhase.CANCELLED, JobPhase.OVER)
 
     @property
+    def is_held(self) -> bool:
+        return self.state == "HELD" or (self.phase is JobPhase.QUEUED and self.reason.startswith("JobHeld"))
+
+    @property
     def ended_by_site(self) -> bool:
         """Return whether it was ended from outside, through no fault of its own."""
         return self.state in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
@@ -120,13 +124,19 @@ class Scheduler(Protocol):
         run: RunFolder,
         after: str | None = None,
         held: bool = False,
-        exclude: Sequence[str] = (),
+        options: Mapping[str, str] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> str:
         """Queue the run's script, to start once job `after` has ended in any way; return the job's id.
 
-        The job inherits `environment`, or else this process's.
+        `options` replace the script's own. The job inherits `environment`, or else this process's.
         """
+
+    def request_of(self, job_id: str) -> dict[str, str]:
+        """Return a job's account, QOS, time limit and so on, as they are now; nothing if that is not known."""
+
+    def longest_time(self, spec: JobSpec) -> int | None:
+        """Return the seconds that the job's QOS or account allows."""
 
     def release(self, job_ids: Sequence[str]) -> None:
         """Let held jobs start. It does no harm to one that was released before."""
@@ -137,8 +147,8 @@ class Scheduler(Protocol):
     def accounting(self, jobs: Sequence[tuple[RunFolder, str]]) -> list[dict[str, str]]:
         """Return what was recorded of each allocation of these jobs, and of its steps, by sacct's field names."""
 
-    def jobs_in(self, runs: Sequence[RunFolder]) -> list[str]:
-        """Return the live jobs of runs whose submit was cut short before it had their ids."""
+    def jobs_in(self, runs: Sequence[RunFolder]) -> dict[str, tuple[RunFolder, Job]]:
+        """Return the live jobs of these runs by id, without reading their folders."""
 
     def has_lost_first_node(self, job_id: str) -> bool:
         """Return whether a job runs on without the node of its batch script."""

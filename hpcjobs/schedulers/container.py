@@ -15,14 +15,16 @@ from hpcjobs.spec.job import JobSpec
 # The image needs torch, but nothing of ours. It gets hpcjobs from the run folder, and psutil if it has none.
 # Runtimes let the image's variables win over the job's, so those are set again. The loader reads some only on exec.
 _BOOTSTRAP = """\
-import importlib.util as u, json, os, sys
+import importlib.util as u, json, os, re, sys
 packages, run = sys.argv.pop(1), sys.argv[1]
 def prepend(name, entries):
     merged = [*entries, *os.environ.get(name, "").split(os.pathsep)]
     os.environ[name] = os.pathsep.join(dict.fromkeys(filter(None, merged)))
 for name, text in json.load(open(run + "/spec.json"))["env"].items():
     is_search_path = name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
-    prepend(name, text.split(os.pathsep)) if is_search_path else os.environ.update({name: text})
+    if is_search_path or "${%s@job}" % name not in text:
+        text = re.sub(r"\\$\\{(\\w+)@job\\}", lambda match: os.environ.get(match[1], ""), text)
+        prepend(name, text.split(os.pathsep)) if is_search_path else os.environ.update({name: text})
 prepend("PYTHONPATH", [packages + "/ours"] + [packages + "/spare"] * (not u.find_spec("psutil")))
 os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.launcher", *sys.argv[1:]])
 """

@@ -42,7 +42,7 @@ class Local:
         run: RunFolder,
         after: str | None = None,
         held: bool = False,
-        exclude: Sequence[str] = (),
+        options: Mapping[str, str] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> str:
         log_start, _, log_end = str(run.job_log("\0")).partition("\0")
@@ -69,10 +69,17 @@ class Local:
     def accounting(self, jobs: Sequence[tuple[RunFolder, str]]) -> list[dict[str, str]]:
         return []
 
-    def jobs_in(self, runs: Sequence[RunFolder]) -> list[str]:
-        marks = {str(path) for run in runs for path in (run.batch_script, run.path)}
-        ours = (p for p in psutil.process_iter(["cmdline"]) if marks.intersection(p.info["cmdline"] or ()))
-        return [str(p.pid) for p in ours if p.info["cmdline"][0] == "bash" or "hpcjobs.supervisor" in p.info["cmdline"]]
+    def jobs_in(self, runs: Sequence[RunFolder]) -> dict[str, tuple[RunFolder, Job]]:
+        marks = {str(path): run for run in runs for path in (run.batch_script, run.path)}
+        commands = {str(each.pid): each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"])}
+        ours = ((pid, words) for pid, words in commands.items() if words[0] == "bash" or "hpcjobs.supervisor" in words)
+        return {pid: (marks[word], _job(pid)) for pid, words in ours for word in words if word in marks}
+
+    def request_of(self, job_id: str) -> dict[str, str]:
+        return {}
+
+    def longest_time(self, spec: JobSpec) -> int | None:
+        return None
 
     def has_lost_first_node(self, job_id: str) -> bool:
         return False
@@ -102,7 +109,7 @@ def _job(pid: str) -> Job:
     with ignoring(psutil.Error):
         process = psutil.Process(int(pid))
         if process.status() == psutil.STATUS_STOPPED and process.cmdline()[:2] == ["bash", "-c"]:
-            return Job(JobPhase.QUEUED, "PENDING")
+            return Job(JobPhase.QUEUED, "HELD")
     return Job(JobPhase.RUNNING, "RUNNING")
 
 

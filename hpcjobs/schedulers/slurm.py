@@ -9,23 +9,27 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from hpcjobs import files
+from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, QueueFull, SchedulerError
 from hpcjobs.runs.events import read_events
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.schedulers import slurm_limits
 from hpcjobs.schedulers.base import Allocation, Job, JobPhase
 from hpcjobs.schedulers.slurm_commands import (
     SINFO_FORMAT,
     CommandFailed,
     call,
+    call_for_both,
     host_names,
     parse_fields,
     parse_node_kinds,
+    parse_request,
 )
 from hpcjobs.spec import places
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resources import NodeKind
+from hpcjobs.spec.values import format_walltime
 
 _CONFIG_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _CLUSTER_NAME = re.compile(r"^\s*ClusterName\s*=\s*([\w.-]+)", re.MULTILINE | re.IGNORECASE)
@@ -37,6 +41,7 @@ _ACCOUNTED = (
 _MOST_JOBS = 10_000
 _QUEUE_FULL = re.compile(r"(Max|Grp)Submit|temporarily (unable|unavailable)|MaxJobCount", re.IGNORECASE)
 _SLOW_SUBMIT_SECONDS = 10
+_JOB_ID = re.compile(r"^(\d+)(?:;\S+)?\s*$", re.MULTILINE)
 # A state that is not listed counts as running: to call a live job dead could start its run twice.
 # REVOKED is such a state: in a federation, a sibling cluster runs the job.
 _PHASES = {
@@ -90,9 +95,20 @@ def _sbatch(*arguments: str, environment: Mapping[str, str] | None) -> str:
     timer = threading.Timer(_SLOW_SUBMIT_SECONDS, lambda: print(f"hpcjobs: {text}", file=sys.stderr))
     timer.start()
     try:
-        return call("sbatch", "--parsable", *arguments, timeout=180, environment=environment)
+        answer, messages = call_for_both("sbatch", "--parsable", *arguments, timeout=180, environment=environment)
     finally:
         timer.cancel()
+    for line in (*messages, *_JOB_ID.sub("", answer).splitlines()):
+        _pass_on(line.strip())
+    return answer
+
+
+@functools.cache  # once for all the runs of a sweep
+def _pass_on(line: str) -> None:
+    """What a site says at submit may be that it has cut the time limit, or what the job costs."""
+    if re.search(r"\w", line):
+        with ignoring(OSError):
+            print(f"Slurm says: {words.plain(line)}", file=sys.stderr)
 
 
 class Slurm:
@@ -135,17 +151,17 @@ class Slurm:
         run: RunFolder,
         after: str | None = None,
         held: bool = False,
-        exclude: Sequence[str] = (),
+        options: Mapping[str, str] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> str:
         if (named := os.environ.get("SLURM_CLUSTERS")) and named.lower() != self.cluster_name():
             raise InputError(
                 f"$SLURM_CLUSTERS is {named}, but hpcjobs submits to this cluster alone; log in there, or unset it."
             )
-        options = [*([f"--dependency=afterany:{after}"] if after else []), *(["--hold"] if held else [])]
-        options += [f"--exclude={','.join(exclude)}"] if exclude else []
+        flags = [*([f"--dependency=afterany:{after}"] if after else []), *(["--hold"] if held else [])]
+        flags += [f"--{name}={value}" for name, value in (options or {}).items()]
         try:
-            answer = _sbatch(*options, str(run.batch_script), environment=environment)
+            answer = _sbatch(*flags, str(run.batch_script), environment=environment)
         except CommandFailed as error:
             if _QUEUE_FULL.search(error.message):
                 raise QueueFull(
@@ -153,19 +169,39 @@ class Slurm:
                     "`sacctmgr show qos` and `sacctmgr show associations` list the limits."
                 ) from None
             if not error.unanswered:
-                raise InputError(
-                    f"Slurm rejected the request: {error.message.rstrip('.')}. "
-                    "Compare it (--dry-run prints it) with what `sinfo` offers."
-                ) from None
+                advice = self._advice(run.read_spec(), error.message)
+                raise InputError(f"Slurm rejected the request: {error.message.rstrip('.')}. {advice}") from None
             # A request that timed out may have been taken all the same.
             if taken := self._await_job_of(run):
                 return taken
             raise
         # Sites' wrappers print their own lines around the answer.
-        ids = re.findall(r"^(\d+)(?:;\S+)?\s*$", answer, re.MULTILINE)
+        ids = _JOB_ID.findall(answer)
         if not ids:
             raise SchedulerError(f"sbatch answered {answer!r} instead of a job id; check `squeue --me`.")
         return str(ids[-1])
+
+    def _advice(self, spec: JobSpec, refusal: str) -> str:
+        if (longest := self.longest_time(spec)) and spec.time > longest:
+            return (
+                f"Its QOS or account allows {format_walltime(longest)}; ask for that --time, and the run takes as "
+                "many turns as it needs."
+            )
+        if "task" in refusal.lower() and not spec.task_per_gpu:
+            return "If the site demands a task for each GPU, add --set task_per_gpu=true, or put that in its profile."
+        return "Compare it (--dry-run prints it) with what `sinfo` offers, and `sacctmgr show qos` allows."
+
+    def longest_time(self, spec: JobSpec) -> int | None:
+        return slurm_limits.longest_time(self.cluster_name(ask=False), spec.account, spec.qos)
+
+    def request_of(self, job_id: str) -> dict[str, str]:
+        with ignoring(SchedulerError):
+            request = parse_request(call("scontrol", "show", "job", job_id, timeout=5))
+            name = request.get("reservation")
+            # Slurm puts a job into such a reservation unasked.
+            is_magnetic = name and "MAGNETIC" in call("scontrol", "show", "reservation", name, timeout=5)
+            return {**request, "reservation": ""} if is_magnetic else request
+        return {}
 
     def _await_job_of(self, run: RunFolder) -> str | None:
         """A busy controller may get to the request only after it has answered later ones."""
@@ -192,9 +228,9 @@ class Slurm:
             known = self._accounted(forgotten) | known
         return {(run, job_id): known[run.id, job_id] for run, job_id in wanted if (run.id, job_id) in known}
 
-    def jobs_in(self, runs: Sequence[RunFolder]) -> list[str]:
-        run_ids = {run.id for run in runs}
-        return [job_id for (run_id, job_id), job in self._queue().items() if run_id in run_ids and job.alive]
+    def jobs_in(self, runs: Sequence[RunFolder]) -> dict[str, tuple[RunFolder, Job]]:
+        by_id, queue = {run.id: run for run in runs}, self._queue().items()
+        return {job_id: (by_id[run_id], job) for (run_id, job_id), job in queue if run_id in by_id and job.alive}
 
     def _queue(self) -> dict[tuple[str, str], Job]:
         return parse_jobs(

@@ -86,6 +86,10 @@ class SlurmAllocation:
         self.suspended_seconds = 0.0
         self._began: float | None = None  # on the monotonic clock
         self._cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+        if spec.task_per_gpu and self._cpus and self.has_queue:  # the launcher gets what all of a node's tasks would
+            self._cpus = str(int(self._cpus) * spec.ranks_per_node)
+            os.environ.pop("SLURM_TRES_PER_TASK", None)
+            os.environ["SLURM_CPUS_PER_TASK"] = self._cpus
         self._step_options: list[str] = []
         # Asked for in any way but --gres, GPUs may not pass from the job to its steps.
         if os.environ.get("SLURM_GPUS_PER_NODE"):
@@ -107,14 +111,13 @@ class SlurmAllocation:
             grace, mode = _preemption_of_qos(job.get("QOS", ""), config)
         # A job that has lost a node is not requeued; see `release`.
         self.needs_successor = not self.can_requeue or "cancel" in mode.lower() or self.spare_nodes > 0
-        self.time_limit = spec.time
-        if job.get("TimeMin", "N/A") != "N/A":
-            self.time_limit = min(parse_duration(job.get("TimeLimit", "")) or spec.time, spec.time)
+        self.time_limit = parse_duration(job.get("TimeLimit", "")) or spec.time
+        is_shortened = job.get("TimeMin", "N/A") != "N/A" and self.time_limit < spec.time
         # Each new job would mail its failure, or wait for its own beginning.
         repeats = spec.mail or spec.sbatch.keys() & {"mail-type", "begin", "hold"}
         is_sooner = spec.prefer_successor and not repeats and parse_requeue_delay(config) >= LONG_REQUEUE_DELAY
         # A limit that Slurm has shortened stays so through a requeue.
-        self.prefers_successor = self.has_queue and (is_sooner or self.time_limit < spec.time)
+        self.prefers_successor = self.has_queue and (is_sooner or is_shortened)
         self.warning_seconds: float | None = grace + (int(kill_wait[1]) if kill_wait else DEFAULT_KILL_WAIT)
         # We must notice a dead node before Slurm does, to save before it ends the job.
         slurms = re.search(r"^SlurmdTimeout\s*= ([1-9]\d*)", config, re.MULTILINE)

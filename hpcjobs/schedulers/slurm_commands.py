@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping
+from typing import Any
 
 from hpcjobs import files
 from hpcjobs.debug import debug
@@ -15,7 +16,7 @@ _MEDDLING = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SQUEUE_", "SACCT_", "SINF
 _OF_THIS_JOB = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR"),
     *("PMI_", "PMIX_", "SUBMITIT_", "TORCHELASTIC_", "HPCJOBS_RUN_DIR", "WANDB_SERVICE", "PL_GLOBAL_SEED"),
-    "HPCJOBS_ENVIRONMENT_FD",
+    *("HPCJOBS_ENVIRONMENT_FD", "HPCJOBS_PACKED_CODE"),
 )
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 DEFAULT_REQUEUE_DELAY = 120
@@ -37,9 +38,14 @@ def clean_environment(environment: Mapping[str, str] | None = None) -> dict[str,
     return {k: v for k, v in (environment or os.environ).items() if k in _NEEDED or not k.startswith(meddling)}
 
 
-def call(
+def call(*command: str, **how: Any) -> str:
+    return call_for_both(*command, **how)[0]
+
+
+def call_for_both(
     *command: str, timeout: float = 60, environment: Mapping[str, str] | None = None, folder: str | None = None
-) -> str:
+) -> tuple[str, list[str]]:
+    """Return its output, and the lines of its messages."""
     # Times come as seconds since 1970. sbatch would pass the variable on to the job.
     in_seconds = {} if command[0] == "sbatch" else {"SLURM_TIME_FORMAT": "%s"}
     try:
@@ -58,10 +64,11 @@ def call(
     except OSError as error:
         raise CommandFailed(command[0], str(error.strerror)) from None
     debug("%s exited with %d: %s", " ".join(command), result.returncode, result.stderr.strip())
+    prefix = rf"^({command[0]}|slurm\w*): (error: )?"
+    lines = list(filter(None, (re.sub(prefix, "", line).strip() for line in result.stderr.splitlines())))
     if result.returncode != 0:
-        lines = (re.sub(r"^\w+: (error: )?", "", line).strip() for line in result.stderr.splitlines())
-        raise CommandFailed(command[0], "; ".join(filter(None, lines)) or f"exit status {result.returncode}")
-    return result.stdout
+        raise CommandFailed(command[0], "; ".join(lines) or f"exit status {result.returncode}")
+    return result.stdout, lines
 
 
 def host_names(node_list: str) -> list[str]:
@@ -101,6 +108,26 @@ def parse_fields(text: str) -> dict[str, str]:
     """
     body = re.sub(r"JobName=.*", "", text)
     return dict(reversed(re.findall(r"(?:^|\s)([A-Za-z]+)=(\S*)", body)))
+
+
+_REQUEST = {
+    "Account": "account",
+    "QOS": "qos",
+    "Partition": "partition",
+    "TimeLimit": "time",
+    "Nice": "nice",
+    "Reservation": "reservation",
+    "Features": "constraint",
+    "ExcNodeList": "exclude",
+    "TimeMin": "time-min",
+}
+
+
+def parse_request(text: str) -> dict[str, str]:
+    """Return what `scontrol update` can change of a job and sbatch can ask for, by sbatch's names."""
+    fields = parse_fields(text)
+    request = {name: re.sub(r"^(\(null\)|N/A)$", "", fields.get(field, "")) for field, name in _REQUEST.items()}
+    return request if "JobState" in fields else {}
 
 
 SINFO_FORMAT = "%P|%D|%c|%m|%l|%G"

@@ -14,6 +14,7 @@ _WAIT = "Wait. A shorter --time often starts sooner, and the run goes on over se
 _SMALLER = (
     "It will not start as it is. Cancel it, and resume it with a smaller request, or another --partition or --qos."
 )
+_SHORTER = "It will not start as it is. Cancel it, and resume it with a shorter --time, or another --qos."
 _ASK = "Ask the help desk, or cancel it and resume it with another --partition."
 _OWN_JOBS = "Wait for your other jobs to end, or cancel some. `sacctmgr show qos` lists the limits."
 
@@ -48,16 +49,20 @@ _REASONS = [
     Reason("Reservation.*", "its reservation has not begun, or is full", "See `scontrol show reservation`."),
     Reason("Licenses", "it waits for a license, which often stands for a file system", "Wait."),
     Reason("Partition(Down|Inactive)", "its partition is closed", _ASK),
-    Reason("PartitionTimeLimit|.*MaxWall.*", "its time is over the limit of its partition, QOS or account", _SMALLER),
-    Reason(
-        "PartitionNodeLimit|PartitionConfig|MaxMemPerLimit", "its partition does not allow so large a job", _SMALLER
-    ),
+    Reason("PartitionTimeLimit|.*MaxWall.*", "its time is over the limit of its partition, QOS or account", _SHORTER),
+    Reason("PartitionNodeLimit|MaxMemPerLimit", "its partition does not allow so large a job", _SMALLER),
+    Reason("PartitionConfig", "its partition is closed to its account or QOS, or has no such nodes", _SMALLER),
     Reason("BadConstraints", "no nodes have all that it asks for", _SMALLER),
     Reason("Invalid(Account|QOS)|.*NotAllowed|AccountingPolicy", "its account or QOS is not allowed there", _ASK),
     Reason("QOSMin.*", "it asks for less than its QOS demands", "Cancel it; resume with more, or another --qos."),
     Reason(".*Max.*Per(Job|Node).*", "it is larger than its QOS or account allows for one job", _SMALLER),
     Reason(".*Run(Minutes|Mins).*", "your group's running jobs have booked all the time that it may", _WAIT),
-    Reason(".*(Grp.*Min(ute)?s|GrpWall).*|QOSUsageThreshold", "your project has used up its allocation", _ASK),
+    Reason(
+        ".*(Grp.*Min(ute)?s|GrpWall).*",
+        "what is left of your project's allocation would not cover its whole time limit",
+        "Cancel it, and resume it with a shorter --time. If nothing is left, ask the help desk.",
+    ),
+    Reason("QOSUsageThreshold", "your project has used more than its share for this QOS", _ASK),
     Reason("(Assoc|QOS)Grp.*|Max.*PerAccount.*", "your group is using all that it may at once", _WAIT),
     Reason("(Assoc|QOS).*(Max|Limit).*|JobArrayTaskLimit", "you are using all that you may at once", _OWN_JOBS),
 ]

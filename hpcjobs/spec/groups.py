@@ -285,7 +285,7 @@ def _with_own_seed(member: Member, script_args: Sequence[str], find: Callable[..
     key = find(Path(given["script"]), args, member.sources)
     if key is None or key.lstrip("+") in (name.lstrip("+") for name in member.script_values):
         return member
-    if placeholders.placeholders_of("seed", member.settings).search(values_in(args).get(key.lstrip("+"), "")):
+    if placeholders.holding("seed", member.settings)(values_in(args).get(key.lstrip("+"), "")):
         return member  # the job file passes it on
     return dataclasses.replace(member, script_values={**member.script_values, key: str(given["seed"])})
 

@@ -1,7 +1,10 @@
 """The resolved description of a job, as stored in its run folder."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 MAX_RUNS = 1000  # from one submit
 # What torchrun sets, and so does hpcjobs for each rank.
@@ -35,6 +38,7 @@ class JobSpec:
     gpus: int = 0
     gpu_model: str | None = None
     gpu_option: str = "gres"
+    task_per_gpu: bool = False
     cpus: int | None = None
     mem: int | None = None  # megabytes
     time: int = 4 * 3600  # seconds
@@ -46,7 +50,7 @@ class JobSpec:
     mail: str | None = None
     sbatch: dict[str, str] = field(default_factory=dict)
     setup: list[str] = field(default_factory=list)
-    template: str | None = None
+    batch_script: str | None = None
     local_dir: str | None = None
     host_suffix: str = ""
     requeue: bool = True
@@ -91,12 +95,25 @@ class JobSpec:
     allocation: str | None = None  # the Slurm job inside which a local run was submitted
     tasks_per_node: int | None = None  # for submitit, whose tasks may each have several GPUs
     from_run: str | None = None  # the folder of the run that `submit --from` named
+    purge_after: float | None = None  # seconds
+    keep_results: str | None = None
+    user: str | None = None
+    umask: int | None = None
+    # The two names of a folder that holds `workdir`, if the user's shell came there through a link: real, and as typed.
+    linked: list[str] = field(default_factory=list)
+    expanded: dict[str, str] = field(default_factory=dict)  # variables that were read at submit, if it has `setup`
+    filled_from: list[str] = field(default_factory=list)  # which of nodes and gpus the job file's values have used
     # Resources that the user left to us. They are worked out again when a resume changes the others.
     defaulted: list[str] = field(default_factory=list)
 
     @property
     def ranks_per_node(self) -> int:
         return self.tasks_per_node or max(self.gpus, 1)
+
+    @property
+    def has_setup(self) -> bool:
+        """Return whether the job's environment may differ from the one that submits."""
+        return bool(self.setup or self.batch_script)
 
     @property
     def allocated_nodes(self) -> int:
@@ -106,6 +123,24 @@ class JobSpec:
     @property
     def world_size(self) -> int:
         return self.nodes * self.ranks_per_node
+
+
+def with_texts_changed(spec: JobSpec, change: Callable[[str], str]) -> JobSpec:
+    """For a run, or its project, that has another path now."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: changed(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return change(value) if isinstance(value, str) else value
+
+    return JobSpec(**changed(vars(spec)))
+
+
+def with_folder_moved(spec: JobSpec, old: str, new: str) -> JobSpec:
+    folder = re.compile(rf"(?<![\w./-]){re.escape(old)}(?![\w.-])")
+    return with_texts_changed(spec, lambda text: folder.sub(lambda _: new, text))
 
 
 def import_root(script: Path, module: str | None) -> Path:

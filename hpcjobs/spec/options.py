@@ -9,6 +9,7 @@ from typing import Any
 from hpcjobs.errors import did_you_mean
 from hpcjobs.redaction import is_secret_name
 from hpcjobs.spec import values
+from hpcjobs.spec.filling import TAG
 from hpcjobs.spec.job import TORCHRUN_VARIABLES, JobSpec
 
 Written = str | list[str] | dict[str, str]
@@ -32,7 +33,7 @@ class Option:
 
 
 # These would break supervision or repeat a setting. Each maps to the setting to use, if there is one.
-_OUR_SBATCH_OPTIONS = {
+OUR_SBATCH_OPTIONS = {
     "job-name": "name",
     "cpus-per-task": "cpus",
     "cpus-per-gpu": "cpus",
@@ -42,7 +43,8 @@ _OUR_SBATCH_OPTIONS = {
     "no-requeue": "requeue",
     **{name: name for name in ("nodes", "gpus", "mem", "time", "partition", "account", "qos")},
     **{name: name for name in ("constraint", "requeue")},
-    **dict.fromkeys(("ntasks", "ntasks-per-node", "output", "error", "open-mode", "chdir")),
+    "ntasks-per-node": "task_per_gpu",
+    **dict.fromkeys(("ntasks", "output", "error", "open-mode", "chdir")),
     **dict.fromkeys(("array", "wrap", "wait", "test-only", "clusters")),
 }
 
@@ -53,12 +55,19 @@ def _sbatch(written: dict[str, str]) -> dict[str, str]:
         name = key.removeprefix("--").replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z-]+", name):
             raise ValueError(f"has {key!r}, which is not the long name of an sbatch option")
-        if name in _OUR_SBATCH_OPTIONS:
-            ours = _OUR_SBATCH_OPTIONS[name]
+        if name in OUR_SBATCH_OPTIONS:
+            ours = OUR_SBATCH_OPTIONS[name]
             fix = f"use the setting {ours!r}" if ours else "remove it"
             raise ValueError(f"may not set --{name}, which hpcjobs manages; {fix}")
-        options[name] = value and values.line(value)
+        options[name] = warning_signal(value) if name == "signal" else value and values.line(value)
     return options
+
+
+def warning_signal(text: str) -> str:
+    """Whichever signal is asked for, the supervisor gets the one that it takes for a warning. USR2 is its cancel."""
+    if not (match := re.fullmatch(r"(?:(R?)B?R?:)?\w+(@[0-9]{1,5})?", text.strip())):
+        raise ValueError(f"has the signal {text!r}; write it like USR1@90")
+    return f"{match[1] or ''}B:USR1{match[2] or ''}"
 
 
 def _env(written: dict[str, str]) -> dict[str, str]:
@@ -110,8 +119,9 @@ def _command(written: str | list[str]) -> list[str]:
     """Split before placeholders are filled, so that a value stays one word whatever it holds."""
     if isinstance(written, list):
         return written
+    tags = iter(TAG.findall(written))
     try:
-        words = shlex.split(re.sub(r"\{\{\s*([\w.-]+)\s*\}\}", r"{{\1}}", written))
+        words = [re.sub("\0", lambda _: next(tags, "\0"), word) for word in shlex.split(TAG.sub("\0", written))]
     except ValueError as error:
         raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
     if operators := {"|", "||", "&&", ";", ">", ">>", "<", "&"}.intersection(words):
@@ -159,7 +169,7 @@ _ALL = [
     ),
     Option("at_once", values.whole_number(1), "The most runs of a sweep in the queue or running at once.", flag="N"),
     Option("env", _env, "Environment variables for the job.", dict),
-    Option("description", values.prose, "One line about the job, shown by `hpcjobs templates`."),
+    Option("description", values.prose, "One line about a template, shown by `hpcjobs templates`."),
     Option(
         "code",
         values.path,
@@ -183,6 +193,12 @@ _ALL = [
     ),
     Option(
         "gpu_option", values.one_of("gres", "gpus-per-node"), "How sbatch is asked for GPUs: gres, or gpus-per-node."
+    ),
+    Option(
+        "task_per_gpu",
+        values.boolean,
+        "`true` asks Slurm for a task for each GPU, as some sites demand. Default: {default}.",
+        added_later=True,
     ),
     Option("cpus", values.whole_number(1), "CPUs per rank. Default: one GPU's share of a node.", flag="N"),
     Option(
@@ -220,13 +236,32 @@ _ALL = [
         "The interpreter. Default: `python` if `setup` activates an environment, "
         "a uv project's, or the one that submits.",
     ),
-    Option("template", values.path, "Your own sbatch template, which may extend ours.", is_path=True),
+    Option(
+        "batch_script",
+        values.path,
+        "A Jinja file that extends the batch script which hpcjobs writes.",
+        is_path=True,
+        added_later=True,
+    ),
     Option(
         "site", values.line, "A site profile's name or path. Default: $HPCJOBS_SITE, or the cluster's.", flag="NAME"
     ),
     Option("clusters", list, "In a site profile: the clusters on which it applies by itself.", list, one_for_list=True),
     Option("required", _required, "In a site profile: settings that every job must have.", list, one_for_list=True),
     Option("scratch", values.path, "Shared scratch folder. Default: found by convention.", is_path=True),
+    Option(
+        "purge_after",
+        values.duration,
+        "The age at which the site deletes files from scratch, like 30d. `status` warns before that.",
+        added_later=True,
+    ),
+    Option(
+        "keep_results",
+        values.path,
+        "A folder on lasting storage, to which a completed run and its results are copied.",
+        is_path=True,
+        added_later=True,
+    ),
     Option("local_dir", values.line, "Node-local folder. Its variables are expanded on the node."),
     Option(
         "stage_in",
@@ -345,6 +380,7 @@ _ALIASES = {
     "cpus_per_task": "cpus",
     "cpus_per_gpu": "cpus",
     "mail_user": "mail",
+    "template": "batch_script",  # as in the job files of earlier releases
 }
 
 
@@ -359,8 +395,9 @@ def fix_for_unknown(key: str) -> str:
     if name in ("stages", "variants"):
         return f" `{name}` belongs at the top of a job file."
     if name in ("gres", "ntasks", "ntasks-per-node", "gpus-per-task"):
-        return " hpcjobs starts one rank for each GPU; write `gpus: 4` or `gpus: a100:4`, per node."
-    if name in _OUR_SBATCH_OPTIONS:
+        fix = "write `gpus: 4` or `gpus: a100:4`, per node, and `task_per_gpu: true` if the site counts tasks"
+        return f" hpcjobs starts one rank for each GPU; {fix}."
+    if name in OUR_SBATCH_OPTIONS:
         return " hpcjobs manages that sbatch option; remove it."
     if name in ("exclusive", "exclude", "nodelist", "reservation", "mail-type", "mem-per-cpu", "mem-per-gpu", "hint"):
         return f" Write it as `sbatch: {{{name}: …}}`."

@@ -4,21 +4,23 @@ import dataclasses
 import itertools
 import os
 import re
+import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hpcjobs import files
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.redaction import Redactor, is_secret_name
-from hpcjobs.spec import places, staging, values
+from hpcjobs.redaction import Redactor
+from hpcjobs.spec import places, staging, variables
+from hpcjobs.spec.filling import PLAIN, TAG, fill, names_in
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 from hpcjobs.spec.resources import RESOURCES
 from hpcjobs.spec.settings import Settings
 from hpcjobs.spec.target import arguments, interpreter
+from hpcjobs.spec.yaml_file import Located
 
-_PLACEHOLDER = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
-MAX_VALUE_LENGTH = 100_000  # Linux takes no argument or variable much longer
 _FIELDS = {field.name for field in dataclasses.fields(JobSpec)}
 
 
@@ -30,8 +32,14 @@ def random_seed() -> int:
     return int.from_bytes(os.urandom(4), "little") >> 1
 
 
-def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, str], **decided: Any) -> JobSpec:
-    """Return the spec of a new run. Resources that nobody set are listed in its `defaulted`.
+def resolve(
+    settings: Settings,
+    script_args: Sequence[str],
+    paths: Mapping[str, str],
+    fit: Callable[[JobSpec], JobSpec],
+    **decided: Any,
+) -> JobSpec:
+    """Return the spec of a new run. `fit` gives it the resources that nobody set, which its `defaulted` lists.
 
     `paths` are the placeholders that follow from where the run's folder is, and `decided` the fields that do.
     """
@@ -55,33 +63,23 @@ def resolve(settings: Settings, script_args: Sequence[str], paths: Mapping[str, 
     given["python"] = _python(given)
     given["borrowed_packages"] = interpreter.borrowed_packages(given["python"], paths["cache"])
 
-    known = {key: str(given[key]) for key in ("name", "seed", "scratch")}
-    known |= {**paths, "local_dir": staging.local_dir_marker(paths["run_id"])}
-    params = _fill_params(settings, known)
-    known |= params
-    given |= {
-        "params": params,
-        "args": [_fill(arg, known, settings.where["args"]) for arg in given.get("args", [])]
-        + with_own_folder(script_args, paths["run_dir"]),
-        **{
-            name: [_fill(word, known, settings.where[name]) for word in given.get(name, [])]
-            for name in ("prepare", "on_end", "restart_args")
-        },
-        **{name: _paths(settings, name, known) for name in ("stage_in", "stage_out", "container_mounts")},
-        "env": {
-            **(_cache_variables(paths["cache"]) if given.get("prepare") else {}),
-            **{
-                name: with_own_folder([text], paths["run_dir"])[0]
-                if name in settings.literal_env
-                else _fill(text, known, settings.where["env"])
-                for name, text in given.get("env", {}).items()
-            },
-        },
-        "code": given.get("code") or str(project_root(import_root(script, given.get("module")) / script.name)),
-        "defaulted": [name for name in RESOURCES if name not in given],
-    }
-    spec = JobSpec(**given, workdir=os.getcwd())
+    given["code"] = given.get("code") or str(project_root(import_root(script, given.get("module")) / script.name))
+    given["defaulted"] = [name for name in RESOURCES if name not in given]
+    given |= {"workdir": os.getcwd(), "linked": places.linked_folder(), "umask": files.umask()}
+    spec = fit(JobSpec(**given, user=places.user_name()))
     _check_required(settings, spec)
+
+    filler = _Filler(settings, spec, paths)
+    params = filler.params()
+    filled: dict[str, Any] = {name: filler.each(name) for name in ("args", "prepare", "on_end", "restart_args")}
+    filled |= {name: filler.paths(name) for name in ("stage_in", "stage_out", "container_mounts")}
+    filled["args"] += with_own_folder(script_args, paths["run_dir"])
+    filled["env"] = {**(_cache_variables(paths["cache"]) if spec.prepare else {}), **filler.env()}
+    filled["sbatch"] = {name: filler.for_sbatch(text) for name, text in spec.sbatch.items()}
+    filled["setup"] = list(map(filler.in_a_shell_line, spec.setup))
+    filled |= {"params": params, "filled_from": sorted(filler.used & {"nodes", "gpus"}), "expanded": filler.expanded}
+    spec = dataclasses.replace(spec, **filled)
+    _check_lasting_storage(spec)
     _check_text(spec)
     staging.check(spec)
     return spec
@@ -91,7 +89,7 @@ def with_own_folder(typed: Sequence[str], run_dir: str) -> list[str]:
     """Fill in the placeholders for a run's own folders. Any other in what the user typed, as in a prompt, is text."""
     run_id = os.path.basename(run_dir)
     known = {"run_dir": run_dir, "run_id": run_id, "local_dir": staging.local_dir_marker(run_id)}
-    return [_PLACEHOLDER.sub(lambda match: known.get(match[1], match[0]), text) for text in typed]
+    return [PLAIN.sub(lambda match: known.get(match[1], match[0]), text) for text in typed]
 
 
 def with_script_values(spec: JobSpec, swept: Mapping[str, str], sources: Sequence[str]) -> JobSpec:
@@ -103,16 +101,15 @@ def with_script_values(spec: JobSpec, swept: Mapping[str, str], sources: Sequenc
 def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str], script_args: Sequence[str] = ()) -> JobSpec:
     """Return a run's spec with what a resume changes, filled in and checked as on submit."""
     given = spec_fields(settings.values)
-    known = {"name": old.name, "seed": str(old.seed), "scratch": old.scratch, **paths, **old.params}
-    known["local_dir"] = staging.local_dir_marker(paths["run_id"])
-    for name in given.keys() & {"on_end", "restart_args"}:
-        given[name] = [_fill(word, known, settings.where[name]) for word in given[name]]
+    filler = _Filler(settings, old, paths)
+    filler.known |= old.params
+    given |= {name: filler.each(name) for name in given.keys() & {"on_end", "restart_args"}}
     earlier, script_args = given.get("restart_args", old.restart_args), with_own_folder(script_args, paths["run_dir"])
     # The same `resume` typed twice does not give the script its arguments twice.
     if script_args and earlier[-len(script_args) :] != list(script_args):
         given["restart_args"] = [*earlier, *script_args]
     if "container_mounts" in given:
-        given["container_mounts"] = _paths(settings, "container_mounts", known)
+        given["container_mounts"] = filler.paths("container_mounts")
     if "setup" in given:
         # Lines add up, as on submit. An empty one drops those before it.
         given["setup"] = list(itertools.takewhile(bool, reversed([*old.setup, *given["setup"]])))[::-1]
@@ -126,18 +123,16 @@ def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str], script_a
     # A default that was worked out for the old request is worked out again, but GPUs stay as they were.
     defaulted = [name for name in old.defaulted if name not in given and name != "gpus"]
     spec = dataclasses.replace(old, **given, defaulted=defaulted)
+    for name in (name for name in old.filled_from if getattr(spec, name) != getattr(old, name)):
+        raise InputError(f"The run's job file used {{{{ {name} }}}}, so that cannot change; submit the file anew.")
     _check_text(spec)
     return spec
 
 
-def _paths(settings: Settings, name: str, known: Mapping[str, str]) -> list[str]:
-    try:
-        filled = (_fill(values.path(text), known, settings.where[name]) for text in settings.values.get(name, []))
-        # A parameter that is left empty stages nothing.
-        paths = [text.removeprefix(f"{known['local_dir']}/") for text in filled if text]
-    except ValueError as error:
-        raise InputError(f"{settings.where[name]}: {name} {error}.") from None
-    return paths if name == "stage_out" else [os.path.abspath(path) for path in paths]
+def _check_lasting_storage(spec: JobSpec) -> None:
+    folder = Path(spec.keep_results or "")
+    if spec.keep_results and not os.access(there := next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK):
+        raise InputError(f"keep_results is {folder}, but you cannot write to {there}; name another folder.")
 
 
 def _check_required(settings: Settings, spec: JobSpec) -> None:
@@ -200,45 +195,99 @@ def project_root(script: Path) -> Path:
     return script.parent
 
 
-def _with_path_expanded(text: str) -> str:
-    """A value that begins as `~/`, `$SCRATCH/` or `--data=$SCRATCH/` does is a path. Any other `$` is text."""
-    match = re.match(r"((?:--?)?[\w.+-]+=)?(~(?=/)|\$\w+|\$\{\w+\})(?=/)", text)
-    if match is None or is_secret_name(match[2].strip("${}")):
-        return text
-    return (match[1] or "") + os.path.expanduser(os.path.expandvars(match[2])) + text[match.end() :]
+class _Filler:
+    """Fills in one run's values: placeholders and variables. What either puts in is text to the other."""
 
+    def __init__(self, settings: Settings, spec: JobSpec, paths: Mapping[str, str]) -> None:
+        self._settings, self._spec = settings, spec
+        self.known = {name: str(getattr(spec, name)) for name in ("name", "seed", "scratch", "nodes", "gpus")}
+        self.known |= {**paths, "local_dir": staging.local_dir_marker(paths["run_id"]), "user": places.user_name()}
+        self.used: set[str] = set()
+        self.expanded: dict[str, str] = {}
 
-def _fill(text: str, known: Mapping[str, str], where: str) -> str:
-    text = _with_path_expanded(text)
+    def _fill(self, text: str, setting: str) -> str:
+        self.used |= names_in(text)
+        where = text.where if isinstance(text, Located) else self._settings.where[setting]
+        tags = " ".join(TAG.findall(PLAIN.sub("", text)))
+        if not where.startswith("--"):
+            if variables.DEFERRED.search(variables.marked(tags)):
+                raise InputError(f"{where}: Jinja cannot see variables; make it a parameter, and use that.")
+            text = variables.marked(text)
+        for name in (name for name in names_in(tags) if variables.DEFERRED.search(self.known.get(name, ""))):
+            raise InputError(f"{where}: {name} holds a variable that only the job knows, so no expression can use it.")
+        filled, setup = fill(text, self.known, where), self._spec.setup
+        if setting == "env" and self._spec.has_setup:
+            return filled
+        done = variables.at_submit(filled, lambda name: name in self._spec.env or variables.may_set(setup, name))
+        expanded = {*variables.DEFERRED.findall(filled)} - {*variables.DEFERRED.findall(done)}
+        self.expanded |= {name: os.environ[name] for name in sorted(expanded) if self._spec.has_setup}
+        return done
 
-    def value_of(match: re.Match[str]) -> str:
-        if match[1] not in known:
-            hint = did_you_mean(match[1], known) or " Define it under `params`, above its use."
-            if match[1].startswith("stages."):
-                hint = " A stage can use the best, final, outputs and run_dir of the stages that it comes after."
-            raise InputError(f"{where}: {match[0]} is not defined.{hint}")
-        return known[match[1]]
+    def each(self, setting: str) -> list[str]:
+        """A word that an `if` leaves empty is left out."""
+        filled = ((self._fill(text, setting), text) for text in self._settings.values.get(setting, []))
+        return [word for word, text in filled if word or not re.match(r"\{%-?\s*if\b", text)]
 
-    if len(text) + sum(len(value_of(match)) for match in _PLACEHOLDER.finditer(text)) > MAX_VALUE_LENGTH:
-        raise InputError(f"{where}: a value grows to over {MAX_VALUE_LENGTH} characters; keep it in a file instead.")
-    return _PLACEHOLDER.sub(value_of, text)
+    def for_sbatch(self, text: str) -> str:
+        if not isinstance(text, Located):
+            return text
+        if later := variables.DEFERRED.findall(filled := self._fill(text, "sbatch")):
+            raise InputError(f"{text.where}: sbatch needs ${later[0]} when you submit; export it, or write it out.")
+        return filled
 
+    def in_a_shell_line(self, line: str) -> str:
+        """Only plain placeholders count, as shell lines have braces of their own."""
 
-def _fill_params(settings: Settings, built_in: Mapping[str, str]) -> dict[str, str]:
-    written = settings.values.get("params", {})
-    inputs = settings.values.get("inputs", [])
-    for name in inputs:
-        if name not in written:
+        def word_for(match: re.Match[str]) -> str:
+            if match[1] is not None or match[2] not in self.known:
+                return match[0] if match[1] is None else match[1]
+            self.used.add(match[2])
+            word = _shell_word(self.known[match[2]])
+            if word != self.known[match[2]] and any(line.count(quote, 0, match.start()) % 2 for quote in "'\""):
+                raise InputError(f"setup has {match[0]} between quotes; leave them out, as it is quoted for you.")
+            return word
+
+        return re.sub(rf"(?s)\{{%\s*raw\s*%\}}(.*?)\{{%\s*endraw\s*%\}}|{PLAIN.pattern}", word_for, line)
+
+    def env(self) -> dict[str, str]:
+        def value_of(name: str, text: str) -> str:
+            is_typed = name in self._settings.literal_env
+            return with_own_folder([text], self.known["run_dir"])[0] if is_typed else self._fill(text, "env")
+
+        return {name: value_of(name, text) for name, text in self._spec.env.items()}
+
+    def paths(self, setting: str) -> list[str]:
+        try:
+            written = [variables.in_a_path(text) for text in self._settings.values.get(setting, [])]
+        except ValueError as error:
+            raise InputError(f"{self._settings.where[setting]}: {setting} {error}.") from None
+        filled = [fill(text, self.known, self._settings.where[setting]) for text in written]
+        for name in (name for text in filled for name in variables.DEFERRED.findall(text) if name not in os.environ):
+            raise InputError(f"{self._settings.where[setting]}: {setting} needs ${name}, which is not set; export it.")
+        filled = list(map(variables.in_the_job, filled))
+        # A parameter that is left empty stages nothing.
+        paths = [text.removeprefix(f"{self.known['local_dir']}/") for text in filled if text]
+        return paths if setting == "stage_out" else [os.path.abspath(path) for path in paths]
+
+    def params(self) -> dict[str, str]:
+        """Each becomes known to those below it, and to all other values."""
+        settings = self._settings
+        written, inputs = settings.values.get("params", {}), settings.values.get("inputs", [])
+        for name in (name for name in inputs if name not in written):
             raise InputError(f"{settings.where['inputs']}: {name!r} is not one of the `params`.")
-    params: dict[str, str] = {}
-    for name, text in written.items():
-        if name in settings.literal_params:
-            [params[name]] = with_own_folder([settings.literal_params[name]], built_in["run_dir"])
-        else:
-            params[name] = _fill(text, {**built_in, **params}, settings.where["params"])
-        if name in inputs and params[name]:
-            params[name] = _existing_path(name, params[name])
-    return params
+        for name, text in written.items():
+            if name in settings.literal_params:
+                [value] = with_own_folder([settings.literal_params[name]], self.known["run_dir"])
+            else:
+                value = self._fill(text, "params")
+            self.known[name] = _existing_path(name, value) if name in inputs and value else value
+        return {name: self.known[name] for name in written}
+
+
+def _shell_word(text: str) -> str:
+    """The odd parts are the names of variables."""
+    parts = enumerate(variables.DEFERRED.split(text))
+    return "".join(f'"${{{part}?}}"' if place % 2 else shlex.quote(part) for place, part in parts if part) or "''"
 
 
 def _existing_path(name: str, text: str) -> str:
@@ -247,7 +296,7 @@ def _existing_path(name: str, text: str) -> str:
         return text
     import braceexpand
 
-    expanded = os.path.expanduser(os.path.expandvars(text))
+    expanded = os.path.expanduser(os.path.expandvars(variables.DEFERRED.sub(r"${\1}", text)))
     try:
         missing = next((path for path in braceexpand.braceexpand(expanded) if not os.path.exists(path)), None)
     except ValueError:

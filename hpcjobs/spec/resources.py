@@ -39,12 +39,21 @@ class NodeKind:
         return any(_MIG_SLICE.sub(r"\1", known.lower()) == wanted for known in self.gpu_models)
 
 
+def request_key(spec: JobSpec) -> str:
+    """Jobs with the same key ask Slurm for the same."""
+    names = ("nodes", "gpus", "gpu_model", "cpus", "mem", "time", "partition", "account", "qos", "constraint", "sbatch")
+    return repr([getattr(spec, name) for name in names])
+
+
 def in_partition(kinds: list[NodeKind], partition: str | None) -> list[NodeKind]:
     return [kind for kind in kinds if (kind.partition in partition.split(",") if partition else kind.is_default)]
 
 
-def with_defaults(spec: JobSpec, kinds: list[NodeKind]) -> JobSpec:
-    """Fill in `spec.defaulted` so that the request fits every kind of node that could serve it."""
+def with_defaults(spec: JobSpec, kinds: list[NodeKind], longest: int | None = None) -> JobSpec:
+    """Fill in `spec.defaulted` so that the request fits every kind of node that could serve it.
+
+    `longest` is the time limit of its QOS or account.
+    """
     most = max((kind.gpus for kind in kinds), default=0)
     # What is allocated already is there to be used.
     gpus = (most if spec.allocation else min(most, 1)) if "gpus" in spec.defaulted else spec.gpus
@@ -57,7 +66,9 @@ def with_defaults(spec: JobSpec, kinds: list[NodeKind]) -> JobSpec:
             mem = int(min(kind.mem * gpus / kind.gpus for kind in fitting) * USABLE_MEMORY) or None
     elif fitting:
         cpus = min(CPU_RANK_CPUS, *(kind.cpus for kind in fitting))
-    time = min([DEFAULT_TIME, *(kind.time_limit for kind in fitting or kinds if kind.time_limit)])
+    time = min(
+        [DEFAULT_TIME, longest or DEFAULT_TIME, *(kind.time_limit for kind in fitting or kinds if kind.time_limit)]
+    )
     defaults: dict = {"gpus": gpus, "cpus": cpus, "mem": mem, "time": time}
     spec = dataclasses.replace(spec, **{name: defaults[name] for name in spec.defaulted})
     check_layout(spec)  # only now is the number of ranks known

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.spec import places, programs, sites
+from hpcjobs.spec import places, programs, sites, values
+from hpcjobs.spec.filling import fill
 from hpcjobs.spec.layout import launcher_refusal
 from hpcjobs.spec.options import OPTIONS, Written, canonical, fix_for_unknown
 from hpcjobs.spec.target.interpreter import parse_python
-from hpcjobs.spec.yaml_file import Entry, JobFile, read_entries, read_job_file
+from hpcjobs.spec.yaml_file import Entry, JobFile, Located, read_entries, read_job_file
 
 _SHAPES: dict[Any, str] = {str: "a single value", list: "a list", dict: "a set of `key: value` lines"}
 # Sites tell their users to export these. They would override our #SBATCH lines, so they are
@@ -68,15 +69,19 @@ def _parse(name: str, written: Written, where: str, base: Path) -> Any:
         written = [written.rstrip("\n")]
     if not isinstance(written, option.shape):
         raise InputError(f"{where}: {name} must be {_SHAPES.get(option.shape, 'a command')}.")
+    if isinstance(written, Located) and option.shape is str and name != "description":
+        written = fill(written, {"user": places.user_name()}, where)
     try:
         value = option.parse(written)
         if name == "python":
             return parse_python(value, base)
+        if name == "container":
+            value = values.path(value)
     except ValueError as error:
         raise InputError(f"{where}: {name} {error}.") from None
     if name in ("prepare", "on_end"):
         return [str(base / word) if _is_script(base, word) else word for word in value]
-    if name == "container" and os.path.exists(path := base / os.path.expanduser(os.path.expandvars(value))):
+    if name == "container" and os.path.exists(path := base / value):
         return os.path.abspath(path)
     if name == "module":
         return value, _file_of_module(value, base)
@@ -95,7 +100,7 @@ def _file_of_module(module: str, base: Path) -> str:
 def _check_program(settings: Settings) -> None:
     """Where the job has an environment of its own, `prepare` asks there."""
     name = settings.values["module"]
-    is_elsewhere = any(settings.values.get(key) for key in ("setup", "python", "container"))
+    is_elsewhere = any(settings.values.get(key) for key in ("setup", "batch_script", "python", "container"))
     hint = did_you_mean(name, places.templates())
     if (is_elsewhere and not hint) or programs.is_installed(name):
         return
@@ -154,6 +159,8 @@ def gather(target: str, flags: Mapping[str, str], assignments: Sequence[str], cl
         script = str(programs.SCRIPT) if is_command else _file_of_module(target, base)
         settings.values |= {"name": target, "module": target, "script": script}
     settings.add(_from_environment(_SBATCH_VARIABLES), Path.cwd())
+    if reservation := os.environ.get("SBATCH_RESERVATION"):
+        settings.add([Entry("sbatch", {"reservation": reservation}, "$SBATCH_RESERVATION")], Path.cwd())
     layers = [*((read_entries(profile), profile.parent) for profile in profiles), (job_file.entries, base)]
     for number, (entries, folder) in enumerate(layers):
         # A profile's `scratch: $SCRATCH` need not be usable if something later says where scratch is.
@@ -188,10 +195,10 @@ def command_line_entries(
     return entries, params
 
 
-def as_assignments(values: Mapping[str, object]) -> list[str]:
+def as_assignments(given: Mapping[str, object]) -> list[str]:
     """Return Python's values as `--set` takes them."""
     assignments = []
-    for key, value in values.items():
+    for key, value in given.items():
         if isinstance(value, Mapping):
             assignments += [f"{key}.{name}={each}" for name, each in value.items()]
         elif isinstance(value, list | tuple) and key in ("prepare", "on_end", "restart_args"):
@@ -201,6 +208,17 @@ def as_assignments(values: Mapping[str, object]) -> list[str]:
         elif value is not None:
             assignments.append(f"{key}={value}")
     return assignments
+
+
+def unused_sbatch_variables(settings: Settings) -> list[str]:
+    """Return a sentence for each of the user's SBATCH_ variables that the job does not follow."""
+    notes = []
+    for name in sorted(name for name in os.environ if name.startswith("SBATCH_") and name != "SBATCH_RESERVATION"):
+        if name not in _SBATCH_VARIABLES:
+            notes.append(f"${name} is ignored; give it as a setting, or under `sbatch`.")
+        elif os.environ[name] not in ("", value := settings.values.get(key := _SBATCH_VARIABLES[name])):
+            notes.append(f"${name} is {os.environ[name]}, but {settings.where[key]} makes the {key} {value}.")
+    return notes
 
 
 def _from_environment(variables: Mapping[str, str]) -> list[Entry]:
@@ -216,4 +234,4 @@ def find_target(target: str) -> tuple[Path | None, str | None]:
     templates = places.templates()
     if target not in templates and not re.fullmatch(r"[A-Za-z_][\w.-]*", target):
         raise _no_such_target(target)
-    return templates.get(target), None
+    return templates[target].path if target in templates else None, None

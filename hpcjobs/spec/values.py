@@ -3,13 +3,13 @@
 Each raises ValueError with the rest of a sentence that begins with the setting's name.
 """
 
-import os
 import re
 import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
 from hpcjobs.debug import ignoring
+from hpcjobs.spec import variables
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNIT = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
@@ -66,11 +66,7 @@ def boolean(text: str) -> bool:
 
 
 def path(text: str) -> str:
-    expanded = os.path.expanduser(os.path.expandvars(line(text)))
-    unset = re.search(r"\$\{?([A-Za-z_]\w*)", expanded)
-    if unset:
-        raise ValueError(f"uses ${unset[1]}, which is not set; export it or write the path out")
-    return expanded
+    return variables.in_a_path(line(text))
 
 
 def gpus(text: str) -> Gpus:
@@ -105,7 +101,9 @@ def walltime(text: str) -> int:
             f"{text!r} is ambiguous, as Slurm reads it as minutes and seconds; "
             f"write {text}:00 for hours and minutes, or use a unit like 90m"
         )
-    if clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-5][0-9]):([0-5][0-9])", text):
+    # After days, Slurm reads hours, and then minutes and seconds if there are any.
+    whole = text + ":00" * (2 - text.count(":")) if "-" in text else text
+    if clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-5]?[0-9]):([0-5]?[0-9])", whole):
         days, hours, minutes, rest = (int(part) for part in clock.groups(default="0"))
         seconds: float | None = ((days * 24 + hours) * 60 + minutes) * 60 + rest
     else:
@@ -120,7 +118,7 @@ def walltime(text: str) -> int:
 def duration(text: str) -> float:
     """Return the seconds in a time with a unit, or on a clock."""
     with ignoring(ValueError):
-        if seconds := walltime(text) if ":" in text else _with_units(text.strip().lower()):
+        if seconds := walltime(text) if ":" in text or "-" in text else _with_units(text.strip().lower()):
             return seconds
     raise ValueError(f"must be a time like 90s, 10m, 12h or 30d, not {text!r}")
 

@@ -4,6 +4,7 @@ YAML's own typing would turn `12:00:00` into 43200, `no` into false and `0123` i
 """
 
 import codecs
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,12 @@ MAX_MERGE_DEPTH = 20
 
 _PASTED = {"\xa0": "a no-break space; use a plain one", "`": "a Markdown fence; remove it"}
 _Pairs = dict[str, tuple[yaml.Node, yaml.Node]]
+
+
+class Located(str):
+    """A value that knows its own line, which in a list or a map is not that of its setting."""
+
+    where = ""
 
 
 class Entry(NamedTuple):
@@ -110,7 +117,7 @@ class _Reader:
 
     def entries(self, pairs: _Pairs) -> list[Entry]:
         return [
-            Entry(key, self._value(node), self._where(key_node))
+            Entry(key, self._value(node, key), self._where(key_node))
             for key, (key_node, node) in pairs.items()
             if not _is_null(node)
         ]
@@ -154,12 +161,23 @@ class _Reader:
                 own[key] = (key_node, value_node)
         return merged | own
 
-    def _value(self, node: yaml.Node) -> Written:
+    def _value(self, node: yaml.Node, setting: str) -> Written:
         if isinstance(node, yaml.SequenceNode):
             return [self._text(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
+            self._check_commas(node, has_switches=setting == "sbatch")
             return {key: self._text(item) for key, (_, item) in self.pairs(node, "It").items()}
         return self._text(node)
+
+    def _check_commas(self, node: yaml.MappingNode, has_switches: bool) -> None:
+        """To YAML, `{TAGS: a,b}` is TAGS with the value a, and b with none."""
+        for (key, value), (rest, nothing) in itertools.pairwise(node.value if node.flow_style else ()):
+            is_bare = ":" not in nothing.start_mark.buffer[rest.end_mark.pointer : nothing.start_mark.pointer]
+            is_joined = rest.start_mark.pointer == value.end_mark.pointer + 1
+            if is_bare and (is_joined or not has_switches):
+                raise InputError(
+                    f"{self._where(rest)}: a comma ends the value of {self._text(key)}; put the whole value in quotes."
+                )
 
     def _text(self, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
@@ -171,7 +189,9 @@ class _Reader:
         if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in set(node.value)):
             raise InputError(f"{self._where(node)}: a value holds a NUL or half a character; remove it.")
         self._count(node, len(node.value))
-        return str(node.value)
+        text = Located(node.value)
+        text.where = self._where(node)
+        return text
 
     def _count(self, node: yaml.Node, characters: int = 0) -> None:
         self._values += 1

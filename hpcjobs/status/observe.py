@@ -1,11 +1,14 @@
 """Where runs stand: what their events say, checked against the scheduler."""
 
 import dataclasses
+import functools
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
+from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, SchedulerError
 from hpcjobs.lifecycle.release import Hold, held_by, release_ready, why_held
@@ -21,6 +24,7 @@ from hpcjobs.status.run_status import RunStatus, Summary
 from hpcjobs.status.state import status_of, submit_is_gone
 
 WAITS_FOR_ROOM = "waiting for room under the site's limit on submitted jobs"
+MANY_RUNS = 30
 
 
 def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
@@ -47,7 +51,8 @@ def observe_and_repair(entries: Sequence[IndexEntry], ask_scheduler: bool = True
 
 def _look(entries: Sequence[IndexEntry], ask_scheduler: bool) -> tuple[dict[str, RunStatus], dict[str, RunStatus]]:
     """Return, by id, the runs whose ending the index holds, and the others with the runs that they wait for."""
-    remembered = {entry.id: status for entry in entries if (status := _remembered(entry))}
+    listed = functools.cache(_runs_in) if entries[MANY_RUNS:] else None
+    remembered = {entry.id: status for entry in entries if (status := _remembered(entry, listed))}
     histories = {entry: History.of(entry.folder) for entry in entries if entry.id not in remembered}
     held = _add_what_they_wait_for(histories, remembered)
     live = [entry for entry, history in histories.items() if not history.ending and not history.is_too_new]
@@ -59,6 +64,12 @@ def _look(entries: Sequence[IndexEntry], ask_scheduler: bool) -> tuple[dict[str,
     return remembered, read
 
 
+def _runs_in(folder: str) -> set[str]:
+    with ignoring(OSError):
+        return set(files.paths_in(Path(folder)))
+    return set()
+
+
 def _remember(status: RunStatus) -> None:
     ending = {
         "state": status.state,
@@ -67,16 +78,24 @@ def _remember(status: RunStatus) -> None:
         "life": status.history.generation,
     }
     # What the login node concluded may yet be overruled by a supervisor that was only slow.
-    if status.history.in_this_generation(Ended) or time.time() - status.history.events[-1]["time"] > 600:
+    verdicts, newest = status.history.in_this_generation(Ended), status.run.last_claimed_attempt()
+    if verdicts and all(each.get("after_attempt", newest) < newest for each in verdicts):
+        return  # the attempt that has just been claimed will overrule it
+    if verdicts or time.time() - status.history.events[-1]["time"] > 600:
         index.update(dataclasses.replace(status.entry, summary=ending | status.summary._asdict()))
+        if status.run.current_generation() != status.history.generation:  # it was resumed just now
+            index.update(dataclasses.replace(status.entry, summary=None))
 
 
-def _remembered(entry: IndexEntry) -> RunStatus | None:
-    stored = entry.summary
-    if stored is None or (stored["state"] != State.COMPLETED and entry.folder.generation(stored["life"] + 1).exists()):
+def _remembered(entry: IndexEntry, listed: Callable[[str], set[str]] | None) -> RunStatus | None:
+    """With `listed`, which gives a folder's paths, there are too many runs to look into each one's folder."""
+    if (stored := entry.summary) is None:
+        return None
+    if not listed and stored["state"] != State.COMPLETED and entry.folder.generation(stored["life"] + 1).exists():
         return None
     summary = Summary(**{name: stored[name] for name in Summary._fields if name in stored})
-    stale = None if os.path.isdir(entry.dir) else "its run folder is gone; was scratch purged?"
+    is_there = entry.dir in listed(os.path.dirname(entry.dir)) if listed else os.path.isdir(entry.dir)
+    stale = None if is_there else "its run folder is gone; was scratch purged?"
     state = State(stored["state"])
     return RunStatus(entry, state, stored["reason"], stored["job_id"], summary, stored["life"], stale=stale)
 

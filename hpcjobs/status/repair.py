@@ -2,11 +2,11 @@
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, InputError, QueueFull
-from hpcjobs.lifecycle.backlog import note_pick_up, queue_next_job, right_to_queue
-from hpcjobs.lifecycle.job_chain import excluded_nodes
+from hpcjobs.lifecycle.backlog import note_pick_up, right_to_queue
+from hpcjobs.lifecycle.job_chain import queue_again
 from hpcjobs.lifecycle.notify import notify
 from hpcjobs.lifecycle.takeover import end_unsupervised_job
-from hpcjobs.runs.event_types import EndObserved, NodeReleased, Notice
+from hpcjobs.runs.event_types import EndObserved
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import State
 from hpcjobs.schedulers import scheduler_named
@@ -57,14 +57,8 @@ def _end_if_unsupervised(status: RunStatus) -> None:
 
 def _queue(status: RunStatus) -> None:
     run, history, spec = status.run, status.history, status.run.read_spec()
-    job_id = history.job_ids[-1]
-    is_known = bool(status.jobs and job_id in status.jobs)  # Slurm reuses ids
-    may_have_shrunk = spec.spare_nodes or history.all(NodeReleased)
-    needs_new_job = excluded_nodes(run, spec) or may_have_shrunk or job_id in history.superseded
-    if needs_new_job or not (is_known and scheduler_named(spec.scheduler).requeue(job_id)):
-        job_id = queue_next_job(run, spec, history)
-        text = f"Job {job_id} was queued from the login node, with that shell's environment."
-        EventWriter(run, "observer", generation=history.generation).write(Notice, text=text)
+    is_known = bool(status.jobs and history.job_ids[-1] in status.jobs)  # Slurm reuses ids
+    job_id = queue_again(run, spec, history, is_known)
     note_pick_up(run, history)
     status.job_id, status.needs_job = job_id, False
     status.reason += "; queued again just now"

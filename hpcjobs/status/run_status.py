@@ -1,6 +1,7 @@
 """Where one run stands, as it is shown."""
 
 import math
+import os
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,14 +10,17 @@ from typing import Any, NamedTuple
 from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
+from hpcjobs.runs.event_types import ResultsKept
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers.base import Job, JobPhase
+from hpcjobs.spec.job import JobSpec
 
 # A supervisor writes its node metrics far more often than this.
 NO_SIGN_OF_LIFE_SECONDS = 300
 OVERDUE_SECONDS = 45
+DAY, WARNING_DAYS = 86400, 7
 
 
 class Summary(NamedTuple):
@@ -29,6 +33,7 @@ class Summary(NamedTuple):
     notices: list[str] = []  # noqa: RUF012
     checked: dict[str, Any] | None = None
     resumable: bool | None = None
+    kept_in: str | None = None  # the copy on lasting storage
 
     @property
     def steps_known(self) -> bool:
@@ -40,7 +45,17 @@ class Summary(NamedTuple):
         if not history.attempts:
             return cls(notices=history.notices)
         counts = (history.step, history.total_steps, len(history.attempts), history.steps_redone)
-        return cls(*counts, history.metrics, history.exactness, history.notices, history.checked, history.resumable)
+        kept_in = next((event["folder"] for event in history.in_this_generation(ResultsKept)), None)
+        verdicts = (history.exactness, history.notices, history.checked, history.resumable)
+        return cls(*counts, history.metrics, *verdicts, kept_in)
+
+
+def days_to_purge(entry: IndexEntry) -> float | None:
+    """Return how soon a purge may take a run's oldest files, once that is near. Long after, it has, or never will."""
+    if not entry.purge_after or (entry.summary or {}).get("kept_in"):
+        return None
+    left = entry.created + entry.purge_after - time.time()
+    return left / DAY if -entry.purge_after < left < min(WARNING_DAYS * DAY, entry.purge_after / 2) else None
 
 
 class Forecast(NamedTuple):
@@ -102,13 +117,25 @@ class RunStatus:
     def history(self) -> History:
         return History.of(self.run)
 
+    @cached_property
+    def spec(self) -> JobSpec:
+        return self.run.read_spec()
+
     @property
     def outputs(self) -> list[str]:
         from hpcjobs.runs.outputs import output_paths  # which a list of runs does not need
 
         with ignoring(HpcjobsError):  # the run folder is gone
-            return output_paths(self.run, self.run.read_spec(), self.history)
+            return output_paths(self.run, self.spec, self.history)
         return []
+
+    @property
+    def purge_warning(self) -> str | None:
+        if (days := days_to_purge(self.entry)) is None or self.summary.kept_in or not os.path.isdir(self.entry.dir):
+            return None
+        when = f"in {words.duration(days * DAY)}" if days > 0 else "at any time now"
+        what = "copy what you need to lasting storage" if self.state.ended else "it then needs `resume --current-code`"
+        return f"the site may purge its oldest files {when}; {what}"
 
     @property
     def is_done(self) -> bool:
@@ -164,6 +191,7 @@ class RunStatus:
             "created": entry.created,
             "project": entry.project,
             "stale": self.stale,
+            "purge_warning": self.purge_warning,
             "suspended": self.suspended,
         }
 

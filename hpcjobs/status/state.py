@@ -5,6 +5,7 @@ import time
 
 from hpcjobs import files
 from hpcjobs.lifecycle.backlog import failed_hand_over, pick_ups
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import Submitting
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
@@ -123,7 +124,8 @@ def submit_is_gone(status: RunStatus, runs_before: int) -> bool:
 def _ending_without_a_job(status: RunStatus) -> tuple[State, str] | None:
     # A submit lists its run just before it writes the first event.
     if not status.history.events and _seconds_since_submit(status) > 2 + status.entry.position:
-        return State.FAILED, "its run folder is gone; was scratch purged?"
+        gone = "its records are" if list_checkpoints(status.run) else "its run folder is"
+        return State.FAILED, f"{gone} gone; was scratch purged?"
     # It may have queued the job, and left, since its events were read.
     is_interrupted = submit_is_gone(status, status.entry.position) and not History.of(status.run).job_ids
     return (State.FAILED, "its submit was interrupted") if is_interrupted else None

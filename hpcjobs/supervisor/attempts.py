@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, HpcjobsError
+from hpcjobs.lifecycle.job_chain import JobChain
 from hpcjobs.node.error_kinds import is_missing_checkpoint
 from hpcjobs.node.protocol import FaultKind
 from hpcjobs.runs.checkpointing import own_checkpoints
@@ -50,10 +51,9 @@ class Attempts:
         allocation: Allocation,
         signals: Signals,
         events: EventWriter,
-        on_job_ending: Callable[[], None],
+        chain: JobChain,
     ) -> None:
-        """`on_job_ending` is called as soon as the scheduler ends the job without requeueing it."""
-        self._on_job_ending = on_job_ending
+        self._chain = chain
         self._disk_errors: set[str | None] = set()
         self._run, self._spec, self._allocation, self._signals, self._events = run, spec, allocation, signals, events
         self.rehearsal = Rehearsal(run, events) if spec.rehearsal else None
@@ -103,6 +103,7 @@ class Attempts:
         outcome = self._watch(launchers, number, history).run(
             number, self.rehearsal.folder.id if self.rehearsal else None, attempt.with_restart_args
         )
+        self._chain.check_owner()
         job_state = JobState() if outcome.finished else allocation.job_state(self._signals.terminated)
         cancelled = self._signals.cancelled or History.of(self._run).cancel_requested
         if outcome.silent_nodes:
@@ -118,6 +119,7 @@ class Attempts:
         # Arguments that the user has just typed are never left out.
         if attempt.with_restart_args and history.recent_attempts and self._had_nothing_to_load(root, outcome):
             root = root._replace(code=ErrorCode.NO_CHECKPOINT)
+        self._chain.check_owner()  # asking Slurm may have taken minutes
         script_files.after_attempt(self._run, number)
         self._record_end(attempt, root, outcome)
         return root, job_state
@@ -192,7 +194,7 @@ class Attempts:
             if job_state.cause:
                 self._events.write(Warned, attempt=number, cause=job_state.cause)
             if job_state.ended and job_state.cause is not Cause.CANCELLED:
-                self._on_job_ending()
+                self._chain.keep_successor()
 
         named = {"auto": None, "off": math.inf}
         timeout = named[spec.hang_timeout] if spec.hang_timeout in named else duration(spec.hang_timeout)

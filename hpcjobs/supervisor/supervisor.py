@@ -1,32 +1,33 @@
 """The loop of one allocation: run an attempt, find why it ended, decide, act."""
 
 import math
-import os
 import threading
 import time
 
-from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import HpcjobsError, InputError, SchedulerError
+from hpcjobs.errors import HpcjobsError, InputError, Replaced, SchedulerError
 from hpcjobs.lifecycle.backlog import submitted_environment
 from hpcjobs.lifecycle.job_chain import JobChain
 from hpcjobs.lifecycle.notify import notify
 from hpcjobs.lifecycle.release import release_behind, release_ready, unfinished_before
+from hpcjobs.runs import purging
 from hpcjobs.runs.checkpointing.checkpoints import drop_script_checkpoints
-from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, HandOverFailed, NodeExcluded, Notice, Submitted
+from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, HandOverFailed, NodeExcluded, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause, History, State
+from hpcjobs.runs.packed_code import PackedCode
 from hpcjobs.runs.provenance import record_packages
 from hpcjobs.runs.script_files import moving
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import JobPhase, JobState
-from hpcjobs.supervisor import script_files
+from hpcjobs.supervisor import run_folder, script_files
 from hpcjobs.supervisor.attempts import Attempts, say
 from hpcjobs.supervisor.causes import RootCause, with_usual_detail
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
 from hpcjobs.supervisor.nodes.watchdog import start_watchdog
 from hpcjobs.supervisor.own_checkpoints.keeping import Interrupted, keep_newest
+from hpcjobs.supervisor.results import keep_results
 from hpcjobs.supervisor.signals import Signals
 
 # Never 0 for an unfinished run: that would release `afterok` dependants on half-trained weights.
@@ -46,14 +47,13 @@ class Supervisor:
     """The batch job's own process. It runs attempts until the run ends or needs another allocation."""
 
     def __init__(self, run: RunFolder, signals: Signals) -> None:
-        os.umask(files.careful_umask())
         self._run, self._signals, self._generation = run, signals, run.current_generation()
-        self._spec = spec = run.read_spec()
+        self._spec = spec = run_folder.usable_spec(run)
         self._scheduler = scheduler = scheduler_named(spec.scheduler)
         self._allocation = allocation = scheduler.allocation(run, spec)
         self._events = EventWriter(run, "supervisor", generation=self._generation, job_id=allocation.job_id)
         self._chain = JobChain(run, scheduler, allocation.job_id, self._events, spec, submitted_environment())
-        self._attempts = Attempts(run, spec, allocation, signals, self._events, self._chain.keep_successor)
+        self._attempts = Attempts(run, spec, allocation, signals, self._events, self._chain)
 
     def before_setup(self) -> int:
         """Queue the successor that the job would otherwise lack while its set-up lines run."""
@@ -75,7 +75,11 @@ class Supervisor:
     def supervise(self) -> int:
         """Carry the run for as long as this allocation can; return the job's exit status."""
         with self._events.with_reserve():
-            return self._supervise()
+            try:
+                return self._supervise()
+            except Replaced as error:
+                say(f"{error}; leaving the run to that one")
+                return EXIT_UNFINISHED
 
     def _supervise(self) -> int:
         history = History.of(self._run)
@@ -99,7 +103,7 @@ class Supervisor:
 
     def _wait_again(self) -> int:
         say("released by hand before the runs that it waits for have completed; a new job waits for them")
-        self._events.write(Submitted, job_id=self._scheduler.submit(self._run, held=True), held=True)
+        self._chain.hold_behind(None)
         release_ready([self._run])
         return EXIT_UNFINISHED
 
@@ -119,6 +123,11 @@ class Supervisor:
                 return EXIT_UNFINISHED
             if first and (spent := self._take_over()):
                 return self._end(State.STOPPED, spent)
+            if first and (lost := purging.what_is_lost(self._run, self._spec, History.of(self._run))):
+                return self._end(State.STOPPED, lost, Cause.NOT_SAVED)
+            if first:
+                with ignoring(OSError):  # a rank tries again, and tells
+                    PackedCode(self._run).unpack_imported()
             first = False
             if problem := self._keep_checkpoints():
                 return self._end(State.STOPPED, problem, Cause.NOT_SAVED)
@@ -169,6 +178,8 @@ class Supervisor:
         for text in allocation.notices:
             self._events.write(Notice, text=text)
         self._attempts.close_open_ones()
+        if self._chain.note_changes():
+            self._chain.withdraw_successor()
         if spent := spent_budget(History.of(self._run).recent_attempts, self._spec):
             return spent
         if allocation.needs_successor:
@@ -205,6 +216,7 @@ class Supervisor:
 
     def _decide(self, number: int, root: RootCause, job_state: JobState) -> Decision:
         self._events.flush()
+        self._chain.check_owner()
         attempts = History.of(self._run).recent_attempts
         if not attempts or attempts[-1].cause is None:
             reason = f"{root.detail}, and that could not be written to the run folder: {self._events.error}"
@@ -238,7 +250,9 @@ class Supervisor:
                     return False
             return True
         may_requeue = job_state.answered and not job_state.ended and self._allocation.can_requeue
-        return may_requeue and not self._chain.try_successor(SUCCESSOR_SECONDS) and self._allocation.requeue()
+        return (
+            may_requeue and not self._chain.try_successor(SUCCESSOR_SECONDS) and self._chain.requeue(self._allocation)
+        )
 
     def _replace(self, number: int, decision: Decision) -> bool:
         if not self._attempts.replace(decision.replace, decision.reason, number):
@@ -263,6 +277,8 @@ class Supervisor:
     def _hand_over(self, number: int, decision: Decision, job_state: JobState) -> int:
         """See that the run has a next job. While the controller is away, keep trying until the job is killed."""
         self._attempts.stop_launchers()
+        self._chain.check_owner()
+        run_folder.restore_records(self._run, self._spec)
         self._exclude(decision)
         if decision.action is Action.RESUBMIT and not job_state.cause:
             self._avoid_dead_nodes()
@@ -277,7 +293,7 @@ class Supervisor:
         give_up_at, has_failed = math.inf, False
         while not job_state.requeued:
             if job_state.answered:
-                if decision.action is Action.REQUEUE and self._allocation.requeue():
+                if decision.action is Action.REQUEUE and self._chain.requeue(self._allocation):
                     break
                 job_state = self._allocation.job_state(self._signals.terminated)
             if job_state.cause is Cause.CANCELLED or History.of(self._run).cancel_requested:
@@ -301,7 +317,7 @@ class Supervisor:
                 return EXIT_UNFINISHED
             if time.monotonic() > give_up_at:
                 # The same job may get the bad node again, but it takes no room in the queue.
-                if self._allocation.can_requeue and self._allocation.requeue():
+                if self._allocation.can_requeue and self._chain.requeue(self._allocation):
                     break
                 say("the next `hpcjobs status` or `wait` queues the run again")
                 return EXIT_UNFINISHED
@@ -314,10 +330,19 @@ class Supervisor:
         """`cause` is given where it is not that of the last attempt."""
         # First, so that a run which is seen to have ended has no process left.
         self._attempts.stop_launchers()
+        self._chain.check_owner()
         if self._spec.rehearsal:
             with ignoring(OSError):  # `rehearse` tries again, and tells
                 moving.undo_rehearsal(self._run)
-        self._events.write(Ended, state=state, reason=reason, cause=cause)
+        copy = None
+        if state is State.COMPLETED and self._spec.keep_results and not self._spec.rehearsal:
+            copy = keep_results(
+                self._run, self._spec, self._events, self._allocation.seconds_left, self._chain.check_owner
+            )
+        self._chain.check_owner()
+        after = self._chain.attempt or max([0, *(each.number for each in History.of(self._run).attempts)])
+        for events in (*([EventWriter(copy, "supervisor", self._generation)] if copy else []), self._events):
+            events.write(Ended, state=state, reason=reason, cause=cause, after_attempt=after)
         if self._events.error:
             state, reason = State.STOPPED, f"{reason}, and that could not be recorded: {self._events.error}"
         say(f"the run {state.phrase}: {reason}")
@@ -326,7 +351,7 @@ class Supervisor:
         self._chain.withdraw_successor()
         self._allocation.forbid_requeue()
         try:
-            release_behind(self._run, self._spec)
+            release_behind(self._run, self._spec, self._allocation.job_id)
         except (HpcjobsError, OSError) as error:
             say(f"the runs that wait for this one start at the next `hpcjobs status`, since {error}")
         notify(self._run, self._generation, state, reason, wait=True)

@@ -23,4 +23,5 @@ sbatch:
   hint: nomultithread  # so that `cpus` counts cores, not threads
 mem: none              # memory follows the cores (4 GB each with V100s); users report that --mem is refused
 
-scratch: $SCRATCH      # files unused for 30 days are purged
+scratch: $SCRATCH
+purge_after: 30d       # of files that are unused

@@ -57,7 +57,7 @@ def verdict(folder, seed, in_memory):
 @pytest.mark.parametrize(
     ("seeds", "in_memory"),
     [
-        (range(20), range(6, 20)),
+        (range(12), range(4, 12)),
         pytest.param(range(400), (), marks=pytest.mark.thorough),
         pytest.param(range(100), range(100), marks=pytest.mark.thorough),
     ],

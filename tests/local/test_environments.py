@@ -32,3 +32,14 @@ def test_a_relative_python_is_beside_its_job_file(user):
     run = user.submit("jobs/job.yaml")
     run.wait()
     assert f"attempt 1 in {user.project}/jobs/env" in run.logs()
+
+
+def test_a_variable_that_the_job_lacks_fails_the_run_at_once(user):
+    user.without_torch().write("show.py", "import os, sys\nprint('got', sys.argv[1], os.environ['A'])")
+    user.write("job.yaml", "script: show.py\nargs: [$IN_ARGS/x]\nenv: {A: $IN_ENV}\n")
+    run = user.submit("job.yaml")
+    for missing, line in (("IN_ENV", "export IN_ENV=a"), ("IN_ARGS", "export IN_ARGS=b")):
+        run.wait("failed")
+        assert run.why()["cause"] == "unset_variable" and f"${missing}" in run.why()["summary"]
+        run.resume("--set", f"setup={line}")
+    assert run.wait()["attempts"] == 2 and "got b/x a" in run.logs()

@@ -153,6 +153,7 @@ def test_wandb_has_one_curve(run, tmp_path):
     assert rows("b", "term@6,kill@11") == (straight := rows("a")) and len(straight) == 18
 
 
+@pytest.mark.thorough
 def test_the_finetune_template_beats_its_base_model_without_a_network(user):
     if not (ROOT / ".venv/model").exists():
         pytest.skip("`make test` downloads distilgpt2")

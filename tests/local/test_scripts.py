@@ -49,7 +49,8 @@ def test_ranks_with_no_data_or_less_are_diagnosed(user, sizes, traits, message):
     assert message in run.wait("failed")["reason"]
 
 
-@pytest.mark.parametrize("traits", [[], pytest.param(["resampled", "persistent"], marks=pytest.mark.thorough)], ids=str)
+@pytest.mark.thorough
+@pytest.mark.parametrize("traits", [[], ["resampled", "persistent"]], ids=str)
 def test_webdatasets_unseeded_stages_follow_the_runs_seed(user, traits):
     write_shards(user.project / "data", [30, 30])
     command, arguments = ["habits/webdataset_script.py", "--gpus", 2], ["data/part-{0..1}.tar", *traits]
@@ -83,6 +84,7 @@ def test_the_plain_pytorch_example_saves_when_told_and_is_started_again(user):
 
 
 @pytest.mark.resume
+@pytest.mark.thorough
 def test_hooks_that_keep_or_change_state(user):
     runs = [user.submit("hooks.py", "--gpus", 2, "--seed", 7, args=[mode]) for mode in ("stop", "straight")]
     status, _ = (run.wait() for run in runs)

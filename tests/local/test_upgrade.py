@@ -93,7 +93,7 @@ def test_a_half_done_sharded_run_resumes_and_says_whether_it_is_exact(user, upgr
     ("release", "start_method"),
     [
         (SECOND_RELEASE, "fork"),
-        (SECOND_RELEASE, "spawn"),
+        pytest.param(SECOND_RELEASE, "spawn", marks=thorough),
         pytest.param(FIRST_RELEASE, "fork", marks=thorough),
         pytest.param(FIRST_RELEASE, "spawn", marks=thorough),
     ],

@@ -6,6 +6,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from hpcjobs.libraries import versions
 from support.user import ROOT
 
@@ -49,6 +51,7 @@ def test_a_newer_lightning_runs_with_a_notice_and_is_not_called_bitwise(user):
     assert "Lightning 2.99.0 is newer" in status["notices"][0] and status["exactness"] == "unverified"
 
 
+@pytest.mark.thorough
 def test_a_renamed_private_attribute_that_we_only_assign_gets_one_clear_message(user):
     installed = Path(importlib.util.find_spec("pytorch_lightning").origin).parent
     copy = shutil.copytree(installed, user.folder / "changed/pytorch_lightning", ignore=shutil.ignore_patterns("*.pyc"))

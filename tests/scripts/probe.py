@@ -118,7 +118,9 @@ def callback(lightning, fit=""):
         def on_train_batch_end(self, trainer, module, outputs, batch, index):
             rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
             ids = batch[2].tolist() if isinstance(batch, list | tuple) and len(batch) == 3 else None
-            record("batch", at=[fit, trainer.current_epoch, index], data=self.batch, ids=ids, lr=rates)
+            record(
+                "batch", time=time.time(), at=[fit, trainer.current_epoch, index], data=self.batch, ids=ids, lr=rates
+            )
 
         def on_validation_batch_start(self, trainer, module, batch, index, dataloader_idx=0):
             if not trainer.sanity_checking and index == 0:

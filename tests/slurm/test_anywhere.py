@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -32,13 +33,12 @@ def seen(folder, rank=0):
 
 @pytest.mark.parametrize("inside", [["salloc"], ["srun", "--ntasks-per-node=1"]], ids=["salloc", "a-step"])
 def test_from_inside_an_allocation(lab, person, inside):
-    submit = f"{sys.executable} -m hpcjobs submit show.py --wait"
+    submit = f"{shlex.join(person.command)} submit show.py --wait"
     both = f'[ "${{SLURM_PROCID:-0}}" != 0 ] || {{ {submit} --local --name here && {submit} --gpus 1 --name queued; }}'
     meddling = {"SBATCH_NODES": "3", "SBATCH_JOB_NAME": "bash", "SBATCH_EXPORT": "NONE", "SBATCH_ARRAY_INX": "1-2"}
     command = [*inside, "-N2", "--gres=gpu:2", "--mem=2G", "-Jinteractive", "sh", "-c", both]
-    subprocess.run(
-        command, cwd=person.project, env=person.env | meddling, check=True, timeout=120, stdin=subprocess.DEVNULL
-    )
+    options = {"cwd": person.project, "env": person.env | meddling, "stdin": subprocess.DEVNULL, **person.account}
+    subprocess.run(command, check=True, timeout=120, **options)
     here, queued = (person.home / "runs" / run["id"] for run in person.json("status"))
     assert [seen(here, rank)["host"] for rank in range(4)] == ["n1", "n1", "n2", "n2"]
     assert (seen(here)["SLURM_JOB_NAME"], seen(queued)["SLURM_JOB_NAME"]) == ("interactive", "queued")
@@ -139,13 +139,11 @@ def test_staging_is_repeated_on_new_nodes_and_results_come_back_on_failure(lab, 
     assert "stage_in needs 4 TiB" in person.submit("job.yaml", "--nodes", 2).wait("failed")["reason"]
 
 
-def test_ranks_run_under_apptainer(ordinary_researcher):
-    person = ordinary_researcher.without_torch()
+def test_ranks_run_under_apptainer(researcher):
+    person = researcher.without_torch()
     person.write("show.py", SHOW)
     if not shutil.which("apptainer"):
         pytest.skip("apptainer is not installed")
-    if "user" not in person.account:
-        pytest.skip("no ordinary user can run this Python, and Apptainer as root needs more capabilities")
     # A root of its own, with the system's programs bound into it. Its Python has no hpcjobs and no psutil.
     image = person.folder / "image"
     system = [name for name in ("usr", "bin", "lib", "lib64", "sbin") if os.path.exists(f"/{name}")]

@@ -55,7 +55,7 @@ def test_a_cancel_that_races_a_requeue_wins(lab, researcher, steady):
 def test_a_run_never_starts_twice_and_outlives_its_supervisor(lab, researcher, steady):
     run = steady("--nodes", 1, "--checkpoint-every", "2steps")
     first = run.job_id
-    twin = lab.slurm("sbatch", "--parsable", run.folder / "job.sbatch").strip()
+    twin = run.user.slurm("sbatch", "--parsable", run.folder / "job.sbatch").strip()
     until(lambda: [line.split()[0] for line in lab.queue()] == [first], "the second job to give way")
     assert "another job is carrying this run" in (run.folder / f"logs/job-{twin}.log").read_text()
     assert "still running" in researcher.run("resume", run.id, status=2).stderr
@@ -83,13 +83,9 @@ def test_a_script_that_raises_fails_after_one_confirming_retry(lab, researcher):
     until(lambda: lab.slurm("sacct", "-nPX", "-j", run.job_id, "-oState").strip() == "FAILED", "accounting")
 
 
-def test_a_run_folder_that_turns_read_only(ordinary_researcher):
-    if "user" not in ordinary_researcher.account:
-        pytest.skip("root may write anywhere")
-    (out := ordinary_researcher.folder / "open").mkdir(0o777)
-    out.chmod(0o777)
-    run = ordinary_researcher.submit("steady.py", args=[40], slow_attempts=1, out=out)
-    run.out = out
+@pytest.mark.thorough
+def test_a_run_folder_that_turns_read_only(researcher):
+    run = researcher.submit("steady.py", args=[40], slow_attempts=1)
     run.until_training()
     subprocess.run(["chmod", "-R", "a-w", run.folder], check=True)
     status = run.wait("stopped")

@@ -1,5 +1,7 @@
 """Hangs, bad nodes, and the doctor."""
 
+import pytest
+
 from support.user import assert_identical
 
 ON_HOST = "import os, socket\nhost = socket.gethostname()\n"
@@ -22,7 +24,7 @@ def test_a_node_that_fails_its_check_or_keeps_failing_is_left_out(lab, researche
     researcher.without_torch().write(
         "job.py", f"{ON_HOST}if host == os.environ['FLAKY']:\n    os.kill(os.getpid(), 9)\n"
     )
-    with lab.read_only("n2", researcher.home):
+    with lab.read_only("n2", researcher.make_folder(researcher.home)):
         run = researcher.submit("job.py", "--nodes", 2, flaky="")
         run.wait()
         assert run.causes() == ["bad_node", "finished"]
@@ -53,14 +55,15 @@ def test_a_new_cluster_is_surveyed_and_the_doctor_passes(researcher):
     assert "sites/lab.yaml" in researcher.run("init", "--site").stdout
     assert "#SBATCH --partition=batch" in researcher.run("submit", "steady.py", "--dry-run").stdout
     checks = doctor(researcher, status=0)
-    asked = {"profile", "interpreter", "shared folder", "devices", "all-reduce", "signals", "requeue"}
+    asked = {"profile", "interpreter", "shared folder", "devices", "all-reduce", "signals", "next job"}
     assert {name for name, check in checks.items() if check["result"] == "ok"} >= asked and "scratch speed" in checks
     assert "n1, n2" in checks["shared folder"]["found"]
 
 
+@pytest.mark.thorough
 def test_the_doctor_fails_for_the_right_reason(lab, researcher):
     assert list(doctor(researcher, "--gpus", 9, status=1)) == ["request"]
-    with lab.read_only("n2", researcher.home):
+    with lab.read_only("n2", researcher.make_folder(researcher.home)):
         assert "n2 failed its check" in doctor(researcher, "--nodes", 3, status=1)["shared folder"]["found"]
     checks = doctor(researcher, "--set", "env.GLOO_SOCKET_IFNAME=ib9", status=1)
     assert list(checks) == ["all-reduce"] and "ib9" in checks["all-reduce"]["found"]

@@ -1,7 +1,6 @@
 """Every `hpcjobs` command in the docs, run on the lab cluster with a script that does next to nothing."""
 
 import shlex
-import shutil
 
 import pytest
 
@@ -35,7 +34,7 @@ def test_commands(researcher, page):
             bug.unlink()
         words = ["last" if word == "RUN" else word for word in words]
         if words[0] == "why" and words[-1].startswith("./"):
-            shutil.copytree(user.json("status", "last")[0]["dir"], user.project / words[-1], symlinks=True)
+            user.slurm("cp", "-a", user.json("status", "last")[0]["dir"], words[-1])
         if words[0] == "submit" and words[1] in templates():
             words.append("--dry-run")
         words = [*words, "--no-job"] if words[0] == "doctor" else words  # its job has a test of its own

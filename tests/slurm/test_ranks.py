@@ -2,8 +2,6 @@
 
 import json
 import resource
-import subprocess
-import sys
 
 SHOW = """
 import json, os, resource
@@ -22,11 +20,10 @@ def test_slurms_variables_and_the_limit_on_open_files(researcher):
     researcher.write("job.yaml", "script: show.py\nsetup: [ulimit -Sn 256]\n")
     run = researcher.submit("job.yaml", "--nodes", 2, "--gpus", 2, "--cpus", 3)
     run.wait()
-    (theirs := researcher.folder / "srun").mkdir()
+    theirs = researcher.make_folder(researcher.folder / "srun")
     request = ["-N2", "--gres=gpu:2", "--ntasks-per-node=2", "-c3", "-o/dev/null", "--wait"]
-    script = f"srun -c3 --distribution=block {sys.executable} show.py"
-    env = researcher.env | {"OUT": str(theirs)}
-    subprocess.run(["sbatch", *request, "--wrap", script], env=env, cwd=researcher.project, check=True)
+    script = "srun -c3 --distribution=block python show.py"
+    researcher.slurm("env", f"OUT={theirs}", "sbatch", *request, "--wrap", script)
     for rank in range(4):
         ours, wanted = (json.loads((folder / f"{rank}.json").read_text()) for folder in (run.out, theirs))
         names = [name for name in wanted if name.startswith("SLURM") and not any(w in name for w in OF_ANY_TWO_JOBS)]

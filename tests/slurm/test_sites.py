@@ -70,12 +70,13 @@ def test_neither_a_failing_nor_a_cancelled_set_up_queues_jobs_for_ever(lab, pers
 def test_a_job_that_is_cancelled_by_the_site_with_no_successor_is_picked_up(lab, person):
     with lab.submit_limit(1):
         run = started(person, "--partition", "cancel", args=[600])
-        lab.preempt(user="daemon")
+        lab.preempt()
         until(lambda: not lab.queue(), "the job to be killed")
     run.wait()
     assert run.causes() == ["preempted", "finished"]
 
 
+@pytest.mark.thorough
 def test_a_controller_that_is_away_at_the_hand_over(lab, person):
     run = started(person)
     with lab.controller_away():
@@ -96,7 +97,10 @@ def test_a_full_submit_limit_is_told_and_the_next_command_goes_on(lab, person):
         [status] = person.json("status", env=full)
         assert status["state"] == "restarting" and "no job could be queued yet" in status["reason"]
         command = [*person.command, "status"]
-        for look in [subprocess.Popen(command, env=person.env, stdout=subprocess.DEVNULL) for _ in range(3)]:
+        for look in [
+            subprocess.Popen(command, env=person.env, stdout=subprocess.DEVNULL, cwd="/", **person.account)
+            for _ in range(3)
+        ]:
             assert look.wait() == 0
         ends_unwatched(run)
     assert run.causes() == ["time_limit", "finished"] and len(run.events("submitted")) == 2

@@ -103,7 +103,7 @@ def test_status_ends_a_job_that_has_lost_its_supervisor_and_its_watchdog(lab, re
 
 @thorough
 def test_a_spare_takes_a_bad_nodes_place(lab, researcher, waiter):
-    with lab.read_only("n2", researcher.home):
+    with lab.read_only("n2", researcher.make_folder(researcher.home)):
         finish(run := waiter())
     assert run.causes() == ["bad_node", "finished"] and hosts_of(run)[1] == ["n1", "n3"]
     assert len(run.events("allocation_started")) == 1
@@ -127,7 +127,7 @@ def test_a_spare_takes_a_bad_nodes_place(lab, researcher, waiter):
 
 @thorough
 def test_a_dead_or_bad_spare_is_only_noted_and_the_next_dead_node_needs_the_queue(lab, researcher, waiter):
-    with lab.read_only("n3", researcher.home):
+    with lab.read_only("n3", researcher.make_folder(researcher.home)):
         run = waiter()
         run.until(lambda: run.events("node_released"), "the spare to be given back")
         assert "spare n3: it failed its check" in researcher.run("status", run.id).stdout

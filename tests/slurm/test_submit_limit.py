@@ -61,7 +61,7 @@ def test_a_cancel_reaches_the_runs_that_have_no_job_and_a_resume_fits_the_limit_
     with lab.submit_limit(2):
         runs = sweep(person, 4)
         until(lambda: all(run.events("attempt_started") for run in runs[:2]), "the first runs")
-        person.run("cancel", "job") if command == "cancel" else lab.slurm("scancel", "--user=root")
+        person.run("cancel", "job") if command == "cancel" else person.slurm("scancel", f"--user={person.env['USER']}")
         until(lambda: not lab.queue(), "an empty queue")
         assert [each["state"] for each in person.json("status", "job")] == ["cancelled"] * 4 and not lab.queue()
         for path in (hold, *runs[0].out.iterdir()):

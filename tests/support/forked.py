@@ -121,8 +121,8 @@ def _attempt(folder, script, args, settings, continues, attempt, env, slots):
         [planned] = plan(script, {"seed": "1"}, [f"code={Path(script).parent}", *settings], args, local=True)
         files.make_folder(planned.run.path)
         planned.run.write_spec(planned.spec)
-        taken = take_snapshot(planned.run, planned.spec, planned.run.code, planned.run.inputs)
-        files.write_json(planned.run.code_record, {"files": taken.copied})
+        taken = take_snapshot(planned.run, planned.spec, planned.run.code, planned.run.inputs, planned.run.packed_code)
+        files.write_json(planned.run.code_record, {"files": taken.copied, "packed": taken.packed})
     shared = SharedState.create(1)
     config = RankConfig(str(_run_in(folder).path), attempt, "cpu", False, [], 30, None, shared.descriptor)
     for descriptor in (opened := [os.open(path, os.O_RDWR) for path in slots]):

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import psutil
 
+from support.accounts import FIRST, python
 from support.user import ROOT, until
 
 SCRIPT = ROOT / "tests" / "lab" / "cluster"
-KINDS = {"gang": {"LAB_GANG": "1"}, "default-timeouts": {"LAB_TIMEOUTS": "default"}}
+KINDS = {"gang": {"LAB_GANG": "1"}, "default-timeouts": {"LAB_TIMEOUTS": "default"}, "site": {"LAB_SITE": "1"}}
 
 
 def why_unavailable():
@@ -21,7 +22,7 @@ def why_unavailable():
         return (
             f"the Slurm tests need {', '.join(missing)}: apt install slurm-wlm slurmdbd munge mariadb-server iproute2"
         )
-    return None
+    return None if python() else "the Slurm tests need a Python, and a checkout, that ordinary accounts can read"
 
 
 class Lab:
@@ -48,14 +49,17 @@ class Lab:
         assert result.returncode == 0 or not check, result.stderr
         return result.stdout
 
+    def pid_of(self, node):
+        return (self.folder / f"slurmd-{node}.pid").read_text().strip()
+
     def on_node(self, node, *command):
-        pid = Path(self.env["SLURM_CONF"]).with_name(f"slurmd-{node}.pid").read_text().strip()
-        return subprocess.check_output(["nsenter", "--target", pid, "--mount", *map(str, command)], text=True)
+        return subprocess.check_output(
+            ["nsenter", "--target", self.pid_of(node), "--mount", *map(str, command)], text=True
+        )
 
     @contextlib.contextmanager
     def read_only(self, node, folder):
         """Break one node's view of a shared folder."""
-        folder.mkdir(exist_ok=True)
         self.on_node(node, "mount", "--bind", "-o", "ro", folder, folder)
         try:
             yield
@@ -85,12 +89,14 @@ class Lab:
 
     @contextlib.contextmanager
     def submit_limit(self, jobs):
-        """Let root have only so many jobs."""
+        """Let the researcher have only so many jobs."""
 
         def set_to(value, shown):
-            self.slurm("sacctmgr", "-i", "modify", "user", "root", "set", f"MaxSubmitJobs={value}")
-            known = ["scontrol", "show", "assoc_mgr", "users=root", "flags=assoc"]
-            until(lambda: f" MaxSubmitJobs={shown}" in self.slurm(*known).partition("UserName=root")[2], "the limit")
+            self.slurm("sacctmgr", "-i", "modify", "user", FIRST, "set", f"MaxSubmitJobs={value}")
+            known = ["scontrol", "show", "assoc_mgr", f"users={FIRST}", "flags=assoc"]
+            until(
+                lambda: f" MaxSubmitJobs={shown}" in self.slurm(*known).partition(f"UserName={FIRST}")[2], "the limit"
+            )
 
         set_to(jobs, jobs)
         try:
@@ -105,8 +111,8 @@ class Lab:
     def queue(self):
         return self.slurm("squeue", "-h", "-o%i %T").splitlines()
 
-    def preempt(self, seconds=0, user="root"):
+    def preempt(self, seconds=0):
         """Take every GPU with an urgent job."""
-        command = ["sbatch", "--parsable", "-purgent", "-N3", "--gpus-per-node=4", "-o/dev/null", "-D/"]
-        command = ["setpriv", f"--reuid={user}", *command]
+        urgent = "--qos=high" if self.tracking == "site" else "--partition=urgent"
+        command = ["sbatch", "--parsable", urgent, "-N3", "--gpus-per-node=4", "-o/dev/null", "-D/"]
         return self.slurm(*command, "--wrap", f"sleep {seconds}").strip()

@@ -64,6 +64,7 @@ class Laptop:
         exported = user.env | {"PATH": f"{self.cluster_home}/bin:{user.env['PATH']}"}
         names = [name for name in exported if name.startswith(("HPCJOBS_", "SLURM_", "WANDB_", "XDG_", "PATH"))]
         self.setup.write_text("".join(f"export {name}={shlex.quote(exported[name])}\n" for name in names))
+        user.take(self.cluster_home)
 
     def _start_server(self):
         with socket.socket() as probe:
@@ -73,7 +74,7 @@ class Laptop:
         (self.keys / "sshd_config").write_text(
             f"ListenAddress 127.0.0.1:{port}\nHostKey {self.keys}/host\nAuthorizedKeysFile {self.keys}/user.pub\n"
             f"StrictModes no\nPidFile none\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nUsePAM no\n"
-            f"SetEnv HOME={self.cluster_home}\n"
+            f"SetEnv HOME={self.cluster_home}\n{self._as_the_user()}"
         )
         self.log = self.keys / "log"
         self.log.touch()
@@ -81,6 +82,14 @@ class Laptop:
         until(lambda: "Server listening" in self.log.read_text() or self.server.poll() is not None, "sshd")
         assert self.server.poll() is None, self.log.read_text()
         return port
+
+    def _as_the_user(self):
+        """The lab's accounts have no shell to log in to."""
+        if not self.user.owner:
+            return ""
+        (uid, gid), name = self.user.owner, self.user.env["USER"]
+        become = f"setpriv --reuid={uid} --regid={gid} --clear-groups env USER={name} LOGNAME={name}"
+        return f'ForceCommand cd && exec {become} bash -c "$SSH_ORIGINAL_COMMAND"\n'
 
     @property
     def logins(self):

@@ -72,6 +72,7 @@ class User:
         self._outs = 0
         self.only_on_disk = ["--set", "memory_checkpoints=off"]
         self.account = {}  # Popen's arguments for acting as someone else
+        self.owner = None  # their user and group
 
     def without_torch(self):
         """Empty the project's scripts, or every launcher would import Lightning ahead of the ranks."""
@@ -83,8 +84,12 @@ class User:
         return json.loads(self.run(*args, "--json", **options).stdout)
 
     def python(self, script, *args):
-        command = [sys.executable, script, *map(str, args)]
-        result = subprocess.run(command, cwd=self.project, env=self.env, capture_output=True, text=True)
+        return self.slurm(self.command[-3], script, *args)
+
+    def slurm(self, *command):
+        """Run one of Slurm's commands, or any other, as this user."""
+        options = {"cwd": self.project, "env": self.env, "capture_output": True, "text": True, **self.account}
+        result = subprocess.run(list(map(str, command)), **options)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -104,8 +109,21 @@ class User:
 
     def write(self, name, text):
         path = self.project / name
-        path.parent.mkdir(parents=True, exist_ok=True)
+        self.make_folder(path.parent)
         path.write_text(text)
+        return self.take(path)
+
+    def make_folder(self, path):
+        if not path.exists():
+            self.make_folder(path.parent)
+            path.mkdir()
+            self.take(path)
+        return path
+
+    def take(self, path):
+        """Make what the test has created this user's."""
+        for each in (path, *path.rglob("*")) if self.owner else ():
+            os.chown(each, *self.owner, follow_symlinks=False)
         return path
 
     def submit(self, target, *options, args=(), **env):
@@ -115,8 +133,7 @@ class User:
     def submit_group(self, target, *options, args=(), **env):
         """Keyword arguments become environment variables, which scripts/probe.py reads."""
         self._outs += 1
-        out = self.folder / f"out-{self._outs}"
-        out.mkdir()
+        out = self.make_folder(self.folder / f"out-{self._outs}")
         # Tests that count the steps that are redone go by the disk, as copies to memory go by the clock.
         every = options[options.index("--checkpoint-every") + 1] if "--checkpoint-every" in options else None
         if (every.endswith("steps") if every else "faults" in env) and "memory_checkpoints" not in str(options):
@@ -224,7 +241,7 @@ class Run:
     def story(self, rank=0):
         """Return all that must be the same with and without interruptions."""
         kept = [record for record in self.records(rank=rank) if record["kind"] not in ("process", "result")]
-        return [{key: value for key, value in record.items() if key != "attempt"} for record in kept]
+        return [{key: value for key, value in record.items() if key not in ("attempt", "time")} for record in kept]
 
     def result(self, rank=0):
         """Return the state at the end of each fit, as the last attempt to get there saw it."""

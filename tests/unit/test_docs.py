@@ -47,7 +47,7 @@ def test_every_job_file_is_accepted(project, text):
     assert "hpcjobs.supervisor" in plan("job.yaml", {}, [], [], local=True)[-1].script
 
 
-def test_the_example_job_file_profile_and_template_work_together(project, tmp_path):
+def test_the_example_job_file_profile_and_batch_script_work_together(project, tmp_path):
     job, template = (blocks(ROOT / "docs/job-files.md", language)[0] for language in ("yaml", "jinja"))
     for name, text in (
         ("job.yaml", job),
@@ -55,7 +55,7 @@ def test_the_example_job_file_profile_and_template_work_together(project, tmp_pa
         ("mine.j2", template),
     ):
         Path(name).write_text(text)
-    [planned] = plan("job.yaml", {"site": "site.yaml"}, ["lr=1e-3", "template=mine.j2"], [], local=True)
+    [planned] = plan("job.yaml", {"site": "site.yaml"}, ["lr=1e-3", "batch_script=mine.j2"], [], local=True)
     assert planned.spec.args[:4] == ["--lr", "1e-3", "--data", f"{tmp_path}/waveforms"]
     for line in ("#SBATCH --account=my-lab", "#SBATCH --comment=waveforms", "ulimit -c 0", "module load cuda"):
         assert line in planned.script.splitlines()

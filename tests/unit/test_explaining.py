@@ -57,7 +57,7 @@ def test_recorded_errors(text, cause):
         ("QOSMaxJobsPerUserLimit", "you are using all"),
         ("AssocMaxJobsLimit", "you are using all"),
         ("AssocGrpGRES", "your group is using"),
-        ("AssocGrpBillingMinutes", "used up its allocation"),
+        ("AssocGrpBillingMinutes", "would not cover"),
         ("AssocGrpCPURunMinutesLimit", "have booked"),
         ("QOSMaxWallDurationPerJobLimit", "its time is over"),
         ("QOSMaxNodePerJobLimit", "larger than"),
@@ -85,6 +85,7 @@ class Recorded:
         [planned] = plan("train.py", {"nodes": "2", "gpus": "4"}, [], [], local=True)
         self.run, self.began = planned.run, time.time() - 1000
         self.run.write_spec(planned.spec)
+        files.write_json(self.run.code_record, {"files": []})
         self.entry = index.IndexEntry(str(self.run.path), "train", "slurm", self.began)
         index.add(self.entry)
         self.event(0, Submitted)

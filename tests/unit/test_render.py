@@ -6,8 +6,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from hpcjobs import files
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import InputError
+from hpcjobs.schedulers.directives import read_directives
+from hpcjobs.schedulers.render import in_job_environment
 
 JOB = """
 name: my run
@@ -24,7 +27,7 @@ constraint: fast&(a|b)
 mail: ada@example.org
 sbatch: {exclusive: true, gres: "lscratch:50", comment: 'say "hi"'}
 setup: [module load cuda, conda activate ml]
-env: {GREETING: it's $HOME}
+env: {GREETING: it's $$HOME, PATH: "/opt/bin:$PATH", OUT: $SLURM_TMPDIR/o}
 """
 
 
@@ -61,7 +64,17 @@ def test_the_whole_script(tmp_path):
 # hpcjobs run {result.run.id}. The supervisor below starts one srun task a node, saves
 # before preemption or the time limit, and queues the job again until the run ends.
 set -eo pipefail
+umask {files.umask():03o}
 cd {tmp_path}
+# Only bash passes `module` on to a job.
+if ! type module >/dev/null 2>&1; then
+  hpcjobs_path=$PATH
+  set +e
+  # shellcheck disable=SC1090,SC1091
+  . "${{MODULESHOME:-/nowhere}}/init/bash" 2>/dev/null || . /etc/profile
+  set -e
+  PATH=$hpcjobs_path
+fi
 
 trap 'echo "hpcjobs: a set-up line failed with status $?: $BASH_COMMAND" >&2' ERR
 eval "$(conda shell.bash hook)"
@@ -71,6 +84,8 @@ module load cuda
 conda activate ml
 }}
 export GREETING=$'it\\x27s $HOME'
+export PATH=/opt/bin"${{PATH:+:$PATH}}"
+export OUT="${{SLURM_TMPDIR?the job file uses this variable, but it is not set in the job}}"/o
 
 cd {result.run.path}
 exec python -m hpcjobs.supervisor {result.run.path}
@@ -91,22 +106,69 @@ def test_environment_values_reach_the_job_unchanged(text):
     Path("show.j2").write_text(
         '{% extends "base.sbatch.j2" %}{% block launch %}printf %s "$VALUE" # hpcjobs.supervisor{% endblock %}'
     )
-    script = planned("script: train.py\ntemplate: show.j2", [f"env.VALUE={text}"]).script
+    script = planned("script: train.py\nbatch_script: show.j2", [f"env.VALUE={text}"]).script
     assert subprocess.check_output(["bash", "-c", script]).decode() == text
 
 
-def test_a_template_of_ones_own_extends_ours():
+def extending(directives="", setup=""):
     Path("mine.j2").write_text(
         '{% extends "base.sbatch.j2" %}\n'
-        "{% block directives %}\n#SBATCH --licenses=scratch\n{% endblock %}\n"
-        "{% block setup %}\nulimit -c 0\n{{ super() }}{% endblock %}\n"
+        f"{{% block directives %}}\n{directives}\n{{% endblock %}}\n"
+        f"{{% block setup %}}\n{setup}\n{{{{ super() }}}}{{% endblock %}}\n"
     )
-    script = planned("script: train.py\ntemplate: mine.j2\nsetup: [module load x]").script
-    assert script.index("--licenses=scratch") < script.index("set -e") < script.index("ulimit") < script.index("module")
 
 
-@pytest.mark.parametrize(("text", "message"), [("echo hi", "never starts"), ("{% if", "line 1"), ("{{ x }}", "'x'")])
-def test_a_broken_template_is_explained(text, message):
-    Path("mine.j2").write_text(text)
+@pytest.mark.parametrize("setting", ["batch_script", "template"])
+def test_a_batch_script_of_ones_own_extends_ours_and_reaches_prepare(setting):
+    extending("#SBATCH -L scratch -A lab --comment={{ spec.nodes | directive }} -N1", "export A=own")
+    result = planned(f"script: train.py\n{setting}: mine.j2\nsetup: [export A=$A+job]")
+    assert result.script.index("-L scratch -A lab --comment=1") < result.script.index("set -e")
+    assert subprocess.check_output(in_job_environment(result.spec, ["printenv", "A"])) == b"own+job\n"
+
+
+@pytest.mark.parametrize(
+    ("directives", "setup", "message"),
+    [
+        ("#SBATCH --nodes=4", "", "--nodes=4` does not agree with the job; use the setting 'nodes'"),
+        ("#SBATCH -N 4", "", "use the setting 'nodes'"),
+        ("#SBATCH --arr=1-3", "", "manages that option"),
+        ("#SBATCH --output x.log", "", "manages that option"),
+        ("#SBATCH --signal=B:USR2@90", "", "use the setting 'sbatch.signal'"),
+        ("#SBATCH --comment='x", "", "cannot be split"),
+        ("", "#SBATCH --exclusive", "would not read"),
+        ("{{ x }}", "", "line 3: .*'x'"),
+        ("{{ 1 / 0 }}", "", "line 3: .*division"),
+        ("{% if", "", "line 4: "),
+    ],
+)
+def test_a_mistake_in_a_batch_script_is_explained(directives, setup, message):
+    extending(directives, setup)
     with pytest.raises(InputError, match=message):
-        planned("script: train.py\ntemplate: mine.j2")
+        planned("script: train.py\nbatch_script: mine.j2")
+
+
+def test_a_batch_script_that_never_starts_the_job():
+    Path("mine.j2").write_text("echo hi")
+    with pytest.raises(InputError, match="never starts"):
+        planned("script: train.py\nbatch_script: mine.j2")
+
+
+def test_directives_are_read_as_sbatch_reads_them():
+    script = '#!/bin/sh\n\n#SBATCH -J "a b" --excl -N2 # note\n##SBATCH -p x\nls\n#SBATCH --time 5\n'
+    assert list(read_directives(script)) == [
+        ("job-name", "a b", 3, True),
+        ("excl", None, 3, True),
+        ("nodes", "2", 3, True),
+        ("time", "5", 6, False),
+    ]
+
+
+def test_a_warning_signal_is_never_the_one_that_cancels():
+    assert "#SBATCH --signal=B:USR1@90\n" in planned("script: train.py", ["sbatch.signal=B:USR2@90"]).script
+
+
+def test_module_is_there_for_a_user_of_another_shell(tmp_path, monkeypatch):
+    files.write_text(tmp_path / "modules/init/bash", "module() { export LOADED=$2; }")
+    monkeypatch.setenv("MODULESHOME", str(tmp_path / "modules"))
+    spec = planned("script: train.py\nsetup: [module load cuda]").spec
+    assert subprocess.check_output(in_job_environment(spec, ["printenv", "LOADED"])) == b"cuda\n"

@@ -85,7 +85,7 @@ def test_an_export_does_not_run_their_set_up(theirs, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("command", ["cancel", "resume", "clean", "sync", "shell"])
+@pytest.mark.parametrize("command", ["cancel", "clean", "sync", "shell"])
 def test_commands_that_change_a_run_refuse_it(theirs, command):
     assert "not one of your runs" in run(command, theirs, status=2)
 

@@ -13,6 +13,8 @@ from hpcjobs.spec import values
     [
         (values.walltime, "12:00:00", 43200),
         (values.walltime, "2-00:00:00", 172800),
+        (values.walltime, "1-12", 129600),
+        (values.walltime, "0-03:00", 10800),
         (values.walltime, "90m", 5400),
         (values.walltime, "1h 30min", 5400),
         (values.walltime, "1.5h", 5400),

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from hpcjobs import words
-from hpcjobs.cli.output import labelled, next_step
+from hpcjobs.cli.output import labelled, next_step, request_in_words
 from hpcjobs.cli.views.table import bar, remark
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import NodeGivenUp, NodeReplaced, OwnCheckpointsKept
 from hpcjobs.runs.history import Attempt, State
 from hpcjobs.runs.metrics import Curve, loss_name, sample_curve
+from hpcjobs.schedulers import scheduler_named
 from hpcjobs.status.run_status import RunStatus, Summary
 
 _EXACTNESS = {
@@ -34,7 +35,9 @@ def detail(status: RunStatus) -> str:
         (entry.group.kind if entry.group else "", entry.group and f"{entry.group.id}, as {entry.label}"),
         ("state", ": ".join(filter(None, [status.shown_state, remark(status) or status.reason]))),
         ("job", status.job_id),
+        ("request", _request(status)),
         ("folder", entry.dir),
+        ("kept in", summary.kept_in),
         *_command(status),
         ("step", _progress(status)),
         ("checkpoint", _checkpoint(status)),
@@ -73,9 +76,16 @@ def resuming(summary: Summary) -> list[tuple[str, str | None]]:
     ]
 
 
+def _request(status: RunStatus) -> str:
+    """Slurm is asked, since `scontrol update` may have changed a job that waits."""
+    is_live = status.job_id and status.job and status.job.alive
+    now = scheduler_named(status.entry.scheduler).request_of(str(status.job_id)) if is_live else None
+    return request_in_words(now or status.history.request_of(status.job_id))
+
+
 def _command(status: RunStatus) -> list[tuple[str, str]]:
     try:
-        spec = status.run.read_spec()
+        spec = status.spec
     except HpcjobsError:
         return []  # `state` says that the folder is gone
     script = Path(spec.script)

@@ -156,7 +156,9 @@ def _group(members: list[RunStatus], colour: bool) -> tuple[list[str], str]:
     if failed := next((member for member in members if member.state in _FAILED), None):
         text += f"; {failed.entry.label}: {failed.reason}"
     row = _row(colour, group.id, state_of_group(members).value, bar(done), "", "", tries, "")
-    needs_no_note = all(member.state is State.COMPLETED for member in members) and not stale
+    if purge := members[0].purge_warning:
+        text += f"; {purge}"
+    needs_no_note = all(member.state is State.COMPLETED for member in members) and not (stale or purge)
     return row, "" if needs_no_note else f"last known state, as {stale}; {text}" if stale else text
 
 
@@ -166,6 +168,7 @@ def remark(status: RunStatus) -> str:
     parts = [f"last known state, as {status.stale}" if status.stale else ""]
     parts += [f"STALLED: {forecast.stalled}" if forecast.stalled else ""]
     parts += ["" if status.state in (State.COMPLETED, State.CANCELLED) else status.reason]
+    parts += [status.purge_warning or ""]
     if forecast.expected_start:
         wait = forecast.expected_start - time.time()
         clock = time.strftime("%a %d %b %H:%M", time.localtime(forecast.expected_start))

@@ -43,8 +43,15 @@ def starter_files(target: str | None, folder: Path | None) -> dict[Path, bytes]:
     templates = places.templates()
     if target not in templates:
         raise InputError(f"{target!r} is neither a .py script nor a template.{did_you_mean(target, templates)}")
-    example, folder = places.templates_folder().parent / "examples" / target, folder or Path(target)
-    text = templates[target].read_text().replace(f"../examples/{target}/", "").replace(f"../examples/{target}", ".")
+    path, folder = templates[target].path, folder or Path(target)
+    text = re.sub(r"(?m)^name: .*\n", "", path.read_text("utf-8-sig"))
+    text = f"name: {quoted(folder.absolute().name)}\n{text}"
+    if not places.is_built_in(target):  # its code stays where it is
+        is_path = "|".join(["template", *(name for name, option in OPTIONS.items() if option.is_path)])
+        relative = rf"""(?m)(^ *|[{{,] *)({is_path}): +(["']?)(?=[\w.])"""
+        return {folder / "job.yaml": re.sub(relative, lambda m: f"{m[0]}{path.parent}/", text).encode()}
+    example = places.our_folder().parent / "examples" / target
+    text = text.replace(f"../examples/{target}/", "").replace(f"../examples/{target}", ".")
     sources = (path for path in sorted(example.rglob("*")) if path.suffix in (".py", ".yaml"))
     return {
         folder / "job.yaml": text.encode(),
@@ -99,6 +106,6 @@ def _argparse_defaults(script: Path) -> dict[str, tuple[str, str]]:
         is_typed = isinstance(default, str) or (type(default) in (int, float) and "type" in given)
         is_free = name and canonical(name) not in OPTIONS and name not in BUILT_IN_PLACEHOLDERS
         is_constant = isinstance(given.get("default"), ast.Constant) and not given.keys() & {"action", "nargs"}
-        if is_typed and is_free and is_constant and "{{" not in str(default):
+        if is_typed and is_free and is_constant and not re.search(r"\{[{%]|\$|^~/", str(default)):
             found[name] = flag, str(default)
     return found

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcjobs import files
+
 _STAMP = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z ")
 _LONGEST_LINE = 1 << 20
 
@@ -28,9 +30,12 @@ class LogFile:
         self._offset = 0
 
     def _read(self, offset: int, size: int) -> bytes:
-        try:
+        def read() -> bytes:
             with open(self._path, "rb", buffering=0) as file:
                 return os.pread(file.fileno(), size, offset)
+
+        try:
+            return files.afresh(read)
         except FileNotFoundError:
             return b""
 

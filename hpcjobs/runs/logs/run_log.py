@@ -93,11 +93,14 @@ class RunLog:
         # The batch script's own output, where no rank's log explains how things stand.
         last = next(reversed(history.recent_attempts), None)
         if self.with_job_log and not (last and last.cause and self._run.attempt_logs(last.number).exists()):
+            self._run.look_for_logs(0)
             for path in map(self._run.job_log, history.job_ids):
                 yield self._known.setdefault(path, _Files([path]))
 
     def _parts_of(self, attempt: Attempt) -> Iterator[_Part]:
         number = attempt.number
+        if attempt.cause or not self._run.rank_log(number, self._rank or 0).exists():
+            self._run.look_for_logs(number)
         if number not in self._known:
             yield _Text([f"--- attempt {number}: job {attempt.job_id} on {words.some(attempt.hosts)} ---"])
             ranks = range(attempt.world_size or 1) if self._all_ranks else [self._rank or 0]

@@ -61,10 +61,13 @@ class Appender:
             for path, pieces in waiting.items():
                 _append(path, "".join(pieces))
 
-    def close(self) -> None:
+    def close(self, still_busy: Callable[[], None] = lambda: None) -> None:
         self._closing.set()
         self._has_much.set()
-        self._thread.join()
+        self._thread.join(WRITE_SECONDS)
+        while self._thread.is_alive():
+            still_busy()
+            self._thread.join(WRITE_SECONDS)
 
 
 class LogWriter:

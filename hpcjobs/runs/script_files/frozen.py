@@ -18,6 +18,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.redaction import is_credentials_file
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.packed_code import PackedCode
 from hpcjobs.runs.script_files.record import Stamp, is_below, stamp_of
 from hpcjobs.spec.job import JobSpec
 
@@ -128,8 +129,8 @@ class Freezer:
 
     def store(self, folder: Path, name: str) -> None:
         if self._contents:
-            archive_path = files.make_folder(folder) / f"{name}.zip"
-            archive_path.touch(0o600)  # others may be unable to read some of the originals
+            archive_path, group = files.make_folder(folder) / f"{name}.zip", folder.stat().st_gid
+            archive_path.touch(min(files.mode_for_copy(path, group) for path in self._contents) & 0o644)
             with zipfile.ZipFile(archive_path, "w") as archive:
                 for number, content in enumerate(self._contents.values()):
                     archive.writestr(str(number), content)
@@ -180,13 +181,14 @@ class FrozenFiles:
 
     def content(self, key: str) -> bytes:
         if key in self.in_snapshot:
-            return self.in_snapshot[key].read_bytes()
+            return PackedCode(self._run).content(os.path.relpath(key, self._project))
         path, keys = next((path, its["archived"]) for path, its in self._stored.items() if key in its["archived"])
         with zipfile.ZipFile(Path(path).with_suffix(".zip")) as archive:
             return archive.read(str(keys.index(key)))
 
     def copy(self, key: str) -> Path:
         if key in self.in_snapshot:
+            PackedCode(self._run).before_use(str(self.in_snapshot[key]))
             return self.in_snapshot[key]
         if not (path := self._run.inputs / "copies" / key.lstrip(os.sep)).exists():
             with files.replacing(files.make_folder(path.parent) / path.name) as temporary:

@@ -43,6 +43,7 @@ def _move(source: str | Path, target: Path, may_copy: bool = True) -> None:
 def _move_away(path: str, target: Path, run: RunFolder) -> Path:
     """Return where it went. If a run's folder has no room, there is always room for another name."""
     try:
+        files.folder_for_copy(target.parent, path)
         _move(path, target := _unused(target))
     except OSError:
         os.rename(path, target := _unused(Path(f"{path}.kept-for-{run.id}")))
@@ -115,6 +116,7 @@ class Mover:
         writer = f"moved-by-{self._run.id}-{self._writer}"
         note(owner.run, writer, moved=path, to=str(target), time=time.time())  # first, in case we are killed
         if not may_copy:
+            files.folder_for_copy(target.parent, path)
             _move(path, target, may_copy=False)
         elif (beside := _move_away(path, target, owner.run)) != target:
             note(owner.run, writer, moved=path, to=str(target := beside), time=time.time())
@@ -160,6 +162,8 @@ class Mover:
                     continue
                 if os.path.lexists(path):
                     self.clear(path, claim, other)
+                if is_below(path, os.path.realpath(run.path)):
+                    files.folder_for_copy(Path(path).parent, source)
                 with files.replacing(files.make_folder(Path(path).parent) / os.path.basename(path)) as temporary:
                     shutil.copy2(source, temporary)
                 if not is_below(path, os.path.realpath(run.path)):

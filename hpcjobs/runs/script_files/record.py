@@ -51,7 +51,7 @@ def place_in(folder: Path, spec: JobSpec, path: str) -> Path:
 def note(run: RunFolder, writer: str, **row: Any) -> None:
     """Each writer has a file of its own, as appends from two hosts can mix."""
     with ignoring(OSError):  # a full disk must not end the script
-        files.append_text(run.file_records / f"{writer}.jsonl", json.dumps(row) + "\n")
+        files.append_text(run.file_records / f"{writer}.jsonl", f"\n{json.dumps(row)}\n")  # the last may be torn
 
 
 class Record:

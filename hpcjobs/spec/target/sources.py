@@ -29,6 +29,10 @@ def program_sources(script: Path, module: str | None, code: Path) -> list[str]:
         stems = (Path(folder, *(entry_point.module if entry_point else module).split(".")) for folder in sys.path)
         found = (file for stem in stems for file in (Path(f"{stem}.py"), stem / "__main__.py") if _is_readable(file))
         return [_read(file) for file in found][:1]
+    return list(plainly_imported(script, module, code).values())
+
+
+def plainly_imported(script: Path, module: str | None, code: Path) -> dict[Path, str]:
     roots = {import_root(script, module), code}
     sources: dict[Path, str] = {}
     pending = [script]
@@ -37,7 +41,7 @@ def program_sources(script: Path, module: str | None, code: Path) -> list[str]:
             sources[path] = _read(path)
             for stem in _imported(sources[path], path, roots):
                 pending += [Path(f"{stem}.py"), stem / "__init__.py"]
-    return list(sources.values())
+    return sources
 
 
 def trains_without_arguments(sources: Sequence[str]) -> bool:

@@ -94,6 +94,7 @@ class _Copy:
         draft = files.temporary_beside(target)
         try:
             for path, name in sources.items():
+                files.folder_for_copy((draft / name).parent, path)
                 self._add(path, known[path], draft / name)
             draft.rename(target)
         finally:

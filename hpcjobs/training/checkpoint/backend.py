@@ -44,10 +44,10 @@ class Backend(ABC):
     def is_writing(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
 
-    def wait(self) -> None:
+    def wait(self, at_most: float | None = None) -> None:
         """Return once no save is under way."""
         if self._writer:
-            self._writer.join()
+            self._writer.join(at_most)
 
     @property
     def uses_memory(self) -> bool:

@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import WriteResult
 
 from hpcjobs import files
-from hpcjobs.debug import debug
+from hpcjobs.debug import debug, ignoring
 from hpcjobs.node.archive_writer import Record
 from hpcjobs.node.memory_slots import DATA_START, Buffer, write_archives
 from hpcjobs.node.shared_state import anonymous_file
@@ -159,7 +159,11 @@ class Distributed(Backend):
     ) -> None:
         """The checkpoint counts only if every rank's file is on the disk."""
         group, sums = self._writers, {}
-        folder = group.broadcast(self._store.temporary_for(checkpoint))
+        folder = self._store.temporary_for(checkpoint)
+        if self._rank.number == 0:
+            with ignoring(OSError):  # the save then fails, and tells
+                files.make_folder(folder).chmod(folder.stat().st_mode & 0o7700)  # until it is published
+        folder = group.broadcast(folder)
         try:
             dcp.save(
                 state,

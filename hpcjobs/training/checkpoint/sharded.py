@@ -74,8 +74,12 @@ class Sharded(Backend):
                 return problems.append(reason_of(error))
 
         keep_checksums()
-        with temporarily(torch, "save", save_and_flush):
-            self._write(content, str(path))
+        umask = os.umask(files.careful_umask())  # loading a checkpoint runs code, so no one else may write to it
+        try:
+            with temporarily(torch, "save", save_and_flush):
+                self._write(content, str(path))
+        finally:
+            os.umask(umask)
         return problems
 
     def load(self, path: Path) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class CheckpointStore:
         """Return, on every rank, the checkpoint for a fit to go on from. Damaged ones are set aside."""
         is_first, candidates = self._rank.number == 0, []
         if is_first:
+            self._rank.leave_if_replaced()
             for leftover in self._run.checkpoints.glob(".fit*.tmp"):
                 files.remove(leftover)
             candidates = [checkpoint for checkpoint in list_checkpoints(self._run) if checkpoint.fit == fit]
@@ -46,6 +47,7 @@ class CheckpointStore:
         return files.temporary_beside(checkpoint.path(self._run))
 
     def give_up(self, checkpoint: Checkpoint, temporary: Path, reason: str) -> None:
+        self._rank.leave_if_replaced()  # the next attempt removes unfinished checkpoints
         with ignoring(OSError):
             files.remove(temporary)
         if checkpoint.final:
@@ -56,7 +58,7 @@ class CheckpointStore:
 
     def publish(self, checkpoint: Checkpoint, temporary: Path, began: float, stall: float | None = None) -> None:
         """Flush a file or folder that is completely written, make it visible, and drop old ones."""
-        publish(self._run, checkpoint, temporary)
+        publish(self._run, checkpoint, temporary, self._rank.leave_if_replaced)
         path = checkpoint.path(self._run)
         self.published = checkpoint
         seconds = self._rank.now() - began
@@ -65,7 +67,7 @@ class CheckpointStore:
             CheckpointSaved, **vars(checkpoint), name=path.name, seconds=seconds, stall_seconds=stall
         )
         self._on_saved(stall, seconds)
-        drop_older(self._run, checkpoint, self._rank.spec.keep_checkpoints)
+        drop_older(self._run, checkpoint, self._rank.spec.keep_checkpoints, self._rank.leave_if_replaced)
 
 
 def reason_of(error: BaseException) -> str:

@@ -30,6 +30,13 @@ def watch_children(rank: "Rank") -> None:
 def watch_this_child() -> None:
     if _PARENT not in os.environ:
         return
+    if run_dir := os.environ.get("HPCJOBS_PACKED_CODE"):
+        from pathlib import Path
+
+        from hpcjobs.runs.folder import RunFolder
+        from hpcjobs.runs.packed_code import PackedCode
+
+        PackedCode(RunFolder(Path(run_dir))).install()
     ours, own = json.loads(os.environ[_PARENT])["place"], {name: os.environ.get(name, "") for name in _PLACE}
     if own != ours and own["RANK"].isdecimal() and own["WORLD_SIZE"].isdecimal():  # a launcher has set them
         note_group(int(own["RANK"]), int(own["WORLD_SIZE"]))

@@ -89,6 +89,7 @@ class Curves:
         folders = self._folders()
         if new := [folder for folder in folders if folder not in self._announced]:
             self._announced.update(new)
+            self._rank.saves_look_at_files = True
             # TensorBoard puts these in the names of a process's files.
             writer = f".{socket.gethostname()}.{os.getpid()}."
             self._rank.events.write(CurvesOpened, fit=self._session.number, folders=new, writer=writer)

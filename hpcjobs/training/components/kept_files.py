@@ -58,13 +58,14 @@ class KeptFiles:
             self._keep()
 
     def _keep(self) -> None:
-        named = self._named()
+        named, self._rank.saves_look_at_files = self._named(), True
         for path, kept in list(self._written.items()):
             if kept and not os.path.exists(path):
                 del self._written[path]
             elif not kept and os.path.exists(path):
                 name = f"{os.urandom(4).hex()}-{os.path.basename(path)}"[:200]
                 try:
+                    files.folder_for_copy(self._folder.parent, path)
                     _link(Path(path), files.make_folder(self._folder) / name, may_copy=path in named)
                     self._written[path] = name
                 except OSError as error:
@@ -140,6 +141,7 @@ class KeptFiles:
         rank, fit = self._rank, self._fits.latest
         if rank.number != 0:
             return
+        rank.leave_if_replaced()
         finals = [each.path(rank.state) for each in list_checkpoints(rank.state) if each.fit == fit and each.final]
         final = finals[-1] if finals else None
         if best and (copy := self._copy_of(best)):

@@ -10,13 +10,15 @@ from enum import Enum, auto
 from typing import NoReturn
 
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import ErrorCode
+from hpcjobs.errors import ErrorCode, Replaced
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import ERROR_BYTES, Ending, Phase, SharedState
 from hpcjobs.redaction import Redactor
 from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
+from hpcjobs.runs.ownership import check_owner
 from hpcjobs.training.process import background_work
 from hpcjobs.training.process.open_files import OpenFiles
 from hpcjobs.training.process.phase_timer import PhaseTimer
@@ -55,8 +57,10 @@ class Rank:
         self.events = EventWriter(run, f"rank{self.number}", attempt=config.attempt)
         self.place = Place.BEFORE_TRAINING
         self.has_declined = False
+        self.saves_look_at_files = False  # the script's own, which may be on a server that stalls
         self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
         self._noticed: set[str] = set()
+        self.lowered: dict[str, bool] = {}  # the notices that have lowered exactness, and whether to `inexact`
 
     @property
     def on_gpu(self) -> bool:
@@ -85,8 +89,22 @@ class Rank:
         """Tell the user something, in the log and in `status`. The first two flags lower the run's exactness."""
         if text not in self._noticed and (self.number == 0 or from_any_rank):
             self._noticed.add(text)
+            self.lowered |= {text: inexact} if inexact or unverified else {}
             print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
             self.events.write(Notice, text=text, inexact=inexact, unverified=unverified)
+
+    def inherit_lowered(self, lowered: dict[str, bool]) -> None:
+        """These came with a checkpoint. Their events may have been lost, with their node or to a full disk."""
+        self.lowered |= lowered
+        known = "\n".join(History.of(self.run).notices) if lowered else ""
+        for text in (text for text in lowered if text not in known):
+            self.notice(text, inexact=lowered[text], unverified=not lowered[text], from_any_rank=True)
+
+    def leave_if_replaced(self) -> None:
+        try:
+            check_owner(self.run, self.config.attempt)
+        except Replaced:
+            os.kill(self.pid, signal.SIGKILL)
 
     def decline(self, what: str, why: str) -> None:
         """For an adapter that leaves a trainer or a loop to run without a session."""

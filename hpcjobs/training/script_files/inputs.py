@@ -115,7 +115,7 @@ class Inputs:
         """Return when the set-up lines ran, and the processes that earlier stages started."""
         stages = separation.earlier_stages(self._rank.spec)
         times = [tuple(row["child_ran"]) for stage in stages for row in stage.record.rows("child_ran")]
-        if self._rank.spec.setup:
+        if self._rank.spec.has_setup:
             times += [(event["since"] - 1, event["time"]) for event in self._history.all(AllocationStarted)]
         return times
 

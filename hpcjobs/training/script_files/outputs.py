@@ -76,7 +76,7 @@ class Outputs:
         if claim and claim.run != self._run and path in self._tables and os.path.getsize(path) < LARGEST_COPY:
             # The rewrite may not keep that run's values after all.
             copy = place_in(claim.run.outputs, self._collisions.owner_of(claim).spec, path)
-            shutil.copy2(path, files.make_folder(copy.parent) / copy.name)
+            shutil.copy2(path, files.folder_for_copy(copy.parent, path) / copy.name)
             claim = None
         if claim is None or claim.use not in claims.FOR_ALL:
             claims.store(path, Claim(claim.run if claim else self._run, Use.SHARED))
@@ -90,7 +90,7 @@ class Outputs:
             self._rank.notice(f"{path} is too large to copy, so what the rehearsal writes into it is real.")
             return None
         if not copy.exists():
-            with files.replacing(files.make_folder(copy.parent) / copy.name) as temporary:
+            with files.replacing(files.folder_for_copy(copy.parent, path) / copy.name) as temporary:
                 shutil.copy(path, temporary)
         return self._instead.setdefault(path, str(copy))
 
@@ -229,7 +229,7 @@ class Outputs:
         if folder not in self._folders_of_weights and str(folder) in map(os.path.realpath, self._listed):
             self._folders_of_weights.add(folder)
             if self._clear_series(folder):  # it may have chosen this one only because of those
-                shutil.copy2(path, files.make_folder(place_in(self._run.set_aside, self._spec, path).parent))
+                shutil.copy2(path, files.folder_for_copy(place_in(self._run.set_aside, self._spec, path).parent, path))
 
     def _clear_series(self, folder: Path) -> bool:
         """Take away other runs' files that are named like this one's. Return whether there were any."""

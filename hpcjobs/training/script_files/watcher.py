@@ -16,6 +16,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.redaction import SECRETS, is_env_file
+from hpcjobs.runs.packed_code import PackedCode
 from hpcjobs.runs.script_files.record import Record, is_below, note
 from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import Rank
@@ -39,6 +40,7 @@ class Watcher:
 
     def __init__(self, rank: Rank, own: OwnTraining) -> None:
         self._rank, self._own, record = rank, own, Record(rank.run)
+        self._packed, self._umask = PackedCode(rank.run, wrappers.unwatched), files.umask()
         self._arguments = Arguments(rank, record)
         self._inputs = Inputs(rank, record, self._note)
         self._collisions = Collisions(rank, record, self._arguments)
@@ -73,6 +75,9 @@ class Watcher:
         """Return the arguments as the script gets them."""
         changed = self._arguments.on_command_line(arguments, self._inputs.for_argument)
         self._arguments.watch_defaults()
+        self._packed.install()
+        if self._packed.folders:
+            wrappers.watch_peeks()
         wrappers.listen(self)
         return changed
 
@@ -84,6 +89,9 @@ class Watcher:
             return None
         if how is Access.UPDATE and path in self._updated:
             return self._updated[path]
+        self._packed.before_use(path, is_listed=how is Access.LIST)
+        if how is Access.PEEK:
+            return None
         with ignoring(OSError, ValueError, HpcjobsError):
             if how in (Access.LOOK, Access.LIST):
                 return self._look(path, how)
@@ -108,6 +116,8 @@ class Watcher:
         is_frozen = name in self._inputs.names
         if ".env" in name and is_env_file(name):
             SECRETS.add_env_file(Path(path))
+        if name.endswith(".py") and ~self._umask & 0o022 and path.startswith(self._not_records[0]):
+            files.make_folder(Path(path).with_name("__pycache__"))  # Python would let others put code there
         if name.endswith(".py") and path.startswith(self._libraries()):
             return None  # its version is recorded instead
         # Loader workers are started anew for each epoch, and would look at the same data again.
@@ -213,6 +223,7 @@ class Watcher:
         return is_hidden or real.startswith(self._caches)
 
     def rename(self, source: str, target: str) -> None:
+        self._packed.before_use(target)
         with ignoring(OSError, ValueError, HpcjobsError):
             if self._is_a_record(target):
                 self._own.on_rename(source, target, is_watched=False)
@@ -234,6 +245,7 @@ class Watcher:
                     self._outputs.before_rename(each, new)
 
     def make_folder(self, folder: str) -> None:
+        self._packed.before_use(folder)
         with ignoring(OSError, ValueError):
             if (path := os.path.normpath(folder)) in self._arguments.made:
                 self._arguments.made.remove(path)
@@ -255,6 +267,11 @@ class Watcher:
         with ignoring(OSError, ValueError):
             if self._is_watched(real := wrappers.path_of(descriptor), False):
                 self._outputs.on_lock(real, is_held)
+
+    def child_starts(self, command: str) -> None:
+        with ignoring(FileNotFoundError):  # the script has removed the folder that it is in
+            command += os.getcwd()
+        self._packed.before_command(command)
 
     def child_ran(self, since: float) -> None:
         self._inputs.child_ran(since)

@@ -36,6 +36,7 @@ class Access(Enum):
     RENAME = auto()  # another file takes its name
     LOOK = auto()  # see whether it exists
     LIST = auto()
+    PEEK = auto()  # the same as a look, but mostly on the way to another path
 
 
 class Listener(Protocol):
@@ -47,6 +48,7 @@ class Listener(Protocol):
     def rename(self, source: str, target: str) -> None: ...
     def make_folder(self, folder: str) -> None: ...
     def lock(self, descriptor: int, is_held: bool) -> None: ...
+    def child_starts(self, command: str) -> None: ...
     def child_ran(self, since: float) -> None: ...
 
 
@@ -160,6 +162,7 @@ def _lock(original: Callable[..., None], file: Any, operation: int, *args: Any) 
 
 
 def _run_child(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    _tell("child_starts", str(args))
     since = time.time()
     status = original(*args, **kwargs)
     _tell("child_ran", since)
@@ -193,6 +196,7 @@ _OF_PYTHON: list[tuple[ModuleType, str, Callable[..., Any]]] = [
     (io, "open_code", _open_code),
     (os, "open", _os_open),
     (os, "stat", functools.partial(_on_first, Access.LOOK)),
+    (os, "chdir", functools.partial(_on_first, Access.LOOK)),
     (os, "listdir", functools.partial(_on_first, Access.LIST)),
     (os, "scandir", functools.partial(_on_first, Access.LIST)),
     (os, "truncate", functools.partial(_on_first, Access.UPDATE)),
@@ -219,6 +223,13 @@ def install() -> None:
             setattr(holder, name, wrapped[id(vars(holder)[name])])
     for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         supported.update([wrapped[id(each)] for each in supported if id(each) in wrapped])
+
+
+@functools.cache
+def watch_peeks() -> None:
+    """These calls are many, and matter only where code is packed."""
+    for name in ("lstat", "access"):
+        setattr(os, name, _Wrapped(os, name, functools.partial(_on_first, Access.PEEK)))
 
 
 def listen(listener: Listener) -> None:
@@ -248,6 +259,9 @@ def _watch_children() -> None:
 
     @around(subprocess.Popen, "__init__")
     def start(init: Callable[..., None], child: Any, *args: Any, **kwargs: Any) -> None:
+        # With our own PYTHONPATH, a Python process unpacks what it imports.
+        path = (kwargs.get("env") or os.environ).get("PYTHONPATH")
+        _tell("child_starts", str([args, {**kwargs, "env": path != os.environ.get("PYTHONPATH") and path}]))
         started[id(child)] = time.time()
         init(child, *args, **kwargs)
 

@@ -126,9 +126,11 @@ class ResumeChecks:
 
     def _open_next(self, prefix: str, steps_passed: int | None, drop_old: bool) -> None:
         folder = self._rank.state.step_records
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._descriptor = None
+        # First, since a close that fails frees the number all the same, and the script may get it next.
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with ignoring(OSError):
+                os.close(descriptor)
         # The save may yet fail, and then the steps since the one before are redone.
         paths = sorted(folder.glob(f"fit{self._fit}-*")) if drop_old else []
         for path in paths if steps_passed is None else paths[:-1]:

@@ -5,6 +5,7 @@ validation or epoch end that follows it. An adapter says when that is, and what 
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,8 @@ from hpcjobs.training.state.packing import key_by_content, pack, unpack
 from hpcjobs.training.state.script.comparing import Difference
 from hpcjobs.training.state.script.script_state import ScriptState
 from hpcjobs.training.state.script.snapshot import Snapshot
+
+STALLED_SECONDS = 5
 
 
 class Stateful(Protocol):
@@ -138,6 +141,8 @@ class Session:
         self._memory: RankMemory | None = None
         self._seed: tuple[int, bool] | None = None
         self._step_seconds = 0.0
+        self._flusher: threading.Thread | None = None
+        self._was_stalled = False
         self._is_saved = False  # no batch has been trained since the last checkpoint on the disk
         self.nan_guard = NanGuard(self.rank.spec.stop_on_nan, self.checks.note_loss)
         self.resumed: ResumePoint | None = None
@@ -198,6 +203,7 @@ class Session:
             "steps_passed": self.steps_passed,
             "validation_seconds": self._fits.interval.validation_seconds,
             "code_version": self._code_version,
+            "lowered": dict(self.rank.lowered),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -205,6 +211,7 @@ class Session:
             self.checks.report("seed", None)
         self._seed, self.steps_passed = state["seed"], state["steps_passed"]
         self._fits.interval.validation_seconds = state["validation_seconds"]
+        self.rank.inherit_lowered(state.get("lowered", {}))
 
     # The steps of a fit, in order.
 
@@ -382,15 +389,21 @@ class Session:
             self._save(Save.IN_FOREGROUND)
             self.exit()
         assert self._backend and self._memory
-        if plan.save or must_save or self._disk_is_due:
-            self._save(Save.IN_BACKGROUND)
-        elif (plan.save_to_memory or (pauses and not self._has_paused)) and self._memory.keeps:
-            self._save(Save.TO_MEMORY)
+        to_memory = (plan.save_to_memory or (pauses and not self._has_paused)) and self._memory.keeps
+        self._disk_is_due |= plan.save
+        if must_save:
+            self.save()
+        elif (self._disk_is_due or to_memory) and not self._would_wait_for_disk():
+            if self._disk_is_due and not self._is_still_writing():
+                self._save(Save.IN_BACKGROUND)
+            elif to_memory or plan.save:
+                self._save(Save.TO_MEMORY)
         self._has_paused |= pauses
         self._vote.vote_ahead()
 
     def save(self) -> None:
         """For a place other than a step's end, from which `submit --continue` can go on. All ranks must call it."""
+        self._flush_records()
         self._save(Save.IN_BACKGROUND)
 
     def _is_writing(self) -> bool:
@@ -420,9 +433,8 @@ class Session:
             states = {
                 name: self._components[name].state_dict() for _, name in RESTORE_ORDER if name in self._components
             }
-            # What is recorded before a checkpoint is not recorded again.
-            rank.events.flush()
-            self._fits.progress.flush()
+            if how is Save.IN_FOREGROUND:
+                self._flush_records()
             adapter.before_save()
             ours = self._gather(states)
             content = secrets.taken_out_of(adapter.checkpoint())
@@ -439,6 +451,33 @@ class Session:
         if to_disk:
             self._is_saved, self._has_checkpoint, self._disk_is_due = True, True, False
             self._fits.interval.restart_from(self.step)
+
+    def _flush_records(self) -> None:
+        """What is recorded before a checkpoint is not recorded again."""
+        self.rank.events.flush()
+        self._fits.progress.flush()
+
+    def _would_wait_for_disk(self) -> bool:
+        """Flush the records, unless the file server has stalled. Return, on all ranks, whether to put a save off.
+
+        That is so in a stall, if the checkpoint notes how the script's own logs and checkpoints stand.
+        """
+        with self.rank.timer.during(Phase.SAVE):
+            if not (self._flusher and self._flusher.is_alive()):
+                self._flusher = threading.Thread(target=self._flush_records, daemon=True)
+                self._flusher.start()
+                self._flusher.join(STALLED_SECONDS)
+            return bool(self.group.vote(self._flusher.is_alive() and self.rank.saves_look_at_files).result()[0])
+
+    def _is_still_writing(self) -> bool:
+        """Return, on all ranks, whether the last save is still being written after a fair wait."""
+        assert self._backend and self._memory
+        if not self._memory.keeps:
+            return False
+        with self.rank.timer.during(Phase.SAVE):
+            self._backend.wait(0 if self._was_stalled else STALLED_SECONDS)
+            self._was_stalled = bool(self.group.vote(self._is_writing()).result()[0])
+        return self._was_stalled
 
     def _gather(self, states: dict[str, Any]) -> dict[str, Any]:
         """Return, on rank 0, all ranks' states. A large tensor that is the same as rank 0's is not sent."""

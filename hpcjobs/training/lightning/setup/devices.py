@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import torch
 
-from hpcjobs.errors import HpcjobsError
+from hpcjobs.errors import ErrorCode, HpcjobsError
 from hpcjobs.libraries.internals import require
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import around, temporarily
+from hpcjobs.spec.layout import several_layouts
 from hpcjobs.training.lightning.setup import deepspeed
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
@@ -75,11 +76,8 @@ def install(rank: Rank, trainer_class: Any) -> None:
     def refuse_other_layouts(fit: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         request = _request_of(trainer)
         if others := {count for count in _fitted_on if request.devices and count} - {request.devices}:
-            counts = ",".join(map(str, sorted(filter(None, {request.devices, *others}))))
-            raise HpcjobsError(
-                f"This script fits on different numbers of devices ({counts}), but one job has one layout, "
-                f"which would falsify the comparison. Fit once, and submit it with --sweep gpus={counts}."
-            )
+            counts = sorted(filter(None, {request.devices, *others}))
+            raise HpcjobsError(several_layouts(counts), code=ErrorCode.LAYOUTS)
         _fitted_on.append(request.devices)
         fit(trainer, *args, **kwargs)
 
