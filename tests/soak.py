@@ -1,4 +1,7 @@
-"""One run through random faults on the lab cluster. Too long for CI: `make soak`, or `make soak SEEDS=4 FAULTS=150`."""
+"""One run through random faults on the lab cluster, with its folder on the model of NFS.
+
+Too long for CI: `make soak`, or `make soak SEEDS=4 FAULTS=150`.
+"""
 
 import collections
 import contextlib
@@ -13,6 +16,7 @@ import time
 import psutil
 import pytest
 
+from support.network import NetworkFolder
 from support.user import User, assert_identical, until
 
 FAULTS = int(os.environ.pop("FAULTS", 100))  # the scripts read that variable too
@@ -36,6 +40,9 @@ WEIGHTS = {
     "controller away": 3,
     "full disk": 4,
     "suspension": 4,
+    "cut link": 4,
+    "stalled server": 6,
+    "brief quota": 8,
 }
 # The seed chooses one. The first has tensors too small to be caught in mid-copy.
 RUNS = [
@@ -44,14 +51,17 @@ RUNS = [
     (["wide.py"], ["long", "workers", "fsdp2"]),
 ]
 STEPS = 15 * FAULTS
-WARNED = [fault for fault in WEIGHTS if not fault.startswith("kill") and fault not in ("dead node", "full disk")]
+UNWARNED = ("kill", "dead node", "full disk", "cut link")
+WARNED = [fault for fault in WEIGHTS if not fault.startswith(UNWARNED)]
+SIDE_BY_SIDE_SECONDS = 10
 
 
 @pytest.fixture
 def small_home(tmp_path, cluster):
     """Nodes see only the mounts that were there when they started."""
     (home := tmp_path / "home").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "small", home], check=True)
+    # The model's clients hold on to every file that they have seen, so removing a checkpoint frees no space.
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=384m", "small", home], check=True)
     cluster.tracking = None
     yield home
     kept = tmp_path / "kept"
@@ -64,7 +74,7 @@ def small_home(tmp_path, cluster):
     subprocess.run(["umount", "--lazy", home], check=True)
 
 
-def kill_node(node, run, lab):
+def kill_node(node, run, lab, network):
     def state():
         return lab.slurm("scontrol", "show", "node", node).partition("State=")[2].split()[0]
 
@@ -72,7 +82,10 @@ def kill_node(node, run, lab):
     # Not by sinfo, which shows a node that is both drained and down as `drained*`.
     run.until(lambda: "DOWN" in state(), "Slurm to miss the node")
     # The run may have excluded the spare node by now, and need this one back.
+    lab.slurm("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=mounting")
     lab.control("start-node", node)
+    until(lambda: psutil.pid_exists(int(lab.pid_of(node) or 0)) and "*" not in state(), "the node")
+    network.attach(node)
     if "DRAIN" in state():
         lab.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
@@ -108,7 +121,13 @@ def next_attempt_to_train(run, after, batches):
     return run.until(trained, f"training after attempt {after}")
 
 
-def strike(fault, run, lab, draw):
+def train_on(run, batches):
+    known = len(run.records("batch"))
+    run.until(lambda: len(run.records("batch")) > known + batches, "training to go on")
+
+
+def strike(fault, run, lab, network, draw):
+    hosts, attempt = (run.events("attempt_started")[-1][key] for key in ("hosts", "attempt"))
     victim = psutil.Process(run.rank_pid(draw.randrange(4)))
     if fault == "kill -9 a rank during a copy to memory" and run.id.startswith("wide"):
         (asked := run.out / "kill-in-copy").write_text(str(draw.randrange(4)))
@@ -128,7 +147,20 @@ def strike(fault, run, lab, draw):
     elif fault == "time-limit warning":
         lab.slurm("scancel", "--batch", "--signal=USR1", run.job_id)
     elif fault == "dead node":
-        kill_node(draw.choice(run.events("attempt_started")[-1]["hosts"]), run, lab)
+        kill_node(draw.choice(hosts), run, lab, network)
+    elif fault == "cut link":
+        with lab.dead(node := draw.choice(hosts), "unplug-node"):
+            if run.events("node_excluded"):  # the run cannot go on without this one
+                run.until(lambda: lab.is_down(node), "Slurm to miss the node")
+            else:
+                next_attempt_to_train(run, attempt, batches=1)
+        until(lambda: not lab.is_down(node), "the node to be back")
+    elif fault in ("stalled server", "brief quota"):
+        network.set(node := draw.choice(hosts), **({"stall": True} if "stall" in fault else {"quota": "bytes"}))
+        time.sleep(8 if "stall" in fault else 4)  # the length of the fault
+        network.set(node)
+        train_on(run, INTERVAL + 1)
+        victim.terminate()
     elif fault == "full disk":
         fill_disk_and_stop(victim, run)
     elif fault == "controller away":
@@ -140,8 +172,7 @@ def strike(fault, run, lab, draw):
         lab.slurm("scontrol", "suspend", run.job_id)
         run.until(lambda: victim.status() != psutil.STATUS_RUNNING and run.status()["suspended"], "the suspension")
         lab.slurm("scontrol", "resume", run.job_id)
-        batches = len(run.records("batch"))
-        run.until(lambda: len(run.records("batch")) > batches + 2, "training to go on")
+        train_on(run, 2)
         victim.terminate()
     else:
         # A running job cannot change partition, so the partition changes its settings.
@@ -150,9 +181,23 @@ def strike(fault, run, lab, draw):
         lab.preempt()
 
 
+@pytest.fixture
+def network(small_home, lab, researcher):
+    with NetworkFolder(lab, researcher, small_home) as folder:
+        yield folder
+
+
+def longest_side_by_side(run):
+    """Return for how many seconds an attempt has trained on after a later one had begun to, by the script's record."""
+    times = collections.defaultdict(list)
+    for record in (record for rank in range(4) for record in run.records("batch", rank)):
+        times[record["attempt"]].append(record["time"])
+    return max(max(times[one]) - min(times[later]) for one, later in itertools.combinations(sorted(times), 2))
+
+
 @pytest.mark.timeout(7200)
 @pytest.mark.parametrize("seed", [int(seed) for seed in os.environ.get("SEEDS", "0 1 2").split()])
-def test_soak(small_home, lab, researcher, tmp_path, seed):
+def test_soak(network, lab, researcher, tmp_path, seed):
     draw = random.Random(seed)
     faults = draw.sample(list(WEIGHTS), FAULTS, counts=WEIGHTS.values())
     script, arguments = RUNS[seed % len(RUNS)]
@@ -166,7 +211,7 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
         attempt = next_attempt_to_train(run, attempt, batches=draw.randint(1, 7))
         struck[attempt] = fault = faults.pop(0) if faults else "SIGTERM to a rank"
         print(f"{attempt:3} {fault}", flush=True)
-        strike(fault, run, lab, draw)
+        strike(fault, run, lab, network, draw)
     status = run.wait(timeout=1500)
     minutes = (time.monotonic() - began) / 60
     (tmp_path / "straight").mkdir()
@@ -185,6 +230,8 @@ def test_soak(small_home, lab, researcher, tmp_path, seed):
         print(f"{fault:40} {len(counts):3} times, at most {max(counts)} steps redone")
     from_memory = sum(event["from_memory"] for event in run.events("fit_started"))
     print(f"{from_memory} attempts went on from memory")
+    print(f"two attempts trained side by side for at most {max(longest_side_by_side(run), 0):.1f} s")
+    assert longest_side_by_side(run) < SIDE_BY_SIDE_SECONDS
     assert from_memory and status["exactness"] == "bitwise"
     assert not faults and status["attempts"] == ATTEMPTS + 1
     assert not any(itertools.chain.from_iterable(redone[fault] for fault in WARNED))
