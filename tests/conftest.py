@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
         for version, names in IN_CI_ON.items():
             if version in item.name and not any(name in item.name for name in names):
                 item.add_marker(pytest.mark.thorough)
-    kinds = ("linuxproc", "gang", "[site")  # each needs the lab to be started anew
+    kinds = ("linuxproc", "gang", "[site", "[limits")  # each needs the lab to be started anew
     items.sort(key=lambda item: ("lab" not in item.fixturenames, *(kind in item.name for kind in kinds)))
 
 

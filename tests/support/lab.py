@@ -12,7 +12,12 @@ from support.accounts import FIRST, python
 from support.user import ROOT, until
 
 SCRIPT = ROOT / "tests" / "lab" / "cluster"
-KINDS = {"gang": {"LAB_GANG": "1"}, "default-timeouts": {"LAB_TIMEOUTS": "default"}, "site": {"LAB_SITE": "1"}}
+KINDS = {
+    "gang": {"LAB_GANG": "1"},
+    "default-timeouts": {"LAB_TIMEOUTS": "default"},
+    "site": {"LAB_SITE": "1"},
+    "limits": {"LAB_LIMITS": "1"},
+}
 
 
 def why_unavailable():
