@@ -32,6 +32,8 @@ LONG_REQUEUE_DELAY = 30
 # With these, a step goes on when one of its tasks or nodes dies. Unless the variable is set, as it is for
 # `srun --pty`, srun also ends the step when its connection to one node fails.
 _OUTLIVE_A_NODE, _OUTLIVE_A_CONNECTION = ("--no-kill", "--kill-on-bad-exit=0", "--wait=0"), {"SLURM_PTY_PORT": "0"}
+# Under OOMKillStep, a rank that runs out of memory would end every launcher. Before 24.11, srun rejects the option.
+_STEP_VARIABLES = {**_OUTLIVE_A_CONNECTION, "SLURM_OOM_KILL_STEP": "0"}
 _OF_A_STEP = (
     *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_GPUS", "SLURM_GRES", "SLURM_PTY"),
     *("SLURM_CPUS_PER_", "SLURM_NTASKS_PER_", "SLURM_DISTRIBUTION", "SRUN_"),
@@ -163,7 +165,7 @@ class SlurmAllocation:
         srun = self._srun(self.hosts, *_OUTLIVE_A_NODE, "--input=all", *srun_options, *command)
         env = {**env, ONLY_TASKS_SIGNALLED: "1" if self._signals_only_tasks else ""}
         pipe = subprocess.PIPE
-        return [subprocess.Popen(srun, env={**env, **_OUTLIVE_A_CONNECTION}, stdin=pipe, stdout=pipe, stderr=pipe)]
+        return [subprocess.Popen(srun, env={**env, **_STEP_VARIABLES}, stdin=pipe, stdout=pipe, stderr=pipe)]
 
     def ended_tasks(self, error_line: bytes) -> list[int]:
         return parse_ended_tasks(error_line)
@@ -171,7 +173,7 @@ class SlurmAllocation:
     def run_beside(self, command: Sequence[str], host: str) -> None:
         """Start `command` on that node, to run until the job ends."""
         srun, nothing = self._srun([host], *_OUTLIVE_A_NODE, "--overlap", *command), subprocess.DEVNULL
-        subprocess.Popen(srun, env=os.environ | _OUTLIVE_A_CONNECTION, stdin=nothing, stdout=nothing, stderr=nothing)
+        subprocess.Popen(srun, env=os.environ | _STEP_VARIABLES, stdin=nothing, stdout=nothing, stderr=nothing)
 
     def leave_out(self, host: str) -> None:
         self.hosts, self._has_left_out = [each for each in self.hosts if each != host], True
