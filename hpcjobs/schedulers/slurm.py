@@ -141,7 +141,10 @@ class Slurm:
 
     @functools.cached_property
     def _node_kinds(self) -> list[NodeKind]:
-        return parse_node_kinds(call("sinfo", "--all", "--exact", "-h", "-o", SINFO_FORMAT))
+        summary, nodes = call("sinfo", "--all", "--exact", "-h", "-o", SINFO_FORMAT), ""
+        with ignoring(SchedulerError):  # most nodes reserve nothing, so sinfo's figures are the best guess
+            nodes = summary and call("scontrol", "--all", "--oneliner", "show", "node", timeout=20)
+        return parse_node_kinds(summary, nodes)
 
     def node_kinds(self) -> list[NodeKind]:
         return self._node_kinds

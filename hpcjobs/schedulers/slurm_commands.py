@@ -3,11 +3,12 @@
 import os
 import re
 import subprocess
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from hpcjobs import files
-from hpcjobs.debug import debug
+from hpcjobs.debug import debug, ignoring
 from hpcjobs.errors import SchedulerError
 from hpcjobs.spec.resources import NodeKind
 
@@ -134,23 +135,41 @@ SINFO_FORMAT = "%P|%D|%c|%m|%l|%G"
 _COUNT = r"([0-9]{1,12})\+?"
 
 
-def parse_node_kinds(text: str) -> list[NodeKind]:
-    kinds = []
+def _parse_usable(nodes: str) -> dict[tuple[str, ...], Counter[tuple[int, int]]]:
+    """Count the nodes that reserve CPUs or memory, by what `sinfo` says of them and then by what is left for jobs."""
+    usable: dict[tuple[str, ...], Counter[tuple[int, int]]] = defaultdict(Counter)
+    for line in nodes.split("\n"):
+        line = line.partition(" BootTime=")[0]  # free text follows
+        if line.startswith("NodeName=") and re.search(" (CoreSpecCount|CPUSpecList|MemSpecLimit)=", line):
+            node = parse_fields(line)
+            with ignoring(KeyError, ValueError):
+                left = int(node["CPUEfctv"]), int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
+                for partition in node["Partitions"].split(","):
+                    usable[partition, node["CPUTot"], node["RealMemory"], node["Gres"]][left] += 1
+    return usable
+
+
+def parse_node_kinds(text: str, nodes: str = "") -> list[NodeKind]:
+    """Parse `sinfo`. It counts what is reserved for the system too, which `nodes`, from `scontrol show node`, tells."""
+    kinds, usable = [], _parse_usable(nodes)
     for line in text.splitlines():
         if match := re.fullmatch(rf"([^|]+?)(\*?)\|{_COUNT}\|{_COUNT}\|{_COUNT}\|([^|]*)\|(.*)", line.strip()):
             gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(?:no_consume:)?([0-9]{1,4})(?=$|[,(])", match[7])
-            kinds.append(
+            sizes = usable.pop(match.group(1, 4, 5, 7), Counter())
+            sizes[int(match[4]), int(match[5])] += int(match[3]) - sizes.total()
+            kinds += [
                 NodeKind(
-                    cpus=int(match[4]),
-                    mem=int(match[5]),
+                    cpus=cpus,
+                    mem=mem,
                     gpus=sum(int(count) for _, count in gpus),
                     gpu_models=tuple(model for model, _ in gpus if model),
                     time_limit=parse_duration(match[6]),
-                    count=int(match[3]),
+                    count=nodes_of_size,
                     partition=match[1],
                     is_default=bool(match[2]),
                 )
-            )
+                for (cpus, mem), nodes_of_size in (+sizes or sizes).items()  # an empty partition is still listed
+            ]
     return kinds
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 
 import pytest
 
@@ -15,7 +16,7 @@ from hpcjobs.schedulers.slurm_commands import (
     parse_requeue_delay,
 )
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.spec.resources import NodeKind, check_request, in_partition
+from hpcjobs.spec.resources import NodeKind, check_request, in_partition, with_defaults
 
 SINFO = """\
 cpu*|100|128|256000|infinite|(null)
@@ -33,6 +34,37 @@ def test_node_kinds():
         NodeKind(48, 192000, 2, (), 1800, 2, "gpu", False),
     ]
     assert in_partition(kinds, "mig,none") == [NodeKind(64, 512000, 9, ("1g.10gb", "3g.40gb"), 7200, 1, "mig", False)]
+
+
+def shown_node(usable=64, reserved="", partitions="gpu", comment=""):
+    return (
+        f"NodeName=g1 CoresPerSocket=16  CPUAlloc=0 CPUEfctv={usable} CPUTot=64 Gres=gpu:a100:4(S:0-1),nvme:3500 "
+        f"OS=Linux 6.1 #1 SMP  RealMemory=512000 AllocMem=0 Boards=1 {reserved} State=IDLE Partitions={partitions}  "
+        f"BootTime=None CfgTRES=cpu={usable},mem=500G Comment={comment}\n"
+    )
+
+
+def test_what_nodes_reserve_for_the_system_is_not_offered():
+    nodes = 5 * shown_node(60, "CoreSpecCount=2 CPUSpecList=30-31,62-63 MemSpecLimit=64000", "other,gpu")
+    nodes += shown_node(reserved="MemSpecLimit=12000") + 2 * shown_node(comment="try MemSpecLimit=9\nand more")
+    kinds = in_partition(parse_node_kinds(SINFO, nodes), "gpu")
+    sizes = [(kind.count, kind.cpus, kind.mem) for kind in kinds]
+    assert sizes == [(5, 60, 448000), (1, 64, 500000), (2, 64, 512000), (2, 48, 192000)]
+    spec = JobSpec("n", "s", "c", "w", "s", "p", 0, "slurm", gpus=4, partition="gpu", defaulted=["cpus", "mem"])
+    spec = with_defaults(spec, kinds)
+    assert (spec.cpus, spec.mem) == (15, 425600)
+    check_request(dataclasses.replace(spec, cpus=16, nodes=3), kinds)
+    with pytest.raises(InputError, match="has 3 such nodes"):
+        check_request(dataclasses.replace(spec, cpus=16, nodes=4), kinds)
+
+
+@pytest.mark.parametrize("nodes", ["No nodes in the system", shown_node("N/A", "CoreSpecCount=2"), shown_node()])
+def test_nodes_that_tell_of_no_reserve_change_nothing(nodes):
+    assert parse_node_kinds(SINFO, nodes) == parse_node_kinds(SINFO)
+
+
+def test_a_partition_without_nodes_is_listed():
+    assert parse_node_kinds("new|0|0|0|infinite|(null)") == [NodeKind(0, 0, 0, (), None, 0, "new", False)]
 
 
 @pytest.mark.parametrize(
