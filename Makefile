@@ -8,7 +8,7 @@ OLDEST_LIGHTNING := 2.2.0.post0
 SEEDS ?= 0 1 2
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test test-all test-slurm test-gpu test-oldest test-newest lint docs soak bench
+.PHONY: demo test test-all test-slurm test-gpu test-simulated-gpu test-oldest test-newest lint docs soak bench
 
 demo: $(VENV)/installed
 	$(BIN)/hpcjobs submit onset --nodes 2 --gpus 4 --follow $(ARGS)
@@ -32,6 +32,9 @@ test-slurm: $(VENV)/installed-dev $(VENV)/transformers-5
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 test-gpu:
 	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(GPU_PYTHON) -m pytest -n 6 -m gpu tests/gpu $(ARGS)
+
+test-simulated-gpu:
+	$(MAKE) test ARGS="-m simulated_gpu $(ARGS)"
 
 # PYTHON is the interpreter to test: 3.10 for the oldest versions that we allow, the latest for the newest.
 test-oldest test-newest: test-%:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -125,7 +126,7 @@ def _serves(pid: str, run: RunFolder) -> bool:
 
 
 def _has_gpu_driver() -> bool:
-    return any(os.path.exists(device) for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))) or bool(shutil.which("nvidia-smi"))
 
 
 def _count_gpus() -> int:

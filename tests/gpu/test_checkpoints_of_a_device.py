@@ -7,8 +7,6 @@ import pytest
 
 from support.user import ROOT, assert_identical
 
-pytestmark = pytest.mark.thorough
-
 COPY = """
 import os, sys, torch
 from types import SimpleNamespace
@@ -35,10 +33,11 @@ assert device == "cpu" or not target.is_pinned()
 """
 
 
-def test_buffers_are_pinned_and_a_copy_holds_the_values_of_its_moment(device):
-    subprocess.run([sys.executable, "-c", COPY, device], cwd=ROOT, check=True)
+def test_buffers_are_pinned_and_a_copy_holds_the_values_of_its_moment(person, device):
+    subprocess.run([sys.executable, "-c", COPY, device], cwd=ROOT, env=person.env, check=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("traits", "nodes", "from_memory"),
     [

@@ -67,7 +67,7 @@ TRAINERS = "mlm accumulation workers stream hub_stream early_stopping mixed_prec
 def test_an_interrupted_trainer_ends_as_a_straight_one(person, device, case, major):
     if case.startswith("zero") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
-    person.env |= with_transformers(major)
+    person.env |= with_transformers(major, person.env)
     assert_exact(person, device, "hf_cases.py", case, ranks=2)
 
 

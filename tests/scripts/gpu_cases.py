@@ -93,7 +93,7 @@ for case in sys.argv[1:]:
             stack.callback(functools.partial(torch.set_default_device, None))
         model = Model(case)
         if case == "compile":
-            model.net.compile(backend="inductor" if ON_GPU else "aot_eager")
+            model.net.compile(backend="inductor" if ON_GPU and "simulated_gpu" not in sys.modules else "aot_eager")
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         trainer = L.Trainer(max_epochs=2, callbacks=[probe.callback(L, f"{case}:")], **quiet, **options(case))
         # torch's own shuffling cannot work under a default device that is not the CPU.

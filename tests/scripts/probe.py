@@ -2,8 +2,10 @@
 
 OUT            the folder for records
 FAULTS         like "term@start,term@batch:3,kill@batch:9,term@val:2"; each strikes once, on the last rank. A `bug`
-               strikes every time; `stop` freezes the rank, `sleep` puts it to sleep, and `fill` fills the runs' disk
+               strikes every time; `stop` freezes the rank, `sleep` puts it to sleep, and `fill` fills the runs' disk.
+               A simulated GPU can be `lost`, have an `ecc` error or `hang`, and its `network` can fail
 FAULTY_RANK    the rank that meets them, if not the last
+PASSING        the faults of a simulated GPU end with the process
 SLOW_ATTEMPTS  this many attempts train slowly, so that a test has time to act on them
 SLOW_DISK      in those attempts, flushing a file takes this many seconds
 """
@@ -14,6 +16,7 @@ import json
 import os
 import signal
 import stat
+import sys
 import threading
 import time
 from pathlib import Path
@@ -78,6 +81,10 @@ def meet_faults(place):
                 raise ValueError(f"a bug at {place}")
             if kind == "fill":
                 fill_disk()
+                return
+            if kind in ("lost", "ecc", "hang", "network"):
+                await_saves()
+                sys.modules["simulated_gpu"].inject(kind, lasting="PASSING" not in os.environ)
                 return
             if kind == "sleep":
                 time.sleep(3600)

@@ -267,10 +267,10 @@ def stand_ins(user, **scripts):
     return {"PATH": f"{folder}:{user.env['PATH']}"}
 
 
-def with_transformers(major):
+def with_transformers(major, env=os.environ):
     """Return the variables under which a script has that major version, which `make test` installs apart."""
     folder = ROOT / ".venv" / f"transformers-{major}"
     if not folder.is_dir() and (major == 4 or not importlib.util.find_spec("transformers")):
         pytest.skip(f"`make test` installs transformers {major}")
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))
     return {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
