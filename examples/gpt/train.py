@@ -44,7 +44,7 @@ def read_text(path: str) -> torch.Tensor:
 
 
 def loss_on(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
-    return nn.functional.cross_entropy(model(windows[:, :-1]).transpose(1, 2), windows[:, 1:])
+    return nn.functional.cross_entropy(model(windows[:, :-1]).flatten(end_dim=1), windows[:, 1:].flatten())
 
 
 @torch.no_grad()

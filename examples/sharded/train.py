@@ -57,7 +57,7 @@ class LanguageModel(L.LightningModule):
     def loss_on(self, batch: list[torch.Tensor]) -> torch.Tensor:
         inputs, targets = batch[0][:, :-1].long(), batch[0][:, 1:].long()
         hidden = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1], device=self.device))
-        return nn.functional.cross_entropy(self.head(self.blocks(hidden)).transpose(1, 2), targets)
+        return nn.functional.cross_entropy(self.head(self.blocks(hidden)).flatten(end_dim=1), targets.flatten())
 
     def training_step(self, batch: list[torch.Tensor], index: int) -> torch.Tensor:
         self.log("loss", loss := self.loss_on(batch))

@@ -27,7 +27,8 @@ def doctor(
     """Check the login node's side, and then send a short job to two nodes.
 
     It checks their interpreter, the shared folder, devices, an all-reduce, scratch speed, signals, and the
-    way to the next job.
+    way to the next job. It trains, stops, resumes and compares, on GPUs where the partition has them, and
+    ends with a verdict that you can paste into a report.
 
     \b
       hpcjobs doctor

@@ -6,6 +6,7 @@ from pathlib import Path
 from hpcjobs.control.cancel import cancel
 from hpcjobs.control.plan import Plan, plan
 from hpcjobs.control.submit import submit
+from hpcjobs.debug import ignoring
 from hpcjobs.doctor import Check
 from hpcjobs.doctor.findings import findings
 from hpcjobs.doctor.login import check_login_node, check_slurm
@@ -41,12 +42,18 @@ def examine(
 
 
 def _plan(flags: Mapping[str, str], assignments: Sequence[str], local: bool) -> Plan:
-    ours = [f"code={PROBE.parent}", "max_restarts=1", "max_attempts=4", *assignments]
+    ours = [f"code={PROBE.parent}", "max_restarts=1", "max_attempts=4", "deterministic=true"]
+    ours += ["memory_checkpoints=5steps", "checkpoint_every=10steps", *assignments]
 
-    def on(nodes: str) -> Plan:
-        return plan(str(PROBE), {"name": "doctor", "time": "10m", "nodes": nodes, **flags}, ours, [], local=local)[0]
+    def on(**size: str) -> Plan:
+        return plan(str(PROBE), {"name": "doctor", "time": "10m", **size, **flags}, ours, [], local=local)[0]
 
     try:
-        return on("2")
+        planned = on(nodes="2")
     except InputError:
-        return on("1")
+        planned = on(nodes="1")
+    if not planned.spec.gpus:
+        for nodes, gpus in (("2", "1"), ("1", "2"), ("1", "1")):
+            with ignoring(InputError):
+                return on(nodes=nodes, gpus=gpus)
+    return planned

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any
 
 from hpcjobs import files, words
@@ -9,7 +10,7 @@ from hpcjobs.doctor import Check, judged
 from hpcjobs.errors import ErrorCode
 from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.lifecycle.job_chain import NO_SUCCESSOR
-from hpcjobs.runs.event_types import HandOverFailed, PickedUp
+from hpcjobs.runs.event_types import FitStarted, HandOverFailed, PickedUp
 from hpcjobs.runs.history import Cause, History, State
 from hpcjobs.status.run_status import RunStatus
 
@@ -53,6 +54,26 @@ def findings(status: RunStatus) -> Iterator[Check]:
     yield judged("signals", warned, f"a warning reached {'every' if warned else 'not every'} rank", fix)
     if status.entry.scheduler == "slurm" and warned:
         yield _next_job(history)
+    if warned:
+        yield _verdict(status, measured, [note for note in notes if note and "resumed" in note])
+
+
+def _verdict(status: RunStatus, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Check:
+    """Say what was shown, and on what. `before` and `after` are the ranks' notes, around the stop."""
+    first, steps = before[0], [event["step"] for event in status.history.all(FitStarted) if event["fit"] == 1]
+    devices = ", ".join(sorted({note["device"] for note in (*before, *after)}))
+    over = f" over {'NCCL' if first['runtime'] else 'gloo'}" if before[1:] else ""
+    where = f"{words.count(len(before), 'rank')} on {words.count(len({note['host'] for note in before}), 'node')}"
+    versions = [f"hpcjobs {version('hpcjobs')}", f"Python {first['python'].split()[0]}", f"torch {first['torch']}"]
+    found = f"{where} ({devices}){over}, with {', '.join(filter(None, [*versions, first['runtime']]))}: a training"
+    fix = f"Please report this, with the output of `hpcjobs status {status.entry.id}`."
+    if len(set(steps)) < 2 or len(after) != len(before):
+        return Check("verdict", "fail", f"{found} was warned, but did not stop and resume.", fix)
+    found += f" was stopped at step {steps[-1] - steps[0]}, resumed, and ended"
+    if len({note["straight"] for note in before} | {note["resumed"] for note in after}) > 1:
+        return Check("verdict", "fail", f"{found} with other weights than one that was left alone.", fix)
+    found += " with the same bits as one that was left alone."
+    return Check("verdict", "ok", found if first["runtime"] else f"{found} No GPU took part.")
 
 
 def _next_job(history: History) -> Check:

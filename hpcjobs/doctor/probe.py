@@ -1,5 +1,6 @@
-"""The script of the doctor's job. Each rank writes down what it finds, and then the job is warned to stop."""
+"""The script of the doctor's job. Each rank writes down what it finds, and trains through a warning to stop."""
 
+import hashlib
 import json
 import os
 import signal
@@ -12,12 +13,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from hpcjobs import files
 from hpcjobs.training.context import context
 
 MEBIBYTES = 32
 SIGNAL_TIMEOUT = 60
+STEPS, WARNING_STEP = 60, 12
 
 here = context()
 found: dict[str, Any] = {"host": socket.gethostname(), "python": f"{sys.version.split()[0]} at {sys.prefix}"}
@@ -29,7 +32,6 @@ def note(**more: Any) -> None:
 
 
 def check_all_reduce(on_gpu: bool) -> None:
-    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(seconds=120))
     values = torch.ones(MEBIBYTES << 18, device="cuda" if on_gpu else "cpu")
     for _ in range(2):  # the first sets up the connections
         began = time.monotonic()
@@ -57,27 +59,54 @@ def warn_the_job() -> None:
         os.kill(int(claim["job_id"]), signal.SIGUSR1)
 
 
-def main() -> None:
-    on_gpu = torch.cuda.is_initialized()
-    note(
-        torch=torch.__version__,
-        device=torch.cuda.get_device_name() if on_gpu else "cpu",
-        local_dir=str(here.local_dir.parent),
-    )
-    if (here.checkpoint_dir / "measured").exists():
-        return
-    check_all_reduce(on_gpu)
-    if here.local_rank == 0:
-        check_scratch()
-    dist.barrier()
+def await_warning() -> None:
     if here.rank == 0:
-        files.write_text(here.checkpoint_dir / "measured", "")
         warn_the_job()
     for _ in range(SIGNAL_TIMEOUT * 10):
         if here.should_stop:
-            note(warned=True)
-            break
+            return note(warned=True)
         time.sleep(0.1)
+    return None
+
+
+def train(device: str, is_interrupted: bool) -> str:
+    """Return a digest of the weights. They depend on the device's generator, Adam's state and the ranks' sums."""
+    torch.manual_seed(here.rank)
+    layers = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 1)).to(device)
+    model = nn.parallel.DistributedDataParallel(layers)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for step in here.loop(model=model, optimizer=optimizer).steps(range(STEPS)):
+        inputs = torch.randn(32, 64, device=device)
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(inputs), inputs.mean(dim=1, keepdim=True)).backward()
+        optimizer.step()
+        if is_interrupted and step == WARNING_STEP:
+            await_warning()
+        time.sleep(0.1 * (is_interrupted and step >= WARNING_STEP))  # the ranks must get to agree on the stop
+    return hashlib.sha256(repr([each.tolist() for each in model.parameters()]).encode()).hexdigest()
+
+
+def main() -> None:
+    on_gpu, measured = torch.cuda.is_initialized(), here.checkpoint_dir / "measured"
+    is_first, device = not measured.exists(), "cuda" if on_gpu else "cpu"
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    note(
+        torch=torch.__version__,
+        runtime=f"{runtime}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" if on_gpu else None,
+        device=torch.cuda.get_device_name() if on_gpu else "cpu",
+        local_dir=str(here.local_dir.parent),
+    )
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(seconds=120))
+    if is_first:
+        check_all_reduce(on_gpu)
+        if here.local_rank == 0:
+            check_scratch()
+    dist.barrier()
+    if here.rank == 0:
+        files.write_text(measured, "")
+    note(straight=train(device, is_interrupted=False))
+    note(resumed=train(device, is_interrupted=is_first))
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

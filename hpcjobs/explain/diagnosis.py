@@ -9,7 +9,7 @@ from typing import Any
 
 from hpcjobs import words
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import HpcjobsError
+from hpcjobs.errors import ErrorCode, HpcjobsError
 from hpcjobs.explain import rules
 from hpcjobs.explain.rules import Explanation
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
@@ -150,7 +150,7 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
     host = next(iter(attempt.suspects), None) if attempt.rank is None else attempt.hosts[attempt.rank // per_node]
     known = rules.BY_CAUSE.get(attempt.cause) or rules.BY_CODE.get(attempt.code)
     rule, names = (known, {}) if known else match(attempt.detail, evidence)
-    if rule and rule.name == "collective_timeout" and attempt.suspects:
+    if rule and rule.name == "collective_timeout" and attempt.suspects and attempt.code != ErrorCode.NETWORK:
         rule = None  # the script's own connection, or a symptom that its log ends with
     if (not rule or rule.name in rules.NOT_THE_ROOT) and _got_further_before(status, attempt):
         rule = rules.STARTED_AGAIN

@@ -132,8 +132,8 @@ BY_TEXT = [
     ),
     Explanation(
         "collective_timeout",
-        r"collective operation timeout|Timed out waiting \d+ms|Connection (closed|reset) by|ncclRemoteError",
-        "A collective failed because another rank was gone or late. No rank is known to have failed before it.",
+        r"collective operation timeout|Timed out waiting \d+ms|Connection (closed|reset) by|nccl(Remote|System)Error",
+        "A collective failed though no rank is known to have: the network failed, or a rank was late or had left.",
         "`hpcjobs logs {run} --rank all --tail 50` shows what each did last. Every rank must make the same calls.",
     ),
 ]
@@ -152,9 +152,7 @@ BY_CAUSE = {
         "Training stood still, so the ranks were ended. Every rank's stack is in its log.",
         "If the script needs that long, `hpcjobs resume {run} --hang-timeout 1h`.",
     ),
-    Cause.BAD_NODE: Explanation(
-        "bad_node", "", "A node failed the checks before training.", "Tell the help desk about {host}."
-    ),
+    Cause.BAD_NODE: Explanation("bad_node", "", "A node failed its checks.", "Tell the help desk about {host}."),
     Cause.NODE_LOST: Explanation("node_lost", "", "A node died under the job.", f"{_RESUME}."),
     Cause.PREEMPTED: Explanation("preempted", "", "A job of higher priority preempted it.", f"{_RESUME}."),
     Cause.REQUEUED: Explanation("requeued", "", "You or an administrator requeued its job.", f"{_RESUME}."),

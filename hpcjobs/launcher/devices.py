@@ -4,12 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault
 from hpcjobs.node.processes import in_throwaway
-from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.spec.job import JobSpec
 
 TIMEOUT = 300
@@ -35,9 +35,20 @@ def choose_devices(spec: JobSpec, ranks: int, fork: bool) -> tuple[Devices, bool
         devices = judge(found, spec, ranks)
     if devices.kind == "cpu":
         # Keeps a script's own `torch.cuda.is_available()` in line with where its Trainer runs.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        os.environ.update({name: "" for name in VISIBLE_DEVICES if name in os.environ})
+        # torch counts an empty ROCR_VISIBLE_DEVICES as one device, but HIP's variable overrules it.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     return devices, fork
+
+
+def what_has_failed(devices: Devices, ranks: int, fork: bool, still_busy: Callable[[], None]) -> str | None:
+    """Probe again. The error that a dead GPU causes in the script seldom says what it is."""
+    if devices.kind == "cpu":
+        return None
+    found = in_throwaway(_probe if fork else _probe_afresh, TIMEOUT, still_busy)
+    found = found or {"count": 0, "why": "asking them crashed or froze the process"}
+    if found["count"] >= ranks:
+        return None
+    return f"torch now sees only {found['count']} of its GPUs" if found["count"] else f"a GPU failed ({found['why']})"
 
 
 def judge(found: dict[str, Any], spec: JobSpec, ranks: int) -> Devices:

@@ -13,7 +13,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault, Replaced
 from hpcjobs.launcher import checks, environment, forking
-from hpcjobs.launcher.devices import choose_devices
+from hpcjobs.launcher.devices import choose_devices, what_has_failed
 from hpcjobs.launcher.local_disk import LocalDisk
 from hpcjobs.launcher.memory import NodeMemory
 from hpcjobs.launcher.node_metrics import ActivityMeter, UsageMeter
@@ -218,10 +218,14 @@ class Launcher:
                 next_usage = now + min(1 + now - began, USAGE_SECONDS)
                 self._pipe.report(self._usage.measure())
         summary, finished = ranks.shared_state.summary(), ranks.all_finished
+        had_a_fault = not (finished or ranks.shared_state.stop)  # here, or on a node that may have waited for this one
         finished = self._wind_up(ranks) and finished
         if is_leaving:
             self._exit()
         self._signalled, self._copy_out_at = False, math.inf
+        each = self._layout.ranks_per_node
+        if had_a_fault and (failure := what_has_failed(self._devices, each, self._fork, self._still_busy)):
+            self._pipe.report(Fault(kind="fault", fault=FaultKind.NODE, detail=failure, time=time.time()))
         done = Done(kind="done", finished=finished, step=summary["step"], trained=summary["trained"])
         done["saved_in_memory"] = self._memory.has_checkpoint_of(attempt)
         if self._memory.ran_out:

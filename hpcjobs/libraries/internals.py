@@ -161,6 +161,7 @@ TABLE = {
         Owner("jit", patched="load"),
         Owner("jit.ScriptModule", patched="save"),
         Owner("utils.tensorboard.SummaryWriter", patched="__init__"),
+        Owner("utils.file_baton.FileBaton", patched="try_acquire release", fields="lock_file_path"),
         Owner("_dynamo.eval_frame.OptimizedModule", fields="_orig_mod"),
         Owner("TypedStorage", members="_pickle_storage_type", fields="_untyped_storage"),
         Owner("UntypedStorage", members="_cdata"),

@@ -61,7 +61,9 @@ def kill_descendants(timeout: float = 10) -> None:
         reap()
 
 
-def in_throwaway(work: Callable[[], dict[str, Any]], timeout: float) -> dict[str, Any] | None:
+def in_throwaway(
+    work: Callable[[], dict[str, Any]], timeout: float, still_busy: Callable[[], None] = lambda: None
+) -> dict[str, Any] | None:
     """Return what `work` does in a forked process, or None if that crashes or takes too long."""
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
@@ -72,7 +74,10 @@ def in_throwaway(work: Callable[[], dict[str, Any]], timeout: float) -> dict[str
             os._exit(0)
     os.close(writer)
     with open(reader, "rb", buffering=0) as pipe:
-        answer = pipe.read(65536) if select.select([pipe], [], [], timeout)[0] else None
+        deadline = time.monotonic() + timeout
+        while not (has_ended := select.select([pipe], [], [], 0.5)[0]) and time.monotonic() < deadline:
+            still_busy()
+        answer = pipe.read(65536) if has_ended else None
     os.kill(pid, signal.SIGKILL)
     if answer is not None:  # one that is stuck in a driver may never be gone
         os.waitpid(pid, 0)

@@ -76,7 +76,9 @@ def find_cause(
             Cause.NODE_LOST, f"node {words.some(dead)} stopped answering", suspects=[] if dead[1:] else dead
         )
     if fault and fault["fault"] == FaultKind.NODE:
-        return _from_checks(outcome.faults, hosts)
+        return _from_checks(
+            [each for each in outcome.faults if each["fault"] == FaultKind.NODE], hosts, outcome.started
+        )
     if fault and fault["fault"] in _OF_A_FAULT and not _after_stop(outcome):
         return _from_fault(fault, outcome, hosts)
     if outcome.silent_nodes:
@@ -107,13 +109,12 @@ def _from_fault(fault: Fault, outcome: Outcome, hosts: Sequence[str]) -> RootCau
     cause = Cause.TRANSIENT if code == ErrorCode.TRANSIENT else _OF_A_FAULT.get(fault["fault"], Cause.RANK_KILLED)
     others = (other for other in outcome.faults if other is not fault)
     followers = sum(_blame_order(other)[0] >= _BLAME.index(ErrorCode.ABORTED) for other in others)
-    # A rank that only lost a peer says nothing about its own node.
-    suspects = [host] if fault["fault"] != FaultKind.LOST_PEER or code == ErrorCode.WORKER_DIED else []
-    detail = f"rank {fault['rank']} on {host} {fault['detail']}"
-    return RootCause(cause, detail, fault["rank"], suspects, followers, code)
+    if fault["fault"] == FaultKind.LOST_PEER and code != ErrorCode.WORKER_DIED:
+        cause, code, followers = Cause.TRANSIENT, ErrorCode.NETWORK, 0  # no peer has died
+    return RootCause(cause, f"rank {fault['rank']} on {host} {fault['detail']}", fault["rank"], [host], followers, code)
 
 
-def _from_checks(faults: Sequence[Fault], hosts: Sequence[str]) -> RootCause:
+def _from_checks(faults: Sequence[Fault], hosts: Sequence[str], has_started: bool) -> RootCause:
     stages = ("alone", "reach", "together")
     earliest = min((fault.get("stage", "alone") for fault in faults), key=stages.index)
     failed = sorted((fault for fault in faults if fault.get("stage", "alone") == earliest), key=lambda f: f["node"])
@@ -121,7 +122,7 @@ def _from_checks(faults: Sequence[Fault], hosts: Sequence[str]) -> RootCause:
     root = RootCause(Cause.BAD_NODE, "", code=failed[0].get("code"))
     if earliest == "together":
         return root._replace(cause=Cause.TRANSIENT, detail=f"the nodes failed their check: {detail}")
-    if earliest == "alone" and len(failed) == len(hosts) > 1:
+    if earliest == "alone" and len(failed) == len(hosts) > 1 and not has_started:
         return root._replace(cause=Cause.CANNOT_LAUNCH, detail=f"every node failed its check alike: {detail}")
     if earliest == "reach" and len(failed) == len(hosts) - 1 > 1:
         return root._replace(detail=f"{hosts[0]} failed its check: no node can reach it", suspects=hosts[:1])

@@ -134,10 +134,14 @@ def _bad_nodes(attempts: Sequence[Attempt]) -> list[str]:
     last = attempts[-1]
     if last.cause is Cause.BAD_NODE:
         # If two whole allocations fail their checks, the fault lies in what the job asks of them.
-        all_failed = [a for a in attempts[-2:] if a.cause is Cause.BAD_NODE and set(a.suspects) == set(a.hosts)]
+        unstarted = [each for each in attempts[-2:] if each.cause is Cause.BAD_NODE and not each.ran]
+        all_failed = [each for each in unstarted if set(each.suspects) == set(each.hosts)]
         return [] if len(all_failed) == 2 else last.suspects
     recent = [each for each in attempts[-FAULTS_OF_A_BAD_NODE:] if each.cause and RULES[each.cause].may_be_the_node]
     is_a_streak = len(recent) == FAULTS_OF_A_BAD_NODE and all(each.seconds < STREAK_SECONDS for each in recent[1:])
+    if is_a_streak and all(each.code == ErrorCode.NETWORK and each.hosts == last.hosts for each in recent):
+        # Either end of a bad link may be the first to notice.
+        return [host for host in last.hosts if any(host in each.suspects for each in recent)]
     return last.suspects if is_a_streak and all(attempt.suspects == last.suspects for attempt in recent) else []
 
 

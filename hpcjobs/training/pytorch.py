@@ -16,6 +16,7 @@ from hpcjobs.libraries.patching import around
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.node.stack_sampler import Sampler
 from hpcjobs.training.components.copies import watch_training
+from hpcjobs.training.process import build_locks
 from hpcjobs.training.process.own_training import OwnTraining
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.process.seeds import script_seed
@@ -47,6 +48,7 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
     if problem:  # a Trainer is refused; other scripts can do without
         rank.notice(problem, unverified=True)
         return
+    build_locks.install(resolve("torch", "utils.file_baton"))
     if rank.nodes > 1:
         _keep_rendezvous_address(rank, given["MASTER_ADDR"])
     if rank.world_size > 2:

@@ -29,6 +29,7 @@ from hpcjobs.node.shared_state import anonymous_file
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoint import pickles
 from hpcjobs.training.checkpoint.backend import Backend, Save
+from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.checkpoint.integrity import checksums, keep_checksums, write_manifest
 from hpcjobs.training.checkpoint.memory import RankMemory, aligned, read_tensor
 from hpcjobs.training.checkpoint.store import CheckpointStore, reason_of
@@ -239,7 +240,9 @@ class Distributed(Backend):
 
 def _saved(content: dict[str, Any]) -> bytes:
     keep_checksums()
-    torch.save(content, saved := io.BytesIO())
+    # Lightning's FSDPStrategy has every rank load this, to the device that it was saved from.
+    ours = replace_leaves(content[KEY], lambda leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf)
+    torch.save({**content, KEY: ours}, saved := io.BytesIO())
     return saved.getvalue()
 
 

@@ -18,7 +18,7 @@ def check_readable(content: dict[str, Any], path: Path) -> None:
 def migrated(states: dict[str, Any], stored_format: int) -> dict[str, Any]:
     """Return one rank's states under the names that components have now."""
     states = states if stored_format >= 2 else _from_format_1(states)
-    return states if stored_format >= 3 else _from_format_2(states)
+    return {"optimizer_tensors": [], **(states if stored_format >= 3 else _from_format_2(states))}
 
 
 def _from_format_2(states: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.session.session import Component, Session
 from hpcjobs.training.state import kinds
 from hpcjobs.training.state.graph import Area, Root
-from hpcjobs.training.state.tensors import is_dense, keeping_groups, samples_of, statistics_of
+from hpcjobs.training.state.in_place import keeping_groups, load_gradient
+from hpcjobs.training.state.tensors import is_dense, samples_of, statistics_of
 
 # Each wrapper's attribute for what it wraps.
 _WRAPPERS = {
@@ -238,8 +239,7 @@ class Weights:
             with keeping_groups([optimizer]):
                 optimizer.load_state_dict(state)
         for name, parameter in parameters.items():
-            gradient = content[KEY]["gradients"].get(name)
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+            load_gradient(parameter, content[KEY]["gradients"].get(name))
 
     def _check_match(self, stored: dict[str, torch.Tensor], unchanged: dict[str, int]) -> None:
         tensors = self.tensors()

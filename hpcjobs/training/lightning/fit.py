@@ -38,7 +38,7 @@ from hpcjobs.training.session.restore_order import RestoreStage
 from hpcjobs.training.session.session import Session
 from hpcjobs.training.state import rng
 from hpcjobs.training.state.graph import Root
-from hpcjobs.training.state.tensors import keeping_groups
+from hpcjobs.training.state.in_place import keeping_groups
 
 Call = Callable[..., Any]
 # A script may change its weights by hand, with no optimizer's step that we could see.
@@ -178,6 +178,8 @@ class Fit:
 
     def load_optimizers(self, restore: Call) -> None:
         self._note_schedule()
+        built = self._session.optimizer_tensors
+        built.note({str(place): each for place, each in enumerate(self.trainer.optimizers)}, self._session.is_restoring)
         if self._session.is_restoring:
             # Only estimated_stepping_batches makes the loaders this early.
             self._schedules.note_as_built(length_was_asked=self._loaders.training is not None)
@@ -187,6 +189,8 @@ class Fit:
                 if self._shards:
                     self._shards.load_optimizers()
                 restore()
+            if self._session.is_restoring:  # at once, as a start-up hook may capture a graph
+                built.load_state_dict(self._session.resume_point.states["optimizer_tensors"])
 
     def train(self, run_stage: Call) -> None:
         session, trainer = self._session, self.trainer
@@ -347,7 +351,7 @@ class Fit:
     def validate(self, run: Call) -> Any:
         began = self._rank.now()
         seed = derive(self._session.seeds().own, "validation", self._epoch_loop.batch_progress.total.ready)
-        with rng.fork(seed, gpu=True), self._timer.during(self._phase(Phase.VALIDATION)):
+        with rng.fork(seed), self._timer.during(self._phase(Phase.VALIDATION)):
             results = run()
         if self._is_training and not self.trainer.sanity_checking:
             self._fits.interval.validation_seconds = self._rank.now() - began

@@ -515,7 +515,8 @@ class Fit:
             if not self._unreported.isdisjoint(metrics):
                 self._overwritten.append(dict(self._metrics))
             self._unreported.update(metrics)
-            self._metrics |= {name: each.detach() if torch.is_tensor(each) else each for name, each in metrics.items()}
+            for name, each in metrics.items():  # a CUDA graph writes its next result to the same tensor
+                self._metrics[name] = each.detach().clone() if torch.is_tensor(each) else each
             if self._timer.phase not in (Phase.FIRST_BATCH, Phase.OWN_LOOP) or not self._outer_frames:
                 self._report(keep=True)
             if not self._outer_frames:

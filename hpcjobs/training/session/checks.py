@@ -9,6 +9,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
 from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.event_types import ResumeChecked
@@ -60,6 +62,20 @@ PROBLEMS = {
     "the epoch and the seed.",
 }
 _MOST_NAMES = 3
+
+
+def has_fixed_kernels(rank: Rank) -> bool:
+    """Return whether a GPU gives the same bits in each process."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return False
+    settings = {
+        "sets cudnn.benchmark": torch.backends.cudnn.benchmark and torch.backends.cudnn.enabled,
+        "makes determinism a mere warning": torch.is_deterministic_algorithms_warn_only_enabled(),
+    }
+    found = [what for what, is_set in settings.items() if is_set]
+    if found and rank.spec.deterministic:
+        rank.notice(f"The script {found[0]}, so in spite of --deterministic, the last bits may differ from run to run.")
+    return not found
 
 
 class ResumeChecks:

@@ -21,6 +21,7 @@ RESTORE_ORDER = [
     (RestoreStage.AFTER_START_HOOKS, "script_state"),  # saved here, before the data may load one more batch
     (RestoreStage.AFTER_START_HOOKS, "training_data"),  # replay passes through earlier states, and ends in that one
     (RestoreStage.AFTER_START_HOOKS, "optimizers"),  # those that training has made came with the script's state
+    (RestoreStage.AFTER_START_HOOKS, "optimizer_tensors"),  # what loading has replaced gets its old place in memory
     (RestoreStage.AFTER_START_HOOKS, "schedules"),  # after a change of world size, they follow the place in the data
     (RestoreStage.AFTER_START_HOOKS, "script_checkpoints"),
     (RestoreStage.AFTER_START_HOOKS, "loggers"),  # they upload the script's checkpoints

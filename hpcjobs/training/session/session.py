@@ -28,7 +28,7 @@ from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Place
 from hpcjobs.training.process.seeds import Seeds, derive
 from hpcjobs.training.process.stop_signals import stop_signals
-from hpcjobs.training.session.checks import ResumeChecks
+from hpcjobs.training.session.checks import ResumeChecks, has_fixed_kernels
 from hpcjobs.training.session.continuation import Continuation
 from hpcjobs.training.session.fits import FitSequence
 from hpcjobs.training.session.replay import Replay
@@ -36,6 +36,7 @@ from hpcjobs.training.session.restore_order import RESTORE_ORDER, RestoreStage
 from hpcjobs.training.session.stop_vote import StopVote
 from hpcjobs.training.state import rng, secrets
 from hpcjobs.training.state.graph import Root
+from hpcjobs.training.state.in_place import OptimizerTensors
 from hpcjobs.training.state.nan_guard import NanGuard
 from hpcjobs.training.state.packing import key_by_content, pack, unpack
 from hpcjobs.training.state.script.comparing import Difference
@@ -130,8 +131,10 @@ class Session:
         self._steps_before = fits.steps_done - adapter.step
         self.script_state = ScriptState(adapter.roots, adapter.saved_by_framework, lambda: adapter.device)
         self.checks = ResumeChecks(self.rank)
+        self.optimizer_tensors = OptimizerTensors()
         self._components: dict[str, Stateful | Component] = {
             "session": self,
+            "optimizer_tensors": self.optimizer_tensors,
             "script_state": _ScriptStateAtSave(self),
             "rng": _GlobalRng(self),
         }
@@ -144,7 +147,7 @@ class Session:
         self._flusher: threading.Thread | None = None
         self._was_stalled = False
         self._is_saved = False  # no batch has been trained since the last checkpoint on the disk
-        self.nan_guard = NanGuard(self.rank.spec.stop_on_nan, self.checks.note_loss)
+        self.nan_guard = NanGuard(self.rank.spec.stop_on_nan, self.checks.note_loss, self._note_capture)
         self.resumed: ResumePoint | None = None
         self.steps_passed = 0
         # A script mostly writes its first checkpoint at its first pause, and may be stopped there by a collision.
@@ -285,6 +288,7 @@ class Session:
 
     def note_built(self) -> None:
         self.script_state.note_built()
+        self.optimizer_tensors.note(self.script_state.find_by_name(torch.optim.Optimizer), self._has_checkpoint)
         self.continuation.note_built(self._adapter.roots())
         if not self._has_checkpoint:
             self.script_state.release()
@@ -341,6 +345,7 @@ class Session:
         secrets.report_missing(self.rank)
         self.checks.publish(self.number)
         self.is_restoring, resumed.states = False, {}
+        self.optimizer_tensors.release()
         self.script_state.release()
 
     def start(self) -> None:
@@ -355,7 +360,7 @@ class Session:
         if self.resumed:
             self._is_saved = not from_memory
             rank.say(f"resuming at step {self.step}{', from memory' * from_memory}")
-        deterministic = not rank.on_gpu or torch.are_deterministic_algorithms_enabled()
+        deterministic = not rank.on_gpu or has_fixed_kernels(rank)
         self.checks.begin(self.number, self._code_version, self.steps_passed, deterministic)
         if rank.number == 0:
             rank.events.write(
@@ -367,6 +372,15 @@ class Session:
                 seed=self._shared_seed()[0],
             )
         rank.record.step = self.step
+
+    def _note_capture(self) -> None:
+        if self.resumed:
+            self.rank.notice(
+                "The script captured a CUDA graph after the resume, so its warm-up may have run a second time. "
+                "Capture the graph before the loop.",
+                unverified=True,
+                from_any_rank=True,
+            )
 
     def batch_end(self, seconds: float) -> None:
         self._is_saved = False

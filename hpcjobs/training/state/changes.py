@@ -14,6 +14,7 @@ from hpcjobs.training.state.kinds import Kind, gradient_of
 
 # Costs are estimated, not measured, so that every attempt makes the same choices. All are in nanoseconds.
 A_LIST_ITEM, A_PLAIN_OBJECT, AN_OBJECT, A_BYTE_SUMMED, A_BYTE_HASHED = 2.5, 60, 3000, 0.15, 1.0
+A_BYTE_ON_A_GPU = 0.003
 _BLOCK = 512  # words
 _MOST_TEXT = 1 << 18  # bytes
 
@@ -52,7 +53,8 @@ class Watch:
             before = allowance.left
             self._choose(value, kind, sample, allowance)
             self.cost_in_full = before - allowance.left
-        counts_changes = isinstance(value, torch.Tensor) and not value.is_inference()
+        # A GPU's custom kernels and graphs write without counting.
+        counts_changes = isinstance(value, torch.Tensor) and not (value.is_inference() or value.is_cuda)
         self.is_sampled = sample.is_sampled and not (self._read_all or self._copy or counts_changes)
         self._marks = self._marks_of(value)
 
@@ -62,7 +64,8 @@ class Watch:
 
     def _choose(self, value: Any, kind: Kind, sample: Reading, allowance: Allowance) -> None:
         if kind is Kind.ARRAY and sample.objects < 2:
-            if _is_contiguous_on_host(value) and allowance.take(A_BYTE_SUMMED * sample.bytes):
+            a_byte = A_BYTE_ON_A_GPU if getattr(value, "is_cuda", False) else A_BYTE_SUMMED
+            if _in_memory_order(value) is not None and allowance.take(a_byte * sample.bytes):
                 self._read_all = _checksum
         elif type(value) is list and sample.objects <= len(value) + 2 and type(value[0]) in PLAIN:
             if allowance.take(A_LIST_ITEM * len(value)):
@@ -89,17 +92,26 @@ class Watch:
         return True
 
 
-def _is_contiguous_on_host(array: Any) -> bool:
+def _in_memory_order(array: Any) -> Any:
+    """Return it as a contiguous array, if that takes no copy."""
     if isinstance(array, torch.Tensor):
-        return array.device.type == "cpu" and array.is_contiguous()
-    return not isinstance(array, np.ndarray) or array.flags.c_contiguous or array.flags.f_contiguous
+        array = array.detach().permute(sorted(range(array.ndim), key=array.stride, reverse=True))
+        return array if array.is_contiguous() else None
+    if isinstance(array, np.ndarray) and not array.flags.c_contiguous:
+        return array.T if array.flags.f_contiguous else None
+    return array
 
 
 def _checksum(array: Any) -> int:
-    if isinstance(array, np.ndarray) and not array.flags.c_contiguous:
-        array = array.T
-    data = bytes_of(array) if isinstance(array, torch.Tensor | np.ndarray) else np.frombuffer(array, np.uint8)
+    array = array if (ordered := _in_memory_order(array)) is None else ordered
     # Sums run at the speed of memory, several times quicker than a hash. They miss only swaps within a block.
+    if getattr(array, "is_cuda", False):
+        raw = array.as_subclass(torch.Tensor).resolve_conj().reshape(-1).view(torch.uint8)
+        start = -raw.storage_offset() % 8
+        end = start + (len(raw) - start) // (8 * _BLOCK) * 8 * _BLOCK
+        on_device = raw[start:end].view(torch.int64).view(-1, _BLOCK).sum(dim=1)
+        return zlib.crc32(bytes_of(torch.cat([raw[:start], on_device.view(torch.uint8), raw[end:]])).data)
+    data = bytes_of(array) if isinstance(array, torch.Tensor | np.ndarray) else np.frombuffer(array, np.uint8)
     summed = len(data) // (8 * _BLOCK) * 8 * _BLOCK if len(data) > 1 << 18 else 0
     sums = data[:summed].view(np.uint64).reshape(-1, _BLOCK).sum(axis=1)
     return zlib.crc32(data[summed:].data, zlib.crc32(sums.data))

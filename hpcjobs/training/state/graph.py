@@ -62,6 +62,8 @@ class Node:
     is_watched: bool = True
     is_left_out: bool = False  # for want of time
     is_client: bool = False  # a library's object around a connection
+    began_on_gpu: bool | None = None  # of a tensor
+    has_moved: bool = False  # to the other kind of device, at some time
     watch: Watch | None = None
     built: Any = None  # the marks of its attributes or items
     started: Any = None  # the same, after the start-up hooks
@@ -229,6 +231,21 @@ class Graph:
             for key in unused:
                 self._nodes.pop(key).reference = lambda: None
 
+    def moved(self) -> dict[str, bool]:
+        """`Module.to` keeps each parameter, and gives it other memory."""
+        tensors = [(node, node.reference()) for node in self.nodes() if node.began_on_gpu is not None]
+        for node, tensor in tensors:
+            node.has_moved |= tensor.is_cuda != node.began_on_gpu
+        return {node.name: tensor.is_cuda for node, tensor in tensors if node.has_moved}
+
+    def move(self, moved: dict[str, bool], gpu: torch.device) -> None:
+        for node in self.nodes():
+            if node.name in moved and is_dense(tensor := node.reference()):
+                node.has_moved = True
+                for each in (tensor, kinds.gradient_of(tensor)[1]):
+                    if each is not None and each.is_cuda != moved[node.name]:
+                        each.data = each.data.to(gpu if moved[node.name] else "cpu")
+
     def mark(self, value: Any) -> Any:
         """Return something that is equal for as long as an attribute refers to the same."""
         kind = kind_of(value)
@@ -305,6 +322,7 @@ class Graph:
             if node is None:
                 fresh.add(node := Node(path, stage, kind_of(value), _reference(value), is_built))
                 node.is_watched = node.kind is not Kind.PROCESS and id(value) not in self.elsewhere
+                node.began_on_gpu = value.is_cuda if is_dense(value) else None
             if node.is_watched and parent and not to_find[area].take(_A_NODE) and node in fresh:
                 node.is_watched, node.is_left_out = False, True
             numbered = (f"{path}#{number}" for number in itertools.count(len(paths)))

@@ -17,15 +17,19 @@ SKIPS_IN_A_ROW = 30
 class NanGuard:
     """Stops a fit that has diverged, with its last healthy checkpoint intact."""
 
-    def __init__(self, enabled: bool, on_loss: Callable[[float, int, int], None]) -> None:
+    def __init__(
+        self, enabled: bool, on_loss: Callable[[float, int, int], None], on_capture: Callable[[], None]
+    ) -> None:
         """`on_loss` gets each loss once it has reached the host, with the two counts that came with it."""
-        self._enabled, self._on_loss = enabled, on_loss
+        self._enabled, self._on_loss, self._on_capture = enabled, on_loss, on_capture
         self._on_their_way: deque[tuple[Any, torch.Tensor, tuple[int, int, bool]]] = deque()
         self._in_a_row = 0
 
     def note(self, loss: object, steps_passed: int, step: int, is_scaled: bool) -> None:
         if not (isinstance(loss, torch.Tensor) and loss.is_floating_point()):
             return None
+        if loss.is_cuda and torch.cuda.is_current_stream_capturing():  # it has no value, and no event may be asked
+            return self._on_capture()
         loss = loss if loss.ndim == 0 else loss.detach().float().mean()
         if not loss.is_cuda:
             return self._judge(loss.item(), steps_passed, step, is_scaled)

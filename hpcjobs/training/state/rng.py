@@ -1,4 +1,4 @@
-"""Random generators: the three global ones, and those that objects hold."""
+"""Random generators: the global ones, and those that objects hold."""
 
 import contextlib
 import ctypes
@@ -12,16 +12,12 @@ import torch
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def seed_cpu(seed: int) -> None:
+def seed_all(seed: int) -> None:
     random.seed(seed)
     _Numpy.seed(seed)
-    # torch.manual_seed would reseed the GPUs too, and takes far longer.
+    # torch.manual_seed would reseed every GPU, and takes far longer.
     torch.default_generator.manual_seed(seed)
-
-
-def seed_all(seed: int) -> None:
-    seed_cpu(seed)
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized():  # never in a forked worker
         torch.cuda.manual_seed(seed)
 
 
@@ -64,9 +60,9 @@ class _Numpy:
             np.random.set_state(state)
 
 
-def capture(gpu: bool = True) -> dict[str, Any]:
+def capture() -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": _Numpy.get_state(), "torch": torch.get_rng_state()}
-    if gpu and torch.cuda.is_initialized():
+    if torch.cuda.is_initialized():
         state["gpu"] = torch.cuda.get_rng_state()
     return state
 
@@ -80,11 +76,11 @@ def restore(state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def fork(seed: int | None = None, gpu: bool = False) -> Iterator[None]:
+def fork(seed: int | None = None) -> Iterator[None]:
     """Run a block, under `seed` if one is given, and leave the global streams as they were."""
-    before = capture(gpu)
+    before = capture()
     if seed is not None:
-        (seed_all if gpu else seed_cpu)(seed)
+        seed_all(seed)
     try:
         yield
     finally:
@@ -96,7 +92,7 @@ class PrivateRng:
 
     def __init__(self, seed: int) -> None:
         with fork(seed):
-            self._state = capture(gpu=False)
+            self._state = capture()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -105,7 +101,7 @@ class PrivateRng:
             try:
                 yield
             finally:
-                self._state = capture(gpu=False)
+                self._state = capture()
 
 
 def is_generator(value: object) -> bool:

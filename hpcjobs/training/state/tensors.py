@@ -1,7 +1,6 @@
 """Which tensors can be copied and compared element by element."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,7 +19,10 @@ def is_dense(value: Any) -> bool:
         return False
     if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
         return False
-    return value.untyped_storage().nbytes() > 0 or value.numel() == 0
+    try:
+        return value.untyped_storage().nbytes() > 0 or value.numel() == 0
+    except RuntimeError:  # an output of a compiled CUDA graph, which the next replay has taken back
+        return False
 
 
 def local_part(value: Any) -> Any:
@@ -50,21 +52,6 @@ def samples_of(tensors: Iterable[torch.Tensor]) -> list[str]:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return [repr(sample.tolist()) for sample in samples]
-
-
-@contextlib.contextmanager
-def keeping_groups(optimizers: Iterable[Any]) -> Iterator[None]:
-    """An optimizer that loads a state makes new parameter groups, but the script may hold the old ones."""
-    before = [
-        (each, each.param_groups, list(each.param_groups)) for each in optimizers if hasattr(each, "param_groups")
-    ]
-    yield
-    for optimizer, groups, olds in before:
-        if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(olds):
-            for old, new in zip(olds, optimizer.param_groups, strict=True):
-                old.update(new)
-            groups[:] = olds
-            vars(optimizer).update({"param_groups": groups} if "param_groups" in vars(optimizer) else {})
 
 
 def statistics_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -124,7 +124,7 @@ def install():
     functions = {
         "init": _start,
         "getDeviceCount": _count,
-        "getDevice": device.get_device,
+        "getDevice": lambda: device.get_device(),
         "setDevice": _use,
         "exchangeDevice": _exchange,
         "maybeExchangeDevice": _exchange,
@@ -142,6 +142,7 @@ def install():
         **dict.fromkeys(("emptyCache", "clearCublasWorkspaces"), lambda: None),
     }
     vars(C).update({f"_cuda_{name}": function for name, function in functions.items()}, _host_emptyCache=lambda: None)
+    C._set_storage_access_error_msg = lambda tensor, text: ops.take_back(tensor, text)
     runtime = ModuleType("cudart")
     vars(runtime).update(
         cudaHostRegister=lambda address, size, flags: ops.pin(address, size) or 0,
@@ -149,6 +150,8 @@ def install():
         cudaMemGetInfo=C._accelerator_getMemoryInfo,
     )
     classes = {"Stream": Stream, "Event": Event, "CUDAGraph": CUDAGraph}
+    for name, cls in classes.items():
+        cls.__module__ = getattr(torch.cuda, name).__module__
     for module in (torch.cuda, torch.cuda.streams, torch.cuda.graphs):
         vars(module).update({name: cls for name, cls in classes.items() if hasattr(module, name)})
     vars(torch.cuda).update(

@@ -13,6 +13,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 #include <unistd.h>
 
@@ -290,6 +291,10 @@ struct Hooks final : at::CUDAHooksInterface {
   }
 };
 
+struct DdpTimer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return {}; }
+};
+
 // ---- Kernels
 
 Tensor laid_over(Storage storage, const Tensor& like) {
@@ -515,6 +520,7 @@ void install() {
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
   c10::impl::DeviceGuardImplRegistrar(kCUDA, new Guard);
   c10::SetAllocator(kCUDA, &device_memory);
+  c10d::TimerRegistry()->Register(kCUDA, [](Device) { return std::make_unique<DdpTimer>(); });
   pthread_atfork([] { machine.mutex.lock(); }, [] { machine.mutex.unlock(); }, [] {
     new (&machine.mutex) std::recursive_mutex;
     machine.forked = machine.started.load();
@@ -572,5 +578,8 @@ TORCH_LIBRARY(simulated_gpu, library) {
   library.def("on_host(Tensor tensor) -> Tensor");
   library.impl("on_host", DispatchKey::CompositeExplicitAutograd, on_host);
   library.impl("on_host", DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  library.def("take_back", [](const Tensor& tensor, std::string text) {
+    tensor.unsafeGetTensorImpl()->release_storage_and_set_meta_custom_data_ptr_error_msg_(text);
+  });
   library.def("resize", [](Storage storage, int64_t size) { resize(storage, size); });
 }

@@ -25,7 +25,7 @@ def install(rank: Rank, package: str) -> None:
         nonlocal nested
         was_nested, nested = nested, True
         try:
-            with rng.fork(gpu=True):
+            with rng.fork():
                 return prepare(*args, **kwargs)
         finally:
             nested = was_nested

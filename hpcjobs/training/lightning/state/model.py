@@ -17,6 +17,7 @@ from hpcjobs.training.lightning.state.roots import run_scripts_hooks
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
+from hpcjobs.training.state.in_place import load_gradient
 from hpcjobs.training.state.tensors import is_dense, local_part, samples_of, statistics_of
 
 
@@ -111,7 +112,7 @@ class Weights:
                     held.copy_(state[name])
         for name, parameter in self._trainer.lightning_module.named_parameters():
             if name in self._gradients:
-                parameter.grad = self._gradients[name].to(parameter.device)
+                load_gradient(parameter, self._gradients[name])
         # Each may be as large as the model.
         self._weights, self._true_weights, self._gradients, self._callbacks = None, {}, {}, {}
 

@@ -21,6 +21,7 @@ from hpcjobs.training.state import kinds
 from hpcjobs.training.state.advancing import advance
 from hpcjobs.training.state.digests import PLAIN, Reading, digest
 from hpcjobs.training.state.graph import Area, Graph, Root, Visit, label, parts_of, scripts_modules
+from hpcjobs.training.state.in_place import keeping_groups
 from hpcjobs.training.state.kinds import ABSENT, Kind, kind_of
 from hpcjobs.training.state.pickling import CLOSED, Reader
 from hpcjobs.training.state.script import comparing
@@ -36,7 +37,6 @@ from hpcjobs.training.state.script.snapshot import (
     own_state,
     saves_itself,
 )
-from hpcjobs.training.state.tensors import keeping_groups
 
 T = TypeVar("T")
 # A flag with such a name says that something was opened. It must not be set in a process that has not opened it.
@@ -78,6 +78,7 @@ class ScriptState:
 
         `has_moved` says that the framework has just put the model on its device.
         """
+        self._graph.moved()  # so that it shows if training moves one back
         arrays = (node for node in self._graph.nodes() if has_moved and node.is_built and node.kind is Kind.ARRAY)
         built = {node.path: node.watch for node in arrays}
         visits = self._graph.name_new(self._roots(), stage, is_built=False, is_start_up=True)
@@ -185,6 +186,7 @@ class ScriptState:
         graph, objects = self._graph, self._objects
         graph.look_again()
         areas = {visit.node.name: visit.area for visit in graph.walk(self._roots(), set())}
+        graph.move(snapshot.get("moved", {}), self._device())
         values = self._read(snapshot)
         kept = {place for place, _, _ in snapshot["places"]} | snapshot["unsaved"].keys()
         is_skipped = {name for name, area in areas.items() if area is Area.ORDER and not with_order}

@@ -43,6 +43,7 @@ class Snapshot(TypedDict):
     fingerprints: dict[Place, tuple[str, str, str]]  # a label, a digest and what it is of
     running: list[int]  # the ids of the samplers' and streams' generators that have moved
     hides_secrets: bool  # in its fingerprints; absent before format 5
+    moved: dict[str, bool]  # the tensors that have changed devices, and whether each is on the GPU; likewise
 
 
 class _Change(NamedTuple):
@@ -90,7 +91,14 @@ class Capture:
         self._vouched_for: set[int] = set()  # by their holder's own state_dict
         self.visits: list[Visit] = []
         self.snapshot = Snapshot(
-            places=[], pickled=b"", apart=[], unsaved={}, fingerprints={}, running=[], hides_secrets=True
+            places=[],
+            pickled=b"",
+            apart=[],
+            unsaved={},
+            fingerprints={},
+            running=[],
+            hides_secrets=True,
+            moved=graph.moved(),
         )
         SECRETS.refresh()
         seen: set[int] = set()
@@ -112,6 +120,8 @@ class Capture:
 
     def _as_a_whole(self, visit: Visit) -> Iterator[_Change]:
         node, value = visit.node, visit.value
+        if node.kind is Kind.ARRAY and kind_of(value) is Kind.PROCESS:
+            return self._graph.forget(value)  # it has lost its memory
         if node.watch and None not in node.changed and node.watch.has_changed(value):
             node.changed.add(None)
         if None not in node.changed and node.kind is not Kind.RANDOM:
