@@ -22,6 +22,7 @@ _HEADLINES = {
     "resumes_wrongly": "differs after a resume",
     "not_repeatable": "not repeatable, even without interruptions",
     "no_trainer": "cannot tell",
+    "state": "exact in state; the GPU's last bits were not compared",
     "exact": "exact",
 }
 
@@ -41,7 +42,7 @@ def rehearse(
     """Check that a script resumes exactly, before you spend a week of GPUs on it.
 
     One short job trains a few steps straight, then again with interruptions, and compares.
-    The exit status is 0 only for "exact".
+    The exit status is 0 only for "exact", and on a GPU for "exact in state".
 
     \b
       hpcjobs rehearse train.py --gpus 4 -- --lr 3e-4
@@ -61,7 +62,7 @@ def rehearse(
     click.echo(_HEADLINES[worst])
     for label, (_, text) in results.items():
         click.echo(plain(f"{label}: {text}" if label else text))
-    sys.exit(0 if worst == "exact" else 1)
+    sys.exit(0 if worst in ("exact", "state") else 1)
 
 
 def _result(status: RunStatus) -> tuple[str, str]:

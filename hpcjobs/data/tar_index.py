@@ -1,6 +1,7 @@
 """Where each sample lies in a WebDataset shard, so that any of them can be read without the others."""
 
 import hashlib
+import io
 import os
 import re
 import tarfile
@@ -57,12 +58,9 @@ def index_of(path: str, cache: Path) -> TarIndex:
     ):
         return TarIndex(**stored)
     index = _scan(path)
-    with (
-        ignoring(OSError),
-        files.replacing(files.make_folder(cache) / cached.name) as temporary,
-        temporary.open("wb") as file,
-    ):
-        np.savez(file, **vars(index))
+    np.savez(saved := io.BytesIO(), **vars(index))
+    with ignoring(OSError), files.replacing(files.make_folder(cache) / cached.name) as temporary:
+        files.write_new(temporary, saved.getvalue(), 0o644)
     return index
 
 

@@ -48,12 +48,7 @@ def _plan(flags: Mapping[str, str], assignments: Sequence[str], local: bool) -> 
     def on(**size: str) -> Plan:
         return plan(str(PROBE), {"name": "doctor", "time": "10m", **size, **flags}, ours, [], local=local)[0]
 
-    try:
-        planned = on(nodes="2")
-    except InputError:
-        planned = on(nodes="1")
-    if not planned.spec.gpus:
-        for nodes, gpus in (("2", "1"), ("1", "2"), ("1", "1")):
-            with ignoring(InputError):
-                return on(nodes=nodes, gpus=gpus)
-    return planned
+    for size in ({"nodes": "2"}, {"nodes": "1", "gpus": "2"}):  # several ranks, where the partition allows
+        with ignoring(InputError):
+            return on(**size)
+    return on(nodes="1")

@@ -87,6 +87,12 @@ BY_TEXT = [
         f"Check its owner, mode and mount, then {_RESUME}.",
     ),
     Explanation(
+        "device_map",
+        r"loaded with `device_map='auto'` in any distributed mode",
+        "The script spreads one model over all GPUs, but hpcjobs starts a rank for each GPU.",
+        "Remove device_map. If the model is too large for one GPU, shard it with DeepSpeed's ZeRO-3.",
+    ),
+    Explanation(
         "gpu_kernel",
         r"device-side assert|illegal (memory access|instruction) was encountered|(CUDA|HIP) error: misaligned address",
         "A GPU kernel failed on the script's data: most often a label or index that is out of range.",

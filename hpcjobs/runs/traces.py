@@ -38,6 +38,7 @@ _ITEMS = {
         "A callback's load_state_dict does not restore all of its state.",
     ),
 }
+_FREE_OF_ROUNDING = ("at", "batch", "random")
 _NAMED = ("metrics", "callbacks")
 _UNREPEATABLE_DATA = (
     "The data seeds itself from the clock or the system. Pass a seed to any default_rng() or Random(), or draw from "
@@ -45,7 +46,7 @@ _UNREPEATABLE_DATA = (
 )
 _UNREPEATABLE_STEP = (
     "Look for a generator or value that comes from the clock or the system, or for a file that an "
-    "earlier pass left behind. On a GPU, add --deterministic."
+    "earlier pass left behind."
 )
 
 
@@ -57,7 +58,7 @@ class Difference(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    verdict: str  # exact, resumes_wrongly, not_repeatable or no_trainer
+    verdict: str  # exact, state, resumes_wrongly, not_repeatable or no_trainer
     text: str
 
 
@@ -94,12 +95,18 @@ def _record(trace: Trace, rank: int, position: int) -> dict[str, Any]:
     return records[position] if position < len(records) else {}
 
 
-def verdict(straight: Trace, interrupted: Trace, straight_again: Trace, notices: Sequence[str] = ()) -> Verdict:
-    """`notices` are those that would have made a real run inexact."""
+def verdict(
+    straight: Trace, interrupted: Trace, straight_again: Trace, notices: Sequence[str] = (), is_noisy: bool = False
+) -> Verdict:
+    """`notices` are those that would have made a real run inexact. With `is_noisy`, kernels add in any order."""
     if not straight:
         return Verdict("no_trainer", "The script ran no Trainer and no context().loop, so there is nothing to compare.")
     by_chance = list(differences(straight, straight_again)) if straight_again else []
-    if unrepeatable := next((found for found in by_chance if found.item not in _NAMED), None):
+    # One pair of passes may well agree where rounding is left to chance, so it does not show what is free of that.
+    left_out = (
+        _ITEMS.keys() - _FREE_OF_ROUNDING if is_noisy and any(each.item not in _NAMED for each in by_chance) else ()
+    )
+    if unrepeatable := next((found for found in by_chance if found.item not in (*_NAMED, *left_out)), None):
         fix = _UNREPEATABLE_DATA if unrepeatable.item == "batch" else _UNREPEATABLE_STEP
         return Verdict(
             "not_repeatable",
@@ -107,13 +114,20 @@ def verdict(straight: Trace, interrupted: Trace, straight_again: Trace, notices:
         )
     # Timings and the like never repeat, and do not bear on the training.
     noise = {(found.item, found.name) for found in by_chance}
-    found = next((d for d in differences(straight, interrupted) if (d.item, d.name) not in noise), None)
+    judged = (each for each in differences(straight, interrupted) if each.item not in left_out)
+    found = next((each for each in judged if (each.item, each.name) not in noise), None)
     if found is None and notices:
         return Verdict(
             "resumes_wrongly", f"These few steps were the same, but a resume found this: {' '.join(notices)}"
         )
+    batches = sum("batch" in record for record in straight[0])
+    if found is None and left_out:
+        return Verdict(
+            "state",
+            f"All {batches} batches and the random generators were the same, and each resume passed its own checks. "
+            "Losses and weights differ even between uninterrupted passes; add --deterministic to compare those too.",
+        )
     if found is None:
-        batches = sum("batch" in record for record in straight[0])
         return Verdict("exact", f"All {batches} batches, and the state after each, were the same bit for bit.")
     suspects = ", ".join(f"self.{name}" for name in found.suspects)
     also = f" Also different by then: {suspects}." if suspects else ""

@@ -1,6 +1,6 @@
 """The passes of a rehearsal: straight, interrupted and, if those differ, straight again."""
 
-from hpcjobs.runs.event_types import Notice, Rehearsed
+from hpcjobs.runs.event_types import FitStarted, Notice, Rehearsed
 from hpcjobs.runs.events import EventWriter, of_kind, read_events
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.traces import INTERRUPTED, STRAIGHT, STRAIGHT_AGAIN, differences, read_trace, verdict
@@ -36,8 +36,10 @@ class Rehearsal:
         elif self._pass == INTERRUPTED and any(differences(straight, interrupted)):
             self._pass = STRAIGHT_AGAIN
         else:
-            notices = (event["text"] for event in of_kind(read_events(self._run), Notice) if event.get("inexact"))
-            found = verdict(straight, interrupted, again, list(dict.fromkeys(notices)))
+            events = read_events(self._run)
+            notices = (event["text"] for event in of_kind(events, Notice) if event.get("inexact"))
+            is_noisy = not all(event["deterministic"] for event in of_kind(events, FitStarted))
+            found = verdict(straight, interrupted, again, list(dict.fromkeys(notices)), is_noisy)
             self._events.write(Rehearsed, **found._asdict())
             return False
         return True

@@ -43,7 +43,7 @@ def test_buffers_are_pinned_and_a_copy_holds_the_values_of_its_moment(person, de
     [
         ("", 1, True),
         ("validates", 2, True),
-        ("fsdp2 average", 2, True),
+        ("fsdp2 average sums", 2, True),
         ("tensor_parallel", 2, True),
         ("fsdp", 2, False),
     ],
@@ -59,3 +59,7 @@ def test_a_crash_goes_on_from_memory_and_a_stop_from_the_disk(person, device, tr
     assert all(each["stall_seconds"] < each["seconds"] for each in straight.events("checkpoint_saved")[:-1])
     assert f"on {device}" in run.logs()
     assert_identical(run, straight, nodes, every_batch=False)
+    for path in run.folder.glob("checkpoints/*/meta.pt"):  # each rank would put what is on a GPU on the first one
+        script = "import sys, torch; ours = torch.load(sys.argv[1], weights_only=False)['hpcjobs']; "
+        script += "assert not any(each.is_cuda for each in ours['tensors'].values())"
+        subprocess.run([sys.executable, "-c", script, path], env=person.env, check=True)

@@ -29,6 +29,8 @@ def both_ways(person, cases, ranks, script="gpu_cases.py", place="batch:"):
     [
         ("fp16", 1),
         pytest.param("script_state", 2, marks=thorough),
+        pytest.param("moved", 1, marks=thorough),
+        pytest.param("tensor_rate", 1, marks=thorough),
         pytest.param("bf16", 1, marks=thorough),
         pytest.param("fused_adamw", 1, marks=thorough),
         pytest.param("compile", 1, marks=thorough),
@@ -106,14 +108,14 @@ def test_the_scripts_own_errors_are_named_and_not_blamed_on_the_node(person, dev
 
 
 @thorough
-@pytest.mark.parametrize("template", ["onset", "mnist", "audio", "motion", "resnet"])
+@pytest.mark.parametrize("template", ["onset", "mnist", "audio", "motion", "resnet", "gpt", "sharded"])
 def test_a_template_trains_on_its_synthetic_data(person, device, template):
     needs = {"mnist": "torchinfo", "audio": "deepspeed"}.get(template, "torch")
     if not importlib.util.find_spec(needs):
         pytest.skip(f"{needs} is not installed")
     # The variants of `resnet` that ask for two GPUs then take the one that there is.
     del person.env["HPCJOBS_TEST_SHARE_GPU"]
-    runs = person.submit_group(template, *([] if template == "resnet" else ["--gpus", 1]))
+    runs = person.submit_group(template, *([] if template == "resnet" else ["--gpus", 1]), "--deterministic")
     for run in runs:
         run.wait()
     assert f"on {device}" in runs[0].logs() and runs[0].status()["step"] > 0

@@ -68,3 +68,13 @@ def test_a_step_does_not_wait_for_the_device(person, hardware):
     run.wait()
     waits = [each["waits"] for each in run.records("step")]
     assert waits[0] > 0 and set(waits[4:]) == {waits[4]}
+
+
+@thorough
+@pytest.mark.parametrize(("case", "verdict"), [("moved", "exact in state"), ("reseeds", "differs after a resume")])
+def test_a_rehearsal_judges_what_is_free_of_rounding(person, hardware, case, verdict):
+    if hardware == "cuda":
+        pytest.skip("only the simulation's kernels are sure to differ")
+    env = {"SIMULATED_GPU_NOISE": "1", "OUT": str(person.folder)}
+    result = person.run("rehearse", "gpu_loops.py", "--local", "--gpus", 1, "--", case, env=env, status=None)
+    assert result.stdout.startswith(verdict) and result.returncode == (case == "reseeds"), result.stdout

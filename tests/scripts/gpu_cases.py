@@ -27,6 +27,13 @@ class Model(L.LightningModule):
             self.register_buffer("scale", torch.ones(()), persistent=False)
             self.register_buffer("table", torch.ones(50_000), persistent=False)
 
+        # In a list, it is not moved with the module.
+        self.teachers = [nn.Linear(8, 8)] if case == "moved" else []
+
+    def on_train_epoch_start(self):
+        if self.teachers and self.current_epoch == 0:
+            self.teachers[0].to(self.device)
+
     def on_train_start(self):
         if self.case == "script_state":
             self.noise = torch.Generator(self.device).manual_seed(1)
@@ -51,12 +58,19 @@ class Model(L.LightningModule):
             torch.empty(1 << 40, device=self.device)
         if self.global_step == 3 and self.case == "device_assert":
             labels = labels + 99
+        if self.case == "tensor_rate":
+            self.rate.mul_(0.9)
+        if self.teachers:
+            inputs = self.teachers[0](inputs).detach()
         if self.recurrent:
             inputs = self.recurrent(inputs[:, None].expand(-1, 4, -1))[0][:, -1]
         loss = nn.functional.cross_entropy(self.net(inputs).float(), labels)
         return loss * self.weight(loss) if self.case == "script_state" else loss
 
     def configure_optimizers(self):
+        if self.case == "tensor_rate":
+            self.rate = torch.tensor(0.01, device=self.device)
+            return torch.optim.AdamW(self.parameters(), self.rate, capturable=ON_GPU)
         return torch.optim.AdamW(self.parameters(), 0.01, **({"fused": True} if self.case == "fused_adamw" else {}))
 
 

@@ -1,6 +1,7 @@
 """Plain loops that keep their state on a GPU in particular ways. Places of faults are like `graph:3`."""
 
 import gc
+import os
 import sys
 
 import probe
@@ -138,6 +139,14 @@ def draws_on_the_gpu():
 
 
 augments_on_the_gpu = draws_on_the_gpu
+
+
+def reseeds():
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in steps(optimizer):
+        if "SEEDED" not in os.environ:
+            os.environ["SEEDED"] = str(torch.cuda.manual_seed(5))
+        update(optimizer, loss_on(torch.randn(4, 8, device="cuda")))
 
 
 def measured():

@@ -62,6 +62,8 @@ class Model(L.LightningModule):
             self.register_buffer("added", torch.zeros(3, device=self.device))
         if has("average"):
             self.average = {"bias": self.block[0].bias.detach().clone()}
+        if has("sums"):
+            self.sums = torch.zeros(20_000, device=self.device)
 
     def on_train_batch_end(self, *_):
         if has("start_hook"):

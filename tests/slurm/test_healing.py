@@ -55,9 +55,9 @@ def test_a_new_cluster_is_surveyed_and_the_doctor_passes(researcher):
     assert "sites/lab.yaml" in researcher.run("init", "--site").stdout
     assert "#SBATCH --partition=batch" in researcher.run("submit", "steady.py", "--dry-run").stdout
     checks = doctor(researcher, status=0)
-    asked = {"profile", "interpreter", "shared folder", "devices", "all-reduce", "signals", "next job"}
+    asked = {"profile", "interpreter", "shared folder", "devices", "all-reduce", "signals", "next job", "verdict"}
     assert {name for name, check in checks.items() if check["result"] == "ok"} >= asked and "scratch speed" in checks
-    assert "n1, n2" in checks["shared folder"]["found"]
+    assert "n1, n2" in checks["shared folder"]["found"] and "No GPU took part" in checks["verdict"]["found"]
 
 
 @pytest.mark.thorough

@@ -117,6 +117,19 @@ def test_nodes_are_excluded_while_there_are_others():
     assert after(bad, bad, suspects=[["a"], ["b"]], hosts=[["a"], ["b"]]).state is State.FAILED
 
 
+def test_a_network_that_keeps_failing_costs_the_nodes_that_noticed_first():
+    again = {"code": [ErrorCode.NETWORK] * 3, "suspects": [["a"], ["c"], ["a"]]}
+    assert after(*[Cause.TRANSIENT] * 3, hosts=[["a", "b", "c"]] * 3, **again).exclude == ["a", "c"]
+
+
+def test_gpus_that_die_in_training_do_not_show_that_the_job_is_at_fault():
+    lost = {"suspects": [["a"], ["b"]], "hosts": [["a"], ["b"]], "ran": [True, True]}
+    assert after(Cause.BAD_NODE, Cause.BAD_NODE, **lost).exclude == ["b"]
+    faults = [fault("error", 0, 1), *(fault("node", None, 2) | {"node": node} for node in (0, 1))]
+    finding = find_cause(Outcome(started=True, faults=faults), JobState(), False, ["a", "b"])
+    assert (finding.cause, finding.suspects) == (Cause.BAD_NODE, ["a", "b"])
+
+
 def test_time_is_budgeted_over_all_attempts():
     assert "max_total_time" in after(Cause.TIME_LIMIT, Cause.TIME_LIMIT, seconds=[31 * 86400] * 2).reason
 

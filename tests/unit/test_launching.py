@@ -2,10 +2,11 @@ import os
 import socket
 
 import pytest
+import torch
 
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
-from hpcjobs.launcher.devices import Devices, judge
+from hpcjobs.launcher.devices import Devices, choose_devices, judge
 from hpcjobs.launcher.environment import reserve_port, threads_per_rank
 from hpcjobs.launcher.forking import sets_variables_before_torch
 from hpcjobs.node.binding import cores_near, share_out
@@ -103,3 +104,10 @@ def test_ranks_are_bound_near_their_gpus_and_keep_their_share_of_the_cores(tmp_p
     assert cores_near(["0000:ff:ff.0"], tmp_path) == []
     monkeypatch.setenv("HPCJOBS_BIND", "none")
     assert cores_near(addresses, tmp_path) == []
+
+
+def test_cpu_ranks_see_no_gpu_on_an_amd_node(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"ROCR_VISIBLE_DEVICES": "0,1"})
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    choose_devices(JobSpec("n", "s", "c", "w", "s", "p", 0, "slurm", device="cpu"), 1, True)
+    assert torch.cuda._parse_visible_devices() == []
