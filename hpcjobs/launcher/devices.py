@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault
 from hpcjobs.node.processes import in_throwaway
 from hpcjobs.spec.job import JobSpec
 
-TIMEOUT = 300
+TIMEOUT, PAUSE_SECONDS = 300, 3
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,14 @@ def what_has_failed(devices: Devices, ranks: int, fork: bool, still_busy: Callab
     """Probe again. The error that a dead GPU causes in the script seldom says what it is."""
     if devices.kind == "cpu":
         return None
-    found = in_throwaway(_probe if fork else _probe_afresh, TIMEOUT, still_busy)
-    found = found or {"count": 0, "why": "asking them crashed or froze the process"}
-    if found["count"] >= ranks:
-        return None
+    for pause in (0, PAUSE_SECONDS):  # the driver may still be clearing up after the ranks
+        time.sleep(pause)
+        found = in_throwaway(_probe if fork else _probe_afresh, TIMEOUT, still_busy)
+        if found is None:
+            found = {"count": 0, "why": "asking them crashed or froze the process"}
+        # A torch that cannot be imported just now, or a GPU that someone has filled, says nothing of the hardware.
+        if found["count"] >= ranks or found.get("everywhere") or found.get("is_full"):
+            return None
     return f"torch now sees only {found['count']} of its GPUs" if found["count"] else f"a GPU failed ({found['why']})"
 
 
@@ -89,10 +94,11 @@ def _probe() -> dict[str, Any]:
             if hasattr(card, "pci_bus_id")
         ]
         return {"count": count, "kind": kind, "has_bf16": has_bf16, "pci": pci, "why": "the others are hidden from it"}
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         return {"count": 0, "why": str(error)[:200], "everywhere": True}
     except Exception as error:
-        return {"count": 0, "why": str(error).strip().partition("\n")[0][:200]}
+        why = str(error).strip().partition("\n")[0][:200]
+        return {"count": 0, "why": why, "is_full": "out of memory" in why}
 
 
 def _probe_afresh() -> dict[str, Any]:

@@ -104,8 +104,10 @@ def verdict(
     by_chance = list(differences(straight, straight_again)) if straight_again else []
     # One pair of passes may well agree where rounding is left to chance, so it does not show what is free of that.
     left_out = (
-        _ITEMS.keys() - _FREE_OF_ROUNDING if is_noisy and any(each.item not in _NAMED for each in by_chance) else ()
+        _ITEMS.keys() - _FREE_OF_ROUNDING if is_noisy and any(each.item not in _NAMED for each in by_chance) else set()
     )
+    if left_out and not any(each.item == "learning_rates" for each in by_chance):  # a plateau's follow the loss
+        left_out.remove("learning_rates")
     if unrepeatable := next((found for found in by_chance if found.item not in (*_NAMED, *left_out)), None):
         fix = _UNREPEATABLE_DATA if unrepeatable.item == "batch" else _UNREPEATABLE_STEP
         return Verdict(

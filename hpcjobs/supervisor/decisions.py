@@ -139,9 +139,10 @@ def _bad_nodes(attempts: Sequence[Attempt]) -> list[str]:
         return [] if len(all_failed) == 2 else last.suspects
     recent = [each for each in attempts[-FAULTS_OF_A_BAD_NODE:] if each.cause and RULES[each.cause].may_be_the_node]
     is_a_streak = len(recent) == FAULTS_OF_A_BAD_NODE and all(each.seconds < STREAK_SECONDS for each in recent[1:])
-    if is_a_streak and all(each.code == ErrorCode.NETWORK and each.hosts == last.hosts for each in recent):
-        # Either end of a bad link may be the first to notice.
-        return [host for host in last.hosts if any(host in each.suspects for each in recent)]
+    if any(each.code == ErrorCode.NETWORK for each in recent):
+        # Who noticed first may be at either end of a bad link, or may only have waited. So this is the last resort.
+        is_stuck = is_a_streak and not any(each.made_progress or each.hosts != recent[0].hosts for each in recent[1:])
+        return [host for host in last.hosts if is_stuck and any(host in each.suspects for each in recent)]
     return last.suspects if is_a_streak and all(attempt.suspects == last.suspects for attempt in recent) else []
 
 

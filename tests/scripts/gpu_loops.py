@@ -14,6 +14,7 @@ import hpcjobs
 CASE = sys.argv[1]
 torch.manual_seed(1)
 model = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 1)).cuda()
+scale = torch.ones((), device="cuda", requires_grad=True)  # a weight that the model does not hold
 
 
 def steps(optimizer, batches=range(12)):
@@ -29,7 +30,7 @@ def update(optimizer, loss):
 
 
 def loss_on(inputs):
-    return (model(inputs) - inputs.sum(dim=1, keepdim=True)).square().mean()
+    return (model(inputs) * scale - inputs.sum(dim=1, keepdim=True)).square().mean()
 
 
 def captured(optimizer, inputs):
@@ -48,7 +49,7 @@ def captured(optimizer, inputs):
 
 def graph():
     rate, inputs = torch.tensor(0.01, device="cuda"), torch.randn(4, 8, device="cuda")
-    optimizer = torch.optim.Adam(model.parameters(), rate, capturable=True)
+    optimizer = torch.optim.Adam([*model.parameters(), scale], rate, capturable=True)
     replayed = None if CASE == "graph_in_loop" else captured(optimizer, inputs)
     # A replay does not pass through the optimizer, so the loop is not told to wait for its step.
     for step in steps(optimizer if CASE == "graph_of_backward" else None):
@@ -89,12 +90,14 @@ def moved():
 
 def memory_bank():
     bank, columns = torch.zeros(30_001, 8, device="cuda"), torch.zeros(7, 30_001, device="cuda").T
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    order, optimizer = torch.arange(50_000, device="cuda"), torch.optim.SGD(model.parameters(), 0.01)
     for step in steps(optimizer):
         probe.meet_faults(f"{CASE}:{step}")
         update(optimizer, loss := loss_on(torch.randn(4, 8, device="cuda")))
+        order.data[3:9] = order[3:9].roll(1)
+        order.data[9:14] = order[9:14].roll(1)
         bank.data[3 + step, 2] = columns.data[3 + step, 2] = loss.detach()
-    return bank[:20], columns[:20]
+    return bank[:20], columns[:20], order[:20]
 
 
 def taken_back():

@@ -123,7 +123,7 @@ def callback(lightning, fit=""):
             meet_faults(f"{fit}batch:{trainer.fit_loop.total_batch_idx + 1}")
 
         def on_train_batch_end(self, trainer, module, outputs, batch, index):
-            rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
+            rates = [float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups]
             ids = batch[2].tolist() if isinstance(batch, list | tuple) and len(batch) == 3 else None
             record(
                 "batch", time=time.time(), at=[fit, trainer.current_epoch, index], data=self.batch, ids=ids, lr=rates

@@ -54,10 +54,11 @@ def seen_by_ranks(person, *options):
 
 def test_a_job_for_all_gpus_gets_what_is_not_reserved(researcher):
     seen = seen_by_ranks(researcher, "--gpus", 4)
-    assert [(len(each["gpus"]), each["megabytes"]) for each in seen] == [(4, 57000)] * 4
+    assert [len(each["gpus"]) for each in seen] == [4] * 4
     # From 24.11 Slurm sets this to what it does with the step.
     assert {each["oom_kill_step"] for each in seen} == {"0"}
-    assert "--cpus-per-task=28" in researcher.run("submit", "job.py", "--gpus", 4, "--dry-run").stdout
+    asked = researcher.run("submit", "job.py", "--gpus", 4, "--dry-run").stdout
+    assert "--cpus-per-task=28" in asked and "--mem=57000M" in asked
     assert "--cpus can be 7" in researcher.run("submit", "job.py", "--gpus", 4, "--cpus", 8, status=2).stderr
 
 

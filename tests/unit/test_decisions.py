@@ -120,6 +120,7 @@ def test_nodes_are_excluded_while_there_are_others():
 def test_a_network_that_keeps_failing_costs_the_nodes_that_noticed_first():
     again = {"code": [ErrorCode.NETWORK] * 3, "suspects": [["a"], ["c"], ["a"]]}
     assert after(*[Cause.TRANSIENT] * 3, hosts=[["a", "b", "c"]] * 3, **again).exclude == ["a", "c"]
+    assert after(*[Cause.TRANSIENT] * 3, hosts=[["a", "b", "c"]] * 3, progress=[1], **again).action is Action.RESTART
 
 
 def test_gpus_that_die_in_training_do_not_show_that_the_job_is_at_fault():

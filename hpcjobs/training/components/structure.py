@@ -9,6 +9,7 @@ import torch
 
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
+from hpcjobs.training.state.rng import has_cudnn_dropout
 from hpcjobs.training.state.script.comparing import Difference
 from hpcjobs.training.state.tensors import is_dense, samples_of
 
@@ -55,8 +56,7 @@ def of_optimizer(optimizer: Any) -> tuple[list[str], int]:
 
 
 def report_cudnn_dropout(rank: Rank, module: torch.nn.Module) -> None:
-    recurrent = (part for part in module.modules() if isinstance(part, torch.nn.RNNBase))
-    if rank.on_gpu and torch.backends.cudnn.enabled and any(each.dropout and each.num_layers > 1 for each in recurrent):
+    if rank.on_gpu and has_cudnn_dropout(module):
         rank.notice(
             "cuDNN keeps the random state of a recurrent layer's dropout to itself, so the masks differ after a "
             "resume. For an exact one, stack single layers with nn.Dropout between them.",

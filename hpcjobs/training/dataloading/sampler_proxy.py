@@ -67,7 +67,7 @@ def generators_of(root: Any) -> list[Any]:
 
 
 def seed_batch(seed: int, own_generators: list[Any]) -> None:
-    rng.seed_all(seed)
+    rng.seed_all(seed, for_data=True)
     for number, generator in enumerate(own_generators):
         rng.reseed(generator, derive(seed, number))
 

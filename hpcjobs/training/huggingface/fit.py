@@ -374,7 +374,7 @@ class Fit:
         began, seed = self._rank.now(), derive(self._session.seeds().own, "validation", self.step)
         # Workers that last would keep a random state of their own, also from or for the script's call of `evaluate`.
         vars(self.trainer).pop("_eval_dataloaders", None)
-        with rng.fork(seed), self._timer.during(Phase.VALIDATION):
+        with rng.fork(seed, for_data=False), self._timer.during(Phase.VALIDATION):
             metrics = evaluate(*args, **kwargs)
         vars(self.trainer).pop("_eval_dataloaders", None)
         self._fits.interval.validation_seconds = self._rank.now() - began

@@ -172,14 +172,15 @@ class Fit:
         states["script_checkpoints"]["of_another_run"] = True
         states["as_built"]["hparams"] = {}
 
-    def _note_schedule(self) -> None:
+    def _note_optimizers(self) -> None:
+        """Only the first call counts, which comes before they load any state."""
+        by_place = {str(place): each for place, each in enumerate(self.trainer.optimizers)}
+        self._session.optimizer_tensors.note(by_place, self._session.is_restoring)
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         self._session.continuation.note_schedule(self.trainer.optimizers, schedulers)
 
     def load_optimizers(self, restore: Call) -> None:
-        self._note_schedule()
-        built = self._session.optimizer_tensors
-        built.note({str(place): each for place, each in enumerate(self.trainer.optimizers)}, self._session.is_restoring)
+        self._note_optimizers()
         if self._session.is_restoring:
             # Only estimated_stepping_batches makes the loaders this early.
             self._schedules.note_as_built(length_was_asked=self._loaders.training is not None)
@@ -190,7 +191,7 @@ class Fit:
                     self._shards.load_optimizers()
                 restore()
             if self._session.is_restoring:  # at once, as a start-up hook may capture a graph
-                built.load_state_dict(self._session.resume_point.states["optimizer_tensors"])
+                self._session.optimizer_tensors.load_state_dict(self._session.resume_point.states["optimizer_tensors"])
 
     def train(self, run_stage: Call) -> None:
         session, trainer = self._session, self.trainer
@@ -351,7 +352,7 @@ class Fit:
     def validate(self, run: Call) -> Any:
         began = self._rank.now()
         seed = derive(self._session.seeds().own, "validation", self._epoch_loop.batch_progress.total.ready)
-        with rng.fork(seed), self._timer.during(self._phase(Phase.VALIDATION)):
+        with rng.fork(seed, for_data=False), self._timer.during(self._phase(Phase.VALIDATION)):
             results = run()
         if self._is_training and not self.trainer.sanity_checking:
             self._fits.interval.validation_seconds = self._rank.now() - began

@@ -1,12 +1,13 @@
 """torch locks an extension's build with a plain file. If the builder is killed, all later ones wait for ever.
 
-So a builder keeps rewriting its lock, and one that stands still is removed.
+So a builder keeps rewriting its lock, and one that stands still is taken over.
 """
 
 import itertools
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -24,10 +25,8 @@ def install(file_baton: ModuleType) -> None:
     def outwait_the_dead(acquire: Callable[[Any], bool], baton: Any) -> bool:
         """Unless it returns True, torch takes the build for done as soon as the lock is gone."""
         path = Path(baton.lock_file_path)
-        while not acquire(baton):
-            if not _is_abandoned(path):
-                return False
-            path.unlink(missing_ok=True)
+        if not (acquire(baton) or _inherits(path)):
+            return False
         baton.is_released = threading.Event()
         threading.Thread(target=_beat, args=(path, baton.is_released), daemon=True).start()
         return True
@@ -35,7 +34,7 @@ def install(file_baton: ModuleType) -> None:
     @around(file_baton.FileBaton, "release")
     def stop_beating(release: Callable[[Any], None], baton: Any) -> None:
         baton.is_released.set()
-        with ignoring(FileNotFoundError):  # this process was suspended, and passed for dead
+        with ignoring(FileNotFoundError):  # this process was suspended, and another has finished in its place
             release(baton)
 
 
@@ -47,13 +46,16 @@ def _beat(path: Path, is_released: threading.Event) -> None:
             return
 
 
-def _is_abandoned(path: Path) -> bool:
-    """Wait until the lock is gone, or has stood still. Nothing is known of one that was not made under hpcjobs."""
+def _inherits(path: Path) -> bool:
+    """Wait until the lock is gone, or has stood still and falls to us. Only one that hpcjobs has made can."""
     seen, still = b"", 0.0
     with ignoring(OSError):
-        while still < STALE_SECONDS or not seen.startswith(_MARK):
+        while True:
             time.sleep(BEAT_SECONDS / 10)
             before, seen = seen, path.read_bytes()
             still = still + BEAT_SECONDS / 10 if seen == before else 0
-        return True
+            if still > STALE_SECONDS and seen.startswith(_MARK):
+                with ignoring(FileExistsError):
+                    path.with_name(f"{path.name}-{zlib.crc32(seen):08x}").touch(exist_ok=False)
+                    return True
     return False

@@ -305,6 +305,7 @@ class Session:
 
     def restore(self, stage: RestoreStage) -> None:
         """Every fit goes through the stages, whether it has a checkpoint or not."""
+        rng.note_model(self._adapter.model)
         if self._has_start_hooks and stage is not RestoreStage.BEFORE_OPTIMIZERS:
             self.script_state.note_started(stage.name.lower(), has_moved=stage is RestoreStage.BEFORE_START_HOOKS)
         if self.resumed is None or not self.is_restoring:

@@ -16,7 +16,7 @@ from hpcjobs.training.state.kinds import Kind, gradient_of
 A_LIST_ITEM, A_PLAIN_OBJECT, AN_OBJECT, A_BYTE_SUMMED, A_BYTE_HASHED = 2.5, 60, 3000, 0.15, 1.0
 A_BYTE_ON_A_GPU = 0.003
 _BLOCK = 512  # words
-_MOST_TEXT = 1 << 18  # bytes
+_MOST_TEXT = _MOST_HASHED = 1 << 18  # bytes
 
 
 class Allowance:
@@ -80,7 +80,12 @@ class Watch:
         whole = self._read_all(value) if self._read_all else None
         is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
         trains, gradient = gradient_of(value) if isinstance(value, torch.Tensor) else (False, None)
-        return whole, value._version if is_counted and whole is None else None, trains, gradient is None
+        return (
+            whole,
+            value._version if is_counted and (whole is None or value.is_cuda) else None,
+            trains,
+            gradient is None,
+        )
 
     def has_changed(self, value: Any) -> bool:
         if self.is_blind:
@@ -105,14 +110,15 @@ def _in_memory_order(array: Any) -> Any:
 def _checksum(array: Any) -> int:
     array = array if (ordered := _in_memory_order(array)) is None else ordered
     # Sums run at the speed of memory, several times quicker than a hash. They miss only swaps within a block.
-    if getattr(array, "is_cuda", False):
+    if getattr(array, "is_cuda", False) and array.nbytes > _MOST_HASHED:
         raw = array.as_subclass(torch.Tensor).resolve_conj().reshape(-1).view(torch.uint8)
         start = -raw.storage_offset() % 8
         end = start + (len(raw) - start) // (8 * _BLOCK) * 8 * _BLOCK
-        on_device = raw[start:end].view(torch.int64).view(-1, _BLOCK).sum(dim=1)
-        return zlib.crc32(bytes_of(torch.cat([raw[:start], on_device.view(torch.uint8), raw[end:]])).data)
+        blocks = raw[start:end].view(torch.int64).view(-1, _BLOCK)
+        both_ways = (blocks.sum(dim=way).view(torch.uint8) for way in (0, 1))  # a GPU has time to see those too
+        return zlib.crc32(bytes_of(torch.cat([raw[:start], *both_ways, raw[end:]])).data)
     data = bytes_of(array) if isinstance(array, torch.Tensor | np.ndarray) else np.frombuffer(array, np.uint8)
-    summed = len(data) // (8 * _BLOCK) * 8 * _BLOCK if len(data) > 1 << 18 else 0
+    summed = len(data) // (8 * _BLOCK) * 8 * _BLOCK if len(data) > _MOST_HASHED else 0
     sums = data[:summed].view(np.uint64).reshape(-1, _BLOCK).sum(axis=1)
     return zlib.crc32(data[summed:].data, zlib.crc32(sums.data))
 

@@ -28,7 +28,7 @@ def keeping_groups(optimizers: Iterable[Any]) -> Iterator[None]:
 
 
 def load_gradient(parameter: torch.Tensor, stored: torch.Tensor | None) -> None:
-    if stored is None or not _fill(parameter.grad, stored):
+    if stored is None or not fill_if_alike(parameter.grad, stored):
         parameter.grad = None if stored is None else stored.to(parameter.device)
 
 
@@ -44,9 +44,9 @@ class OptimizerTensors:
         self._kept_alive: list[torch.Tensor] = []
 
     def note(self, optimizers: Mapping[str, Any], will_load: bool) -> None:
-        for name, optimizer in optimizers.items():
-            self._optimizers[name] = weakref.ref(optimizer)
-        for key, table in self._places(optimizers):
+        new = {name: weakref.ref(each) for name, each in optimizers.items() if name not in self._optimizers}
+        self._optimizers |= new
+        for key, table in self._places(new):
             self._built[key] = weakref.ref(table[key[-1]])
             self._kept_alive += [table[key[-1]]] if will_load else []
 
@@ -67,14 +67,14 @@ class OptimizerTensors:
     def load_state_dict(self, unreplaced: list[Key]) -> None:
         wanted = self._built.keys() & unreplaced
         for key, table in self._places({key[0] for key in wanted}):
-            if key in wanted and _fill(built := self._built[key](), table[key[-1]]):
+            if key in wanted and fill_if_alike(built := self._built[key](), table[key[-1]]):
                 table[key[-1]] = built
 
     def release(self) -> None:
         self._kept_alive = []
 
 
-def _fill(target: Any, values: torch.Tensor) -> bool:
+def fill_if_alike(target: Any, values: torch.Tensor) -> bool:
     fits = is_dense(target) and is_dense(values) and (target.shape, target.dtype) == (values.shape, values.dtype)
     if fits := fits and 0 not in target.stride():
         target.detach().copy_(values)

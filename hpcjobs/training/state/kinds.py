@@ -27,6 +27,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcjobs.debug import ignoring
 from hpcjobs.training.state import rng
+from hpcjobs.training.state.in_place import fill_if_alike
 from hpcjobs.training.state.tensors import is_dense
 from hpcjobs.training.state.variables import Variables
 
@@ -384,6 +385,8 @@ def fill(target: Any, content: Any) -> None:
         with torch.inference_mode(target.is_inference()):
             target.data = target.data.copy_(content) if fits else content.clone()
             if target.is_leaf and not target.is_inference():
+                if target.is_cuda and gradient is not None and fill_if_alike(target.grad, gradient):
+                    gradient.data = target.grad  # a CUDA graph writes there
                 target.requires_grad, target.grad = requires_grad, gradient
     elif isinstance(target, np.ndarray):
         if target.flags.writeable:

@@ -12,12 +12,30 @@ import torch
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def seed_all(seed: int) -> None:
+class _Data:
+    has_gpu = True  # whether loaders get a stream of their own there too
+
+
+def has_cudnn_dropout(model: torch.nn.Module) -> bool:
+    recurrent = (part for part in model.modules() if isinstance(part, torch.nn.RNNBase))
+    return torch.backends.cudnn.enabled and any(each.dropout and each.num_layers > 1 for each in recurrent)
+
+
+def note_model(model: torch.nn.Module) -> None:
+    """cuDNN sets up its dropout anew, which is slow, whenever the GPU's generator has been set."""
+    _Data.has_gpu = not has_cudnn_dropout(model)
+
+
+def _uses_gpu(for_data: bool) -> bool:
+    return (_Data.has_gpu or not for_data) and torch.cuda.is_initialized()  # never in a forked worker
+
+
+def seed_all(seed: int, for_data: bool = False) -> None:
     random.seed(seed)
     _Numpy.seed(seed)
     # torch.manual_seed would reseed every GPU, and takes far longer.
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():  # never in a forked worker
+    if _uses_gpu(for_data):
         torch.cuda.manual_seed(seed)
 
 
@@ -60,9 +78,9 @@ class _Numpy:
             np.random.set_state(state)
 
 
-def capture() -> dict[str, Any]:
+def capture(for_data: bool = False) -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": _Numpy.get_state(), "torch": torch.get_rng_state()}
-    if torch.cuda.is_initialized():
+    if _uses_gpu(for_data):
         state["gpu"] = torch.cuda.get_rng_state()
     return state
 
@@ -76,11 +94,11 @@ def restore(state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def fork(seed: int | None = None) -> Iterator[None]:
+def fork(seed: int | None = None, for_data: bool = True) -> Iterator[None]:
     """Run a block, under `seed` if one is given, and leave the global streams as they were."""
-    before = capture()
+    before = capture(for_data)
     if seed is not None:
-        seed_all(seed)
+        seed_all(seed, for_data)
     try:
         yield
     finally:
@@ -92,7 +110,7 @@ class PrivateRng:
 
     def __init__(self, seed: int) -> None:
         with fork(seed):
-            self._state = capture()
+            self._state = capture(for_data=True)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -101,7 +119,7 @@ class PrivateRng:
             try:
                 yield
             finally:
-                self._state = capture()
+                self._state = capture(for_data=True)
 
 
 def is_generator(value: object) -> bool:

@@ -6,9 +6,10 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Reduction.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/native/Resize.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -318,7 +319,10 @@ Tensor on_host(const Tensor& tensor) {
 
 void resize(const Storage& storage, size_t size) {
   c10::DeviceGuard guard(storage.device());
-  at::native::resize_bytes_cpu(storage.unsafeGetStorageImpl(), size);
+  auto data = device_memory.allocate(size);
+  memcpy(data.get(), storage.data(), std::min(size, storage.nbytes()));
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(size);
 }
 
 IValue with_tensors(const IValue& value, const std::function<Tensor(const Tensor&)>& change) {

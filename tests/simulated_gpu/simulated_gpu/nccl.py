@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch._C import DispatchKey
 from torch._C._distributed_c10d import ProcessGroupGloo, Work, _create_work_from_future
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -28,16 +29,24 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         super().__init__(store, rank, size, timeout=options._timeout)
 
 
-def _collective(name, kernel, keys, *args):
+def _collective(name, op, keys, *args):
     """It runs on the tensors as the host sees them, and has ended when it returns. That is no wait of the script's."""
+    keys = keys.remove(DispatchKey.BackendSelect)
+    if not keys.has(DispatchKey.CUDA):
+        return op.redispatch(keys, *args)
     ops.check()
     group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
     if "nccl" in dist.get_backend_config(group) and (network_is_down or simulated_gpu.fault_of("network")):
         raise dist.DistBackendError(NETWORK_ERROR)
-    results = kernel.call_boxed(keys, *tree_map_only(torch.Tensor, ops.on_host, args))
+    results = op.redispatch(keys, *tree_map_only(torch.Tensor, ops.on_host, args))
     if name in ("send", "recv_", "recv_any_source_") or results is None:  # waiting here could deadlock
         return results
-    Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
+    try:
+        Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
+    except RuntimeError as error:  # NCCL can average integers; gloo gets as far as their sum
+        if name != "allreduce_" or "can't be cast" not in str(error):
+            raise
+        args[0][0].div_(group.size(), rounding_mode="trunc")
     future = torch.futures.Future()
     future.set_result(tree_leaves(args[0]))
     work = _create_work_from_future(future).boxed()
@@ -49,11 +58,14 @@ def install():
     c10d._NCCL_AVAILABLE = True
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = timedelta(minutes=10)
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
+    dist.device_mesh.split_group = lambda split_ranks, **_: dist.new_subgroups_by_enumeration(split_ranks)[0]
+    c10d._get_split_source = lambda group: None
     torch.cuda.nccl.version = lambda: (2, 28, 9)
     kernels = torch.library.Library("c10d", "IMPL")
     for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         space, _, name = full_name.partition("::")
         if space == "c10d":
-            through_gloo = functools.partial(_collective, name, torch.library.get_kernel(full_name, "CUDA"))
-            kernels.impl(name, through_gloo, "CUDA", with_keyset=True, allow_override=True)
+            # Above gloo's own kernel, not in its place: only a redispatch lets go of the GIL, which its threads need.
+            through_gloo = functools.partial(_collective, name, getattr(torch.ops.c10d, name).default)
+            kernels.impl(name, through_gloo, "BackendSelect", with_keyset=True)
     return kernels

@@ -25,7 +25,7 @@ def install(rank: Rank, package: str) -> None:
         nonlocal nested
         was_nested, nested = nested, True
         try:
-            with rng.fork():
+            with rng.fork(for_data=False):
                 return prepare(*args, **kwargs)
         finally:
             nested = was_nested
