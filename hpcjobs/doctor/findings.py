@@ -50,27 +50,27 @@ def findings(status: RunStatus) -> Iterator[Check]:
             yield Check("job", "fail", f"it is still {status.state.value}: {detail}", f"{advice} Or raise --timeout.")
         return
     fix = "A run could not save before the time limit. Ask the help desk whether srun passes on its input."
-    warned = all(note.get("warned") for note in measured)
-    yield judged("signals", warned, f"a warning reached {'every' if warned else 'not every'} rank", fix)
+    steps = [event["step"] for event in history.all(FitStarted) if event["fit"] == 1]
+    warned = len(set(steps)) > 1
+    yield judged("signals", warned, f"a warning {'made every rank' if warned else 'did not make the ranks'} save", fix)
     if status.entry.scheduler == "slurm" and warned:
         yield _next_job(history)
     if warned:
-        yield _verdict(status, measured, [note for note in notes if note and "resumed" in note])
+        yield _verdict(status, steps[-1] - steps[0], measured, [note for note in notes if note and "resumed" in note])
 
 
-def _verdict(status: RunStatus, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Check:
+def _verdict(status: RunStatus, stop: int, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Check:
     """Say what was shown, and on what. `before` and `after` are the ranks' notes, around the stop."""
-    first, steps = before[0], [event["step"] for event in status.history.all(FitStarted) if event["fit"] == 1]
+    first = before[0]
     devices = ", ".join(sorted({note["device"] for note in (*before, *after)}))
     over = f" over {'NCCL' if first['runtime'] else 'gloo'}" if before[1:] else ""
     where = f"{words.count(len(before), 'rank')} on {words.count(len({note['host'] for note in before}), 'node')}"
     versions = [f"hpcjobs {version('hpcjobs')}", f"Python {first['python'].split()[0]}", f"torch {first['torch']}"]
     found = f"{where} ({devices}){over}, with {', '.join(filter(None, [*versions, first['runtime']]))}: a training"
     fix = f"Please report this, with the output of `hpcjobs status {status.entry.id}`."
-    if len(set(steps)) < 2 or len(after) != len(before):
-        return Check("verdict", "fail", f"{found} was warned, but did not stop and resume.", fix)
-    found += f" was stopped at step {steps[-1] - steps[0]}, resumed, and ended"
-    if len({note["straight"] for note in before} | {note["resumed"] for note in after}) > 1:
+    found += f" was stopped at step {stop}, resumed, and ended"
+    ends = {note.get("straight") for note in before} | {note["resumed"] for note in after}
+    if len(ends) > 1 or len(after) < len(before):
         return Check("verdict", "fail", f"{found} with other weights than one that was left alone.", fix)
     found += " with the same bits as one that was left alone."
     return Check("verdict", "ok", found if first["runtime"] else f"{found} No GPU took part.")

@@ -59,16 +59,6 @@ def warn_the_job() -> None:
         os.kill(int(claim["job_id"]), signal.SIGUSR1)
 
 
-def await_warning() -> None:
-    if here.rank == 0:
-        warn_the_job()
-    for _ in range(SIGNAL_TIMEOUT * 10):
-        if here.should_stop:
-            return note(warned=True)
-        time.sleep(0.1)
-    return None
-
-
 def train(device: str, is_interrupted: bool) -> str:
     """Return a digest of the weights. They depend on the device's generator, Adam's state and the ranks' sums."""
     torch.manual_seed(here.rank)
@@ -80,9 +70,10 @@ def train(device: str, is_interrupted: bool) -> str:
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), inputs.mean(dim=1, keepdim=True)).backward()
         optimizer.step()
-        if is_interrupted and step == WARNING_STEP:
-            await_warning()
-        time.sleep(0.1 * (is_interrupted and step >= WARNING_STEP))  # the ranks must get to agree on the stop
+        if is_interrupted and step == WARNING_STEP and here.rank == 0:
+            warn_the_job()
+        if is_interrupted and step >= WARNING_STEP:
+            time.sleep(SIGNAL_TIMEOUT / (STEPS - WARNING_STEP))
     return hashlib.sha256(repr([each.tolist() for each in model.parameters()]).encode()).hexdigest()
 
 

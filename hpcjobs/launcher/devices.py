@@ -51,9 +51,12 @@ def what_has_failed(devices: Devices, ranks: int, fork: bool, still_busy: Callab
         if found is None:
             found = {"count": 0, "why": "asking them crashed or froze the process"}
         # A torch that cannot be imported just now, or a GPU that someone has filled, says nothing of the hardware.
-        if found["count"] >= ranks or found.get("everywhere") or found.get("is_full"):
+        if found.get("everywhere") or found.get("is_full"):
             return None
-    return f"torch now sees only {found['count']} of its GPUs" if found["count"] else f"a GPU failed ({found['why']})"
+        # When one is gone, the next gets its number, though it may be another job's.
+        if found["count"] >= ranks and found["pci"][:ranks] == devices.pci_addresses:
+            return None
+    return "one of its GPUs is gone" if found["count"] else f"a GPU failed ({found['why']})"
 
 
 def judge(found: dict[str, Any], spec: JobSpec, ranks: int) -> Devices:

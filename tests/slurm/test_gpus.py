@@ -9,7 +9,7 @@ from support.user import User, assert_identical
 thorough = pytest.mark.thorough
 pytestmark = pytest.mark.simulated_gpu
 JOB = ["loop_cases.py", "--nodes", 2, "--gpus", 1, "--seed", 7, "--deterministic", "--checkpoint-every", "30m"]
-JOB += ["--set", "memory_checkpoints=2steps"]
+JOB += ["--cpus", 1, "--set", "memory_checkpoints=2steps"]
 
 
 @pytest.fixture

@@ -150,7 +150,7 @@ class Fit:
 
         def load_ours(path: Path, content: dict[str, Any]) -> None:
             if self.trainer.optimizers:  # a strategy that loads late may load them too
-                self._note_schedule()
+                self._note_optimizers()
             checkpoint_io.give_to_lightning(self.trainer, restore, path, content)
             self._weights.note_loaded(content)
             self._uncounted_steps = content[KEY].get("uncounted_steps", 0)
@@ -197,7 +197,7 @@ class Fit:
         session, trainer = self._session, self.trainer
         self._is_training = self._rank.record.stop_aware = True
         session.fix_seeds()
-        self._note_schedule()
+        self._note_optimizers()
         self._loggers.begin()
         if self._rank.config.rehearsal_pass:
             self._rehearser = Rehearser(self._rank, trainer, session.number)
