@@ -45,6 +45,7 @@ assert products() == 1
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 dist.all_reduce(first)
+dist.all_reduce(first.long(), dist.ReduceOp.AVG)
 pytest.raises(RuntimeError, dist.all_reduce, on_host).match("No backend type associated with device type cpu")
 simulated_gpu.inject("network")
 pytest.raises(dist.DistBackendError, dist.all_reduce, first).match("ncclSystemError")

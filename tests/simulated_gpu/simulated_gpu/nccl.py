@@ -38,14 +38,15 @@ def _collective(name, op, keys, *args):
     group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
     if "nccl" in dist.get_backend_config(group) and (network_is_down or simulated_gpu.fault_of("network")):
         raise dist.DistBackendError(NETWORK_ERROR)
+    # NCCL can average integers, and gloo cannot.
+    is_integer = name == "allreduce_" and not args[0][0].is_floating_point()
+    if averages := is_integer and dist.ReduceOp.unbox(args[2]) == dist.ReduceOp.AVG:
+        args = (*args[:2], dist.ReduceOp(dist.ReduceOp.SUM).boxed(), *args[3:])
     results = op.redispatch(keys, *tree_map_only(torch.Tensor, ops.on_host, args))
     if name in ("send", "recv_", "recv_any_source_") or results is None:  # waiting here could deadlock
         return results
-    try:
-        Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
-    except RuntimeError as error:  # NCCL can average integers; gloo gets as far as their sum
-        if name != "allreduce_" or "can't be cast" not in str(error):
-            raise
+    Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
+    if averages:
         args[0][0].div_(group.size(), rounding_mode="trunc")
     future = torch.futures.Future()
     future.set_result(tree_leaves(args[0]))
