@@ -39,7 +39,7 @@ test-simulated-gpu:
 # PYTHON is the interpreter to test: 3.10 for the oldest versions that we allow, the latest for the newest.
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv $(VENV)-$*
-	$(VENV)-$*/bin/pip install --quiet --upgrade --requirement tests/versions/$*.txt --editable .
+	$(VENV)-$*/bin/pip install --quiet --upgrade --requirement tests/versions/$*.txt --editable '.[examples]'
 	$(VENV)-$*/bin/pytest -n 2 --dist loadgroup -k 'not oldest' tests/unit tests/local tests/slurm/test_submitit.py $(ARGS)
 
 lint: $(VENV)/installed-dev
@@ -61,11 +61,11 @@ bench: $(VENV)/installed-dev
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[examples]'
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable '.[dev,examples]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation deepspeed ninja
 # LitData asks for torchvision, which it does not need here and which does not load beside every torch.
 	$(BIN)/pip install --quiet --no-deps litdata boto3 botocore jmespath obstore s3transfer tifffile

@@ -5,6 +5,7 @@ import errno
 import functools
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from stat import S_ISDIR, S_ISVTX
@@ -237,3 +238,10 @@ def may_be_swapped(path: Path) -> bool:
     """Return whether someone else could put another folder in its place, by renaming one above it."""
     above = (os.stat(each).st_mode for each in Path(os.path.realpath(path)).parents if os.path.exists(each))
     return any(mode & 0o022 and not mode & S_ISVTX for mode in above)
+
+
+def remove_older(folder: Path, seconds: float) -> None:
+    for path in map(Path, paths_in(folder)):
+        with ignoring(OSError):
+            if time.time() - path.stat().st_mtime > seconds:
+                remove(path)

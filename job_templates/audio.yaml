@@ -2,7 +2,7 @@ name: audio
 description: Benchmark audio front ends and back ends on spoken digits, with DeepSpeed and wandb.
 script: ../examples/audio/train.py
 code: ../examples/audio
-requires: [omegaconf, deepspeed]
+requires: [omegaconf, wandb, deepspeed]
 prepare: python ../examples/audio/fetch_wav2vec.py --front-end={{ front_end }} --model={{ model }}
 params:
   data: ""            # a folder of {digit}_{speaker}_{take}.wav; empty for synthetic tones

@@ -2,6 +2,7 @@ name: finetune
 description: LoRA on a small pretrained language model, with Hugging Face's Trainer.
 script: ../examples/finetune/train.py
 code: ../examples/finetune
+requires: [tensorboard]
 prepare: python ../examples/finetune/fetch_model.py --model={{ model }}
 params:
   data: ""                        # a text file; empty for Python's language reference

@@ -2,7 +2,7 @@ name: mnist
 description: Profile a small CNN on MNIST, with traces and operator tables for each rank.
 script: ../examples/mnist/train.py
 code: ../examples/mnist
-requires: [torchinfo]
+requires: [tensorboard, torchinfo]
 params:
   data: ""          # a folder of MNIST's IDX files; empty for synthetic digits
   epochs: 6

@@ -1,7 +1,7 @@
 name: motion
 description: Text to motion in four stages; a VQ-VAE, tokens, a language model, and tuning on templated captions.
 code: ../examples/motion
-requires: [omegaconf, pytorch_lightning]
+requires: [matplotlib, omegaconf, pytorch_lightning, tensorboard, wandb]
 params:
   data: ""            # a folder of {train,test}/ACTION/*.npy; empty for synthetic motion
   prompt: a clip of walking

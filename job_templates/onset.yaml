@@ -2,6 +2,7 @@ name: onset
 description: Pick seismic P and S arrivals with a 1-D U-Net, from WebDataset shards.
 script: ../examples/onset/train.py
 code: ../examples/onset
+requires: [matplotlib, tensorboard]
 params:
   data: ""          # a folder of .npz records, or shards; empty for synthetic waveforms
   steps: 300

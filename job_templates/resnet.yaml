@@ -2,6 +2,7 @@ name: resnet
 description: A scaling study of ResNet-18 on one GPU, on two, and on two with mixed precision.
 script: ../examples/resnet/train.py
 code: ../examples/resnet
+requires: [tensorboard]
 prepare: python ../examples/resnet/fetch_resnet.py --pretrained={{ pretrained }}
 params:
   data: ""          # a folder of IDX files, named as MNIST's; empty for synthetic images

@@ -13,8 +13,10 @@ from support.user import User  # noqa: E402
 # CI has time for only these tests on an older version of a library.
 IN_CI_ON = {"oldest": ("early_stopping",), "transformers4": ("-mlm-", "-stream-")}
 
-# A shell ignores SIGINT in what it starts in the background, and the commands under test would inherit that.
+# A shell ignores SIGINT in the background, and nohup SIGHUP. The commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -61,7 +63,8 @@ def cluster():
 @pytest.fixture
 def lab(cluster, request):
     cluster.ensure(getattr(request, "param", "cgroup"))
-    return cluster
+    yield cluster
+    cluster.clear()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.package import INSTALLED
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.target import interpreter
 
@@ -49,6 +50,6 @@ def _lend_packages(python: str, folder: Path) -> None:
     for name in _OURS:
         found = importlib.util.find_spec(name)
         if name in missing and found and found.origin:
-            files.link(files.make_folder(folder) / name, Path(found.origin).parent)
+            files.link(files.make_folder(folder) / name, INSTALLED if name == "hpcjobs" else Path(found.origin).parent)
         elif answer.returncode == 0:
             (folder / name).unlink(missing_ok=True)

@@ -70,7 +70,8 @@ def check_modules(spec: JobSpec) -> None:
         # Set-up lines may work on compute nodes only. Then the job will tell.
         missing = result.stdout.splitlines()[-1].split() if result.returncode == 0 else []
     if missing:
-        commands = "; ".join(_INSTALL.get(name, f"pip install {name}") for name in missing)
+        plain = " ".join(name for name in missing if name not in _INSTALL)
+        commands = "; ".join(filter(None, [plain and f"pip install {plain}", *map(_INSTALL.get, missing)]))
         raise InputError(f"This job needs {' and '.join(missing)}, which {spec.python} lacks. Run: {commands}")
 
 

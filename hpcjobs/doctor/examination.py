@@ -1,7 +1,6 @@
 """The doctor's checks, in order. One that fails ends those that depend on it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from hpcjobs.control.cancel import cancel
 from hpcjobs.control.plan import Plan, plan
@@ -11,9 +10,10 @@ from hpcjobs.doctor import Check
 from hpcjobs.doctor.findings import findings
 from hpcjobs.doctor.login import check_login_node, check_slurm
 from hpcjobs.errors import HpcjobsError, InputError
+from hpcjobs.package import INSTALLED
 from hpcjobs.status.observe import watch
 
-PROBE = Path(__file__).with_name("probe.py")
+PROBE = INSTALLED / "doctor" / "probe.py"
 
 
 def examine(

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -14,6 +13,7 @@ from hpcjobs.explain.comparison import RETURNED, ReportRow, percent
 from hpcjobs.explain.costs import PARTS
 from hpcjobs.explain.ranking import Ranking, described
 from hpcjobs.explain.text_report import conclusions, headline
+from hpcjobs.package import INSTALLED
 from hpcjobs.runs.history import Cause
 from hpcjobs.runs.metrics import Curve, is_held_out
 
@@ -26,7 +26,7 @@ MOST_TICKS = 8
 
 def html_report(lines: Sequence[ReportRow], ranking: Ranking | None = None) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.FileSystemLoader(INSTALLED / "explain"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(duration=words.duration, percent=percent, plain=words.plain)
     names = sorted(

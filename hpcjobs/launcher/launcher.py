@@ -48,18 +48,11 @@ USAGE_SECONDS = 30
 COPY_OUT_SECONDS = 1
 
 
-def _installation() -> tuple[int, int] | None:
-    with ignoring(OSError):
-        stat = os.stat(__file__)
-        return stat.st_ino, stat.st_mtime_ns
-    return None
-
-
 class Launcher:
     """It checks its node, imports torch, forks the ranks of each attempt, and reports on them."""
 
     def __init__(self, run: RunFolder, nodes: int, ranks_per_node: int) -> None:
-        self._signalled, self._installation = False, _installation()
+        self._signalled = False
         self._copy_out_at = math.inf
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
@@ -92,10 +85,6 @@ class Launcher:
             with environment.reserve_port() as port:
                 self._pipe.report(Ready(kind="ready", port=port))
                 start = self._await_start()
-                if _installation() != self._installation:
-                    # Ranks would mix our modules with newer ones. The supervisor starts new launchers.
-                    self._memory.release()
-                    sys.exit("hpcjobs: hpcjobs was upgraded, so this launcher makes way for a new one")
                 ranks = Ranks(self._run, self._layout, self._report_on_ranks, lambda: self._signalled)
                 ranks_env = environment.torchrun_variables(self._run, self._spec, self._layout, start)
                 config = RankConfig(

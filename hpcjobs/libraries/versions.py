@@ -44,7 +44,7 @@ LIBRARIES = {
 
 
 def release(version: str) -> Release:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+    return tuple(int(part) for part in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])[:3])
 
 
 def dotted(numbers: Release) -> str:

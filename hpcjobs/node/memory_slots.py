@@ -5,6 +5,7 @@ erased before anything else is written and set after everything else. So a slot 
 """
 
 import contextlib
+import inspect
 import json
 import os
 import signal
@@ -22,7 +23,6 @@ from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 
 DATA_START = 1 << 16  # a multiple of any page size
 _LABEL_BYTES = 256
-_WRITER = Path(archive_writer.__file__).read_text()  # now, so that an upgrade in mid-run cannot change it
 Place = tuple[str, int, int, int]  # a record's name, and its buffer's local rank, its offset and its length
 
 
@@ -132,7 +132,7 @@ def write_archives(path: Path, archives: Sequence[Sequence[Record]]) -> list[int
         request.write(json.dumps([str(path), archives]).encode(), 0)
         pid = os.posix_spawn(
             sys.executable,
-            [sys.executable, "-IS", "-c", _WRITER],
+            [sys.executable, "-IS", "-c", inspect.getsource(archive_writer)],
             os.environ,
             file_actions=[(os.POSIX_SPAWN_DUP2, request.descriptor, 0), (os.POSIX_SPAWN_DUP2, answer.descriptor, 1)],
             setsigmask={signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2},  # Slurm may warn all of a job's processes

@@ -6,7 +6,7 @@ srun does not tell when a node dies. So each launcher also holds a TCP connectio
 keepalive probes. The kernels answer those, so a process that is busy or suspended does not look dead. Pings on stdin
 would not do: srun never frees a message that a dead node has not taken, and stops reading after 1,024 of them.
 
-After an upgrade, an older supervisor may start a newer launcher. So fields are only ever added, never renamed.
+A supervisor of format 4 has no copy of the package, and may start a current launcher. So its messages keep their names.
 """
 
 import json

@@ -39,10 +39,9 @@ def submit_once(submit: Callable[[], list[index.IndexEntry]]) -> list[index.Inde
     request = _request()
     if not (request and request.token):
         return submit()
-    from hpcjobs.remote.folders import remove_older
 
     receipt = places.index_folder().with_name("receipts") / request.token
-    remove_older(receipt.parent, RECEIPT_SECONDS)
+    files.remove_older(receipt.parent, RECEIPT_SECONDS)
     while not files.claim(receipt, {"host": os.uname().nodename, "pid": os.getpid(), "time": time.time()}):
         if entries := _of_earlier_try(receipt):
             return entries

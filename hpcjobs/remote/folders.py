@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,17 +67,10 @@ def _keep_results(project: Path, names: set[str]) -> None:
 @contextlib.contextmanager
 def outgoing() -> Iterator[Path]:
     """Yield an empty folder. The laptop removes it once it has the file, unless the connection drops."""
-    remove_older(parent := _private_folder("outgoing"), DAY)
+    files.remove_older(parent := _private_folder("outgoing"), DAY)
     folder = Path(tempfile.mkdtemp(dir=parent))
     try:
         yield folder
     except BaseException:
         files.remove(folder)
         raise
-
-
-def remove_older(folder: Path, seconds: float) -> None:
-    for path in map(Path, files.paths_in(folder)):
-        with ignoring(OSError):
-            if time.time() - path.stat().st_mtime > seconds:
-                files.remove(path)

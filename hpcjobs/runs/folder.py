@@ -155,6 +155,10 @@ class RunFolder:
         return self.path / "waiters"
 
     @property
+    def package_copies(self) -> Path:
+        return self.home / "packages"
+
+    @property
     def cache(self) -> Path:
         return self.home / "cache"
 

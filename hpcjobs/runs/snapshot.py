@@ -202,7 +202,7 @@ class CodeSnapshot:
         if is_installed_program(script):
             return programs.SCRIPT
         # These scripts are ours, and must match the installed version even where the project holds a copy of it.
-        is_ours = script.parent in (Path(__file__).parents[1] / name for name in ("submitit_plugin", "doctor"))
+        is_ours = script.parent.parts[-2:] in (("hpcjobs", "submitit_plugin"), ("hpcjobs", "doctor"))
         if is_ours or not script.is_relative_to(self._spec.code):
             return script
         return self._root / script.relative_to(self._spec.code)

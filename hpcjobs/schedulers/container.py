@@ -1,22 +1,23 @@
 """The command that starts a node's launcher, inside the job's container if it has one."""
 
-import importlib.util
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from hpcjobs import files
+import psutil
+
+from hpcjobs import files, package
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec.job import JobSpec
 
-# The image needs torch, but nothing of ours. It gets hpcjobs from the run folder, and psutil if it has none.
+# The image needs torch, but nothing of ours. It gets our copy of hpcjobs, and psutil if it has none.
 # Runtimes let the image's variables win over the job's, so those are set again. The loader reads some only on exec.
 _BOOTSTRAP = """\
 import importlib.util as u, json, os, re, sys
-packages, run = sys.argv.pop(1), sys.argv[1]
+ours, spare, run = sys.argv.pop(1), sys.argv.pop(1), sys.argv[1]
 def prepend(name, entries):
     merged = [*entries, *os.environ.get(name, "").split(os.pathsep)]
     os.environ[name] = os.pathsep.join(dict.fromkeys(filter(None, merged)))
@@ -25,7 +26,7 @@ for name, text in json.load(open(run + "/spec.json"))["env"].items():
     if is_search_path or "${%s@job}" % name not in text:
         text = re.sub(r"\\$\\{(\\w+)@job\\}", lambda match: os.environ.get(match[1], ""), text)
         prepend(name, text.split(os.pathsep)) if is_search_path else os.environ.update({name: text})
-prepend("PYTHONPATH", [packages + "/ours"] + [packages + "/spare"] * (not u.find_spec("psutil")))
+prepend("PYTHONPATH", [ours] + [spare] * (not u.find_spec("psutil")))
 os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.launcher", *sys.argv[1:]])
 """
 
@@ -34,8 +35,12 @@ def launcher_command(run: RunFolder, spec: JobSpec, local_disk: str | None) -> t
     """Return the command, and the options that srun needs for it."""
     if not spec.container:
         return [sys.executable, "-m", "hpcjobs.launcher"], []
-    _provide_packages(run)
-    inside = [spec.container_python, "-c", _BOOTSTRAP, str(run.container_packages)]
+    if not (ours := package.copy_in_use()):
+        raise HpcjobsError(f"the container needs a copy of hpcjobs, and {run.package_copies} cannot be written")
+    files.remove(run.container_packages)
+    unneeded = shutil.ignore_patterns("__pycache__", "tests")
+    shutil.copytree(Path(psutil.__file__).parent, run.container_packages / "psutil", ignore=unneeded)
+    inside = [spec.container_python, "-c", _BOOTSTRAP, str(ours), str(run.container_packages)]
     mounts = _mounts(run, spec, local_disk)
     if (runtime := _runtime(spec)) == "pyxis":
         # Pyxis writes a registry as host#image.
@@ -84,12 +89,3 @@ def _mounts(run: RunFolder, spec: JobSpec, local_disk: str | None) -> list[str]:
         if "," in path or ":" in path:
             raise HpcjobsError(f"a container cannot mount {path}, since it holds ',' or ':'; rename it")
     return [mount if ":" in mount else f"{mount}:{mount}" for mount in (*outermost, *spec.container_mounts)]
-
-
-def _provide_packages(run: RunFolder) -> None:
-    files.remove(run.container_packages)
-    for folder, name in (("ours", "hpcjobs"), ("spare", "psutil")):
-        found = importlib.util.find_spec(name)
-        assert found and found.origin
-        unneeded = shutil.ignore_patterns("__pycache__", "tests", "examples", "job_templates")
-        shutil.copytree(Path(found.origin).parent, run.container_packages / folder / name, ignore=unneeded)

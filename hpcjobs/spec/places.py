@@ -6,6 +6,8 @@ import pwd
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcjobs.package import INSTALLED
+
 BUILT_IN = "built in"
 
 
@@ -16,7 +18,7 @@ class Template(NamedTuple):
 
 def our_folder() -> Path:
     """Return where the templates, site profiles and batch script are that we ship."""
-    package = Path(__file__).resolve().parent.parent
+    package = INSTALLED.resolve()
     in_wheel = package / "job_templates"
     return in_wheel if in_wheel.is_dir() else package.parent / "job_templates"
 

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-SCRIPT = Path(__file__)
+from hpcjobs.package import INSTALLED
+
+SCRIPT = INSTALLED / "spec" / "programs.py"
 
 
 def console_script(name: str) -> Any:

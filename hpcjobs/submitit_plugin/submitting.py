@@ -14,6 +14,7 @@ from submitit.core.utils import DelayedSubmission
 from hpcjobs import files
 from hpcjobs.control.plan import Plan, plan
 from hpcjobs.control.submit import submit
+from hpcjobs.package import INSTALLED
 from hpcjobs.runs.index import Group
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec.options import OPTIONS, canonical
@@ -21,7 +22,7 @@ from hpcjobs.spec.resolve import project_root
 from hpcjobs.spec.settings import as_assignments
 from hpcjobs.submitit_plugin.job import HpcjobsJob
 
-TASK = Path(__file__).with_name("task.py")
+TASK = INSTALLED / "submitit_plugin" / "task.py"
 # submitit's ways of doing what the supervisor does.
 _NOT_NEEDED = {"signal_delay_s", "stderr_to_stdout", "use_srun", "wckey", "signal", "open_mode"}
 _NOT_POSSIBLE = {"srun_args", "teardown"}

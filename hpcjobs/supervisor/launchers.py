@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import IO, cast
 
+from hpcjobs import package
 from hpcjobs.debug import ignoring
 from hpcjobs.node.protocol import Command, Places, Ready, Report, Start, decode, encode, heartbeat_seconds
 from hpcjobs.runs.folder import RunFolder
@@ -38,6 +39,7 @@ class LauncherGroup:
         self.size = len(training)
         # Python reads this only as it starts. Without it, a set's order would differ between attempts.
         env = {"PYTHONHASHSEED": str(spec.seed), **os.environ, "HPCJOBS_SITE_TMP": allocation.local_disk or ""}
+        env["PYTHONPATH"] = package.python_path()
         self._keepalive: KeepaliveServer | None = None
         if allocation.keepalive_seconds:
             self._keepalive = KeepaliveServer(len(self._hosts), allocation.keepalive_seconds, allocation.key)

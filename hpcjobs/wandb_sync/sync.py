@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,8 @@ def sync(entry: IndexEntry) -> Iterator[str]:
         by_id.setdefault(segment.id, []).append(segment)
     if not any(_unsent(each, uploaded) for each in by_id.values()):
         return
+    if not importlib.util.find_spec("wandb"):
+        raise HpcjobsError("uploading needs wandb, which this Python lacks. Run `pip install wandb`, and sync again.")
     with _alone(run):
         sent = files.read_json(run.wandb_synced) or {}
         live = None

@@ -98,7 +98,7 @@ def test_a_half_done_sharded_run_resumes_and_says_whether_it_is_exact(user, upgr
         pytest.param(FIRST_RELEASE, "spawn", marks=thorough),
     ],
 )
-def test_an_upgrade_under_a_running_job(user, upgrade, start_method):
+def test_an_upgrade_under_a_running_job(user, upgrade, release, start_method):
     command, arguments = ["kinds.py", "--seed", 7, "--set", f"start_method={start_method}"], ["shuffle", "--epochs", 9]
     run = user.submit(*command, args=arguments, faults="stop@batch:9")
     run.until_training(batches=8)
@@ -108,10 +108,31 @@ def test_an_upgrade_under_a_running_job(user, upgrade, start_method):
     straight = user.submit(*command, args=arguments)
     for number in (signal.SIGTERM, signal.SIGCONT):
         rank.send_signal(number)
+    if release == FIRST_RELEASE:  # its launcher goes on to fork ranks that mix both versions
+        run.wait("failed")
+        run.resume()
     status = run.wait()
     straight.wait()
     assert status["attempts"] > 1 and status["steps_redone"] == 0
     assert_identical(run, straight, 1)
+
+
+@pytest.mark.parametrize("start_method", ["spawn", pytest.param("fork", marks=thorough)])
+def test_a_running_job_needs_nothing_more_of_the_installed_package(user, start_method):
+    for part in PARTS:
+        shutil.copytree(ROOT / part, user.folder / "installed" / part)
+    command, arguments = ["kinds.py", "--seed", 7, "--set", f"start_method={start_method}"], ["shuffle", "--epochs", 9]
+    run = user.submit(*command, args=arguments, faults="stop@batch:9", pythonpath=user.folder / "installed")
+    run.until_training(batches=8)
+    rank = psutil.Process(run.rank_pid(0))
+    run.until(lambda: rank.status() == psutil.STATUS_STOPPED, "the rank to stand still")
+    for module in (user.folder / "installed").rglob("*.py"):
+        module.write_text("raise SystemExit('another version')")
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        rank.send_signal(number)
+    status = run.wait()
+    assert (status["attempts"], status["steps_redone"], status["exactness"]) == (2, 0, "bitwise")
+    assert not any(b"hpcjobs.training" in path.read_bytes() for path in run.folder.glob("checkpoints/*"))
 
 
 @thorough

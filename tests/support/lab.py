@@ -49,6 +49,16 @@ class Lab:
             self.env = dict(export.split("=", 1) for export in exports)
         until(lambda: self.slurm("sinfo", "-h", "-pbatch", "-tidle", "-o%D").strip() == "3", "an idle cluster")
 
+    def clear(self):
+        """A test that has failed may have left jobs, whose ends may queue more."""
+
+        def is_empty():
+            if jobs := self.slurm("squeue", "-h", "-tPD,R,S", "-o%i", check=False).split():
+                self.slurm("scancel", "--quiet", *jobs, check=False)
+            return not jobs
+
+        until(is_empty, "an empty queue", timeout=60)
+
     def slurm(self, *command, check=True):
         result = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True)
         assert result.returncode == 0 or not check, result.stderr

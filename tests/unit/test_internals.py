@@ -3,7 +3,10 @@
 import ast
 import hashlib
 import inspect
+import os
 import re
+import subprocess
+import sys
 import textwrap
 from functools import cache
 
@@ -11,17 +14,25 @@ import pytest
 
 from hpcjobs.libraries import internals
 from hpcjobs.libraries.patching import assign
-from support.user import ROOT
+from support.user import ROOT, with_transformers
 
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_exit", "_current_frames", "_SimpleCData", "_abc_", "_struct"}
 OF_PYTHON |= {"_io", "_signal", "_NormalAccessor"}
+APART = ("transformers", "tokenizers")
 KEYS_IN_DATA = {"_step", "_target_", "_per_second", "_preparation_time"}  # of wandb, Hydra and the Trainer's logs
 
 
-@pytest.mark.parametrize("package", [package for package in internals.TABLE if package != "deepspeed"])
+@pytest.mark.parametrize("package", [package for package in internals.TABLE if package not in ("deepspeed", *APART)])
 def test_the_installed_libraries_have_every_name(package):
     pytest.importorskip(package)
     assert internals.mismatch(package) is None
+
+
+@pytest.mark.parametrize("major", [4, 5])
+def test_transformers_has_every_name(major):
+    command = [sys.executable, "-m", "hpcjobs.libraries.internals", *APART]
+    said = subprocess.check_output(command, env=os.environ | with_transformers(major), text=True)
+    assert said.split() == ["checked", "transformers:", "checked", "tokenizers:"]
 
 
 @cache

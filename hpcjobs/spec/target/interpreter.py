@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpcjobs.package import INSTALLED
 from hpcjobs.spec import values
 from hpcjobs.spec.job import is_installed_program
 
@@ -23,7 +24,7 @@ def parse_python(text: str, base: Path) -> str:
 def uv_project(script: str, workdir: str) -> Path | None:
     """Return the folder of the nearest uv.lock, up to the top of the git checkout."""
     # Our own scripts and templates stay with the interpreter that submits, even if that is in a uv project's folder.
-    if Path(script).is_relative_to(Path(__file__).parents[2]) and not is_installed_program(script):
+    if Path(script).is_relative_to(INSTALLED) and not is_installed_program(script):
         return None
     folder = Path(workdir) if is_installed_program(script) else Path(script).parent
     for each in (folder, *folder.parents):

@@ -6,7 +6,7 @@ It is not the launcher that does so, as that may be in a container, without Slur
 import sys
 import time
 
-from hpcjobs import files
+from hpcjobs import files, package
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.lifecycle.takeover import end_unsupervised_job
@@ -27,7 +27,8 @@ ASK_SECONDS = 120
 def start_watchdog(run: RunFolder, allocation: Allocation) -> None:
     """One more node than there are spares runs it, so that one of them is there for as long as the job goes on."""
     if allocation.spare_nodes and isinstance(allocation, SlurmAllocation):
-        command = [sys.executable, "-m", "hpcjobs.supervisor", str(run.path), "--watchdog"]
+        command = ["env", f"PYTHONPATH={package.python_path()}"]
+        command += [sys.executable, "-m", "hpcjobs.supervisor", str(run.path), "--watchdog"]
         for host in allocation.hosts[1:][-allocation.spare_nodes - 1 :]:
             with ignoring(OSError):
                 allocation.run_beside(command, host)

@@ -2,14 +2,14 @@
 
 import sys
 import traceback
-from pathlib import Path
 
+from hpcjobs import package
 from hpcjobs.errors import ErrorCode, HpcjobsError, NonFiniteLoss
 from hpcjobs.node.error_kinds import is_dead_worker, is_lost_peer, is_transient
 from hpcjobs.node.shared_state import TRACEBACK_BYTES, Ending, Phase
 from hpcjobs.training.process.rank import Rank, for_shared_memory
 
-_OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("training", "libraries"))
+_OURS = tuple(str(package.INSTALLED / folder) for folder in ("training", "libraries"))
 STUCK_SECONDS = 2
 
 

@@ -8,13 +8,13 @@ import os
 import sys
 import sysconfig
 import tarfile
-from pathlib import Path
 from typing import Any
 
+from hpcjobs import package
 from hpcjobs.debug import ignoring
 
 _PLAIN = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-_LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[2]}{os.sep}", "<frozen")
+_LIBRARIES = (sysconfig.get_path("stdlib"), f"{package.INSTALLED}/", f"{package.IMPORTED}/", "<frozen")
 
 
 def is_library_file(path: str) -> bool:

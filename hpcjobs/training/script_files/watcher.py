@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hpcjobs import files
+from hpcjobs import files, package
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.redaction import SECRETS, is_env_file
@@ -62,10 +62,12 @@ class Watcher:
         self._project = [os.path.realpath(each) for each in (rank.spec.workdir, rank.spec.code)]
         libraries = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
         libraries += [each for each in sys.path if os.path.basename(each) in ("site-packages", "dist-packages")]
-        self._never = self._outside_project([*_OF_THE_SYSTEM, *libraries, str(Path(__file__).parents[2])])
+        self._never = self._outside_project([*_OF_THE_SYSTEM, *libraries, str(package.INSTALLED)])
         self._of_the_node = self._outside_project([os.environ["HPCJOBS_LOCAL_DIR"], *_local_disks(rank)])
         home = rank.run.home
-        self._ours = self._outside_project([str(home / each) for each in ("claims", "collisions", "shard-index")])
+        self._ours = self._outside_project(
+            [str(home / each) for each in ("claims", "collisions", "packages", "shard-index")]
+        )
 
     def _outside_project(self, folders: Sequence[str]) -> tuple[str, ...]:
         both = {each for folder in folders for each in (folder, os.path.realpath(folder))}

@@ -15,6 +15,7 @@ import torch
 
 from hpcjobs.debug import debug
 from hpcjobs.errors import HpcjobsError
+from hpcjobs.migrations.checkpoints import current_states
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.runs.event_types import FitStarted
@@ -278,7 +279,7 @@ class Session:
         load(path, content)
         packed = ours["ranks"][0 if resized else rank.number]
         states = unpack(packed, adapter.live_objects(), adapter.device, ours.get("tensors"))
-        states = formats.migrated(states, ours["format"])
+        states = current_states(states, ours["format"])
         self.is_restoring, self.script_state.is_resized = True, resized
         self.script_state.code_is_new = states["session"]["code_version"] != self._code_version
         step = adapter.step_of(content)

@@ -26,6 +26,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcjobs.debug import ignoring
+from hpcjobs.package import IMPORTED
+from hpcjobs.tags import tagged
 from hpcjobs.training.state import rng
 from hpcjobs.training.state.in_place import fill_if_alike
 from hpcjobs.training.state.tensors import is_dense
@@ -63,7 +65,7 @@ _hidden: dict[type, frozenset[str]] = {
     DataLoader: frozenset({"_iterator", "_initial_iter_for_state_dict"}),
 }
 _OFTEN_FROM_SOURCE = "accelerate deepspeed lightning peft pytorch_lightning torch transformers trl".split()  # noqa: SIM905
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(pathlib.Path(__file__).parents[2]) + os.sep)
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{IMPORTED}{os.sep}")
 _VALUES = (
     types.EllipsisType,
     int,
@@ -347,6 +349,7 @@ def items(container: Any) -> Iterator[tuple[Any, Any]]:
     return enumerate(next(base for base in _CONTAINERS if isinstance(container, base)).__iter__(container))
 
 
+@tagged("Content")
 class Content(NamedTuple):
     """An array's own elements, which must not be taken for a view of it."""
 
@@ -421,19 +424,23 @@ def recipe_for_empty(value: Any) -> tuple[Any, ...] | None:
     return (_new, type(value)) if is_instance and not _hidden_in(type(value)) else None  # type: ignore[arg-type]
 
 
+@tagged("same")
 def _same(value: Any) -> Any:
     return value
 
 
+@tagged("new")
 def _new(cls: Any) -> Any:
     return object.__new__(cls) if _is_written_in_python(cls) else cls.__new__(cls)
 
 
+@tagged("empty_tensor")
 def _empty_tensor(shape: Any, dtype: Any, device: Any, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
     empty = torch.zeros(shape, dtype=dtype, device=device, requires_grad=requires_grad)
     return torch.nn.Parameter(empty, requires_grad) if is_parameter else empty
 
 
+@tagged("empty_module")
 def _empty_module(cls: type, training: bool, parameters: list[str], buffers: list[str], unsaved: set[str]) -> Any:
     module: Any = object.__new__(cls)
     vars(module).update(vars(torch.nn.Module()), training=training, _non_persistent_buffers_set=unsaved)

@@ -17,7 +17,9 @@ import numpy as np
 import torch
 
 from hpcjobs.debug import ignoring
+from hpcjobs.migrations.checkpoints import current_name
 from hpcjobs.redaction import SECRETS
+from hpcjobs.tags import tagged
 from hpcjobs.training.state import kinds, secrets
 from hpcjobs.training.state.digests import PLAIN, Reading
 from hpcjobs.training.state.graph import MOST_ITEMS, Graph, Node, form_of
@@ -189,6 +191,7 @@ def _recipe_as_reduced(value: Any) -> tuple[Any, ...]:
     return make, tuple(arguments)
 
 
+@tagged("function")
 def _function(code: bytes, module: str, closure: Any, defaults: Any, keyword_defaults: Any) -> Any:
     # cloudpickle would copy the globals that it uses, and they would no longer be shared.
     function = types.FunctionType(marshal.loads(code), vars(_module(module)), None, defaults, closure)
@@ -205,6 +208,7 @@ def _definition_of(cls: type) -> bytes | None:
     return None
 
 
+@tagged("find_class")
 def _find_class(module: str, name: str, definition: bytes | None) -> type:
     """Return the latest class of that name that was defined inside a function."""
     found, pending = [], [object]
@@ -215,27 +219,33 @@ def _find_class(module: str, name: str, definition: bytes | None) -> type:
     return found[-1] if found or not definition else pickle.loads(definition)
 
 
+@tagged("module")
 def _module(name: str) -> types.ModuleType:
     return importlib.import_module(name)
 
 
+@tagged("new_lock")
 def _new_lock(name: str) -> Any:
     return getattr(threading, name)()
 
 
+@tagged("new_cell")
 def _new_cell() -> Any:
     return types.CellType()
 
 
+@tagged("fill_cell")
 def _fill_cell(cell: Any, state: tuple[dict[str, Any]]) -> None:
     for name, value in state[0].items():
         setattr(cell, name, value)
 
 
+@tagged("method")
 def _method(function: Any, owner: Any) -> Any:
     return types.MethodType(function, owner)
 
 
+@tagged("generator")
 def _generator(device: torch.device, state: torch.Tensor) -> torch.Generator:
     return torch.Generator(device).set_state(state)
 
@@ -264,7 +274,7 @@ class Reader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         try:
-            return super().find_class(module, name)
+            return super().find_class(*current_name(module, name))
         except (ImportError, AttributeError):  # the code has changed
             self.missing += 1
             return _Gone

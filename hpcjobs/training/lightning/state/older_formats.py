@@ -1,4 +1,4 @@
-"""Restore the script's state from checkpoints of formats 1 and 2, which list attributes by their holders' paths."""
+"""Restore the script's state from checkpoints of format 1, which lists attributes by their holders' paths."""
 
 import copy
 import re
