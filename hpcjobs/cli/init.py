@@ -4,8 +4,8 @@ from pathlib import Path
 import click
 
 from hpcjobs import files, words
-from hpcjobs.control.scaffolding.starters import starter_files
-from hpcjobs.control.scaffolding.survey import survey
+from hpcjobs.control.starters import starter_files
+from hpcjobs.control.survey import survey
 from hpcjobs.errors import InputError
 from hpcjobs.spec import places
 

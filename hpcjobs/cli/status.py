@@ -10,7 +10,7 @@ import click
 from hpcjobs import words
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import print_json
-from hpcjobs.cli.views.table import table
+from hpcjobs.cli.status_table import table
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
 from hpcjobs.status.observe import observe_and_repair
@@ -69,7 +69,7 @@ def status(
             text = table(statuses, fold=not (runs or is_filtered), screen=screen, dated=not runs)
             text += "" if runs or show_all or is_filtered else _of_older_runs(statuses)
         else:
-            from hpcjobs.cli.views.detail import detail
+            from hpcjobs.cli.status_detail import detail
 
             text = "\n\n".join(map(detail, statuses))
         return _cropped(text, screen) if screen else text

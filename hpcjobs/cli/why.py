@@ -2,7 +2,7 @@ import click
 
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import labelled, print_json, print_log
-from hpcjobs.cli.views.detail import resuming
+from hpcjobs.cli.status_detail import resuming
 from hpcjobs.explain.diagnosis import diagnose
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State

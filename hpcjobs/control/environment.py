@@ -9,8 +9,8 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.package import INSTALLED
+from hpcjobs.spec import interpreter
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.spec.target import interpreter
 
 # What supervisor, launcher and ranks import. Each works under another version of Python than it was installed for.
 _OURS = ("hpcjobs", "braceexpand", "cloudpickle", "jinja2", "markupsafe", "psutil", "yaml")

@@ -15,14 +15,13 @@ from hpcjobs.runs.index import Group
 from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec import layout, places
+from hpcjobs.spec import arguments, layout, places
 from hpcjobs.spec.groups import Expansion, Member, Trial, expand
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resolve import random_seed, resolve, scratch_of, with_script_values
 from hpcjobs.spec.resources import check_request, in_partition, with_defaults
 from hpcjobs.spec.settings import find_target, unused_sbatch_variables
-from hpcjobs.spec.target import arguments
-from hpcjobs.spec.target.sources import sources_of
+from hpcjobs.spec.sources import sources_of
 
 REHEARSAL_TIME = 15 * 60
 

@@ -16,7 +16,7 @@ from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.libraries import versions
 from hpcjobs.schedulers.render import in_job_environment
 from hpcjobs.spec.job import JobSpec, is_installed_program
-from hpcjobs.spec.target.sources import sources_of
+from hpcjobs.spec.sources import sources_of
 
 # DeepSpeed compiles its operations with ninja when it first needs them.
 _INSTALL = {"deepspeed": "DS_BUILD_OPS=0 pip install --no-build-isolation deepspeed ninja"}

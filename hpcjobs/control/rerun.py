@@ -29,12 +29,12 @@ from hpcjobs.runs.script_files import separation
 from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec import places
+from hpcjobs.spec.arguments import with_more
 from hpcjobs.spec.job import JobSpec, with_folder_moved, with_texts_changed
 from hpcjobs.spec.options import OPTIONS
 from hpcjobs.spec.resolve import amended, with_own_folder
 from hpcjobs.spec.settings import Settings, command_line_entries
-from hpcjobs.spec.target.arguments import with_more
-from hpcjobs.spec.target.sources import sources_of
+from hpcjobs.spec.sources import sources_of
 from hpcjobs.spec.yaml_file import Entry
 
 

@@ -13,8 +13,8 @@ from hpcjobs.explain.spares import SpareCosts, spare_costs
 from hpcjobs.runs.event_types import FitStarted, Returned, ScriptCheckpoint, Submitted
 from hpcjobs.runs.metrics import Curve, Series, is_held_out, loss_name, read_series
 from hpcjobs.schedulers import scheduler_named
+from hpcjobs.spec.arguments import values_in
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.spec.target.arguments import values_in
 from hpcjobs.status.run_status import RunStatus
 
 _HIGHER_IS_BETTER = re.compile(

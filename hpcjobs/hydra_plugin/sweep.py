@@ -24,9 +24,9 @@ from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import Returned
 from hpcjobs.runs.history import State
 from hpcjobs.runs.index import IndexEntry
+from hpcjobs.spec.arguments import split_values
 from hpcjobs.spec.groups import Trial
 from hpcjobs.spec.settings import as_assignments
-from hpcjobs.spec.target.arguments import split_values
 from hpcjobs.status.observe import observe, watch
 from hpcjobs.status.run_status import RunStatus
 

@@ -26,7 +26,7 @@ from hpcjobs.runs.script_files import frozen
 from hpcjobs.runs.script_files.claims import names_claimed_in
 from hpcjobs.spec import programs
 from hpcjobs.spec.job import JobSpec, is_installed_program
-from hpcjobs.spec.target.sources import plainly_imported
+from hpcjobs.spec.sources import plainly_imported
 
 SOURCE = (".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh")
 CONFIG = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.spec import placeholders
+from hpcjobs.spec.arguments import split_values, values_in, with_values
+from hpcjobs.spec.declared import options_in
 from hpcjobs.spec.job import MAX_RUNS, import_root
 from hpcjobs.spec.options import OPTIONS, canonical
 from hpcjobs.spec.resolve import project_root
+from hpcjobs.spec.seed import seed_argument
 from hpcjobs.spec.settings import Gathered, Settings, gather
-from hpcjobs.spec.target import placeholders
-from hpcjobs.spec.target.arguments import split_values, values_in, with_values
-from hpcjobs.spec.target.declared import options_in
-from hpcjobs.spec.target.seed import seed_argument
-from hpcjobs.spec.target.sources import program_sources, trains_without_arguments
+from hpcjobs.spec.sources import program_sources, trains_without_arguments
 from hpcjobs.spec.yaml_file import Part
 
 _Sources = Callable[[Settings], tuple[str, ...]]

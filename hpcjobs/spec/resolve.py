@@ -13,12 +13,11 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.redaction import Redactor
-from hpcjobs.spec import places, staging, variables
+from hpcjobs.spec import arguments, interpreter, places, staging, variables
 from hpcjobs.spec.filling import PLAIN, TAG, fill, names_in
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 from hpcjobs.spec.resources import RESOURCES
 from hpcjobs.spec.settings import Settings
-from hpcjobs.spec.target import arguments, interpreter
 from hpcjobs.spec.yaml_file import Located
 
 _FIELDS = {field.name for field in dataclasses.fields(JobSpec)}

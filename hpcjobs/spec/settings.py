@@ -11,9 +11,9 @@ from typing import Any
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.spec import places, programs, sites, values
 from hpcjobs.spec.filling import fill
+from hpcjobs.spec.interpreter import parse_python
 from hpcjobs.spec.layout import launcher_refusal
 from hpcjobs.spec.options import OPTIONS, Written, canonical, fix_for_unknown
-from hpcjobs.spec.target.interpreter import parse_python
 from hpcjobs.spec.yaml_file import Entry, JobFile, Located, read_entries, read_job_file
 
 _SHAPES: dict[Any, str] = {str: "a single value", list: "a list", dict: "a set of `key: value` lines"}

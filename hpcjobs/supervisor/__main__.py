@@ -13,8 +13,8 @@ run = RunFolder(Path(sys.argv[1]))
 if run.spec_file.exists() and "--before-setup" not in sys.argv[2:]:
     package.import_from_copy(run.package_copies)
 
-from hpcjobs.supervisor.nodes.watchdog import watch_over  # noqa: E402
 from hpcjobs.supervisor.supervisor import Supervisor  # noqa: E402
+from hpcjobs.supervisor.watchdog import watch_over  # noqa: E402
 
 if "--watchdog" in sys.argv[2:]:
     sys.exit(watch_over(run, signals))

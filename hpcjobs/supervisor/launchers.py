@@ -14,7 +14,7 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.schedulers.base import Allocation
 from hpcjobs.schedulers.container import launcher_command
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.supervisor.nodes.keepalive import KeepaliveServer
+from hpcjobs.supervisor.keepalive import KeepaliveServer
 
 # For srun to pass on the last output, and to exit, once its tasks have.
 SRUN_EXIT_SECONDS = 2

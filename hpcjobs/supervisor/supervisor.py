@@ -24,11 +24,11 @@ from hpcjobs.schedulers.base import JobPhase, JobState
 from hpcjobs.supervisor import run_folder, script_files
 from hpcjobs.supervisor.attempts import Attempts, say
 from hpcjobs.supervisor.causes import RootCause, with_usual_detail
+from hpcjobs.supervisor.checkpoint_copies import Interrupted, keep_newest
 from hpcjobs.supervisor.decisions import Action, Decision, decide, spent_budget
-from hpcjobs.supervisor.nodes.watchdog import start_watchdog
-from hpcjobs.supervisor.own_checkpoints.keeping import Interrupted, keep_newest
 from hpcjobs.supervisor.results import keep_results
 from hpcjobs.supervisor.signals import Signals
+from hpcjobs.supervisor.watchdog import start_watchdog
 
 # Never 0 for an unfinished run: that would release `afterok` dependants on half-trained weights.
 EXIT_UNFINISHED = 1

@@ -14,7 +14,7 @@ from hpcjobs.libraries.patching import around, assign
 from hpcjobs.runs.choices import Choice, choose_once, chosen_value
 from hpcjobs.runs.event_types import Returned
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.spec.target.arguments import MULTIRUN_IN_ONE_RUN
+from hpcjobs.spec.arguments import MULTIRUN_IN_ONE_RUN
 from hpcjobs.training.process.rank import Rank
 
 MOST_RESULT_CHARACTERS = 100_000

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcjobs.spec.target.arguments import with_more
+from hpcjobs.spec.arguments import with_more
 from support import forked
 from support.user import SCRIPTS, Run
 

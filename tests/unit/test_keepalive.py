@@ -10,7 +10,7 @@ import pytest
 
 from hpcjobs.launcher.pipe import Keepalive
 from hpcjobs.node.protocol import KEEPALIVE_VARIABLE
-from hpcjobs.supervisor.nodes.keepalive import KeepaliveServer
+from hpcjobs.supervisor.keepalive import KeepaliveServer
 from support.user import until
 
 

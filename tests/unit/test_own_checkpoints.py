@@ -13,7 +13,7 @@ from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.event_types import AttemptEnded, AttemptStarted, FitStarted, Notice, OwnLoopBegan
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import Attempt, History
-from hpcjobs.supervisor.own_checkpoints.keeping import Interrupted, keep_newest, superseded
+from hpcjobs.supervisor.checkpoint_copies import Interrupted, keep_newest, superseded
 
 
 @pytest.mark.parametrize(

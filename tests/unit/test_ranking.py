@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from hpcjobs import files
 from hpcjobs.cli.main import main
 from hpcjobs.cli.output import report_queued
-from hpcjobs.cli.views.table import table
+from hpcjobs.cli.status_table import table
 from hpcjobs.control.plan import plan
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint

@@ -11,7 +11,7 @@ from hpcjobs import files
 from hpcjobs.cli.main import main
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import InputError
-from hpcjobs.spec.target.arguments import values_in
+from hpcjobs.spec.arguments import values_in
 
 HYDRA = "import hydra\n@hydra.main(config_name='train')\ndef main(cfg): print(cfg.seed)\n"
 ARGPARSE = """

@@ -15,7 +15,7 @@ from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Attempt, Cause, History
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.supervisor.own_checkpoints.checkpoint_search import written_so_far
+from hpcjobs.supervisor.checkpoint_search import written_so_far
 
 # Weights in these formats are of little use without the small files beside them.
 _WITH_SIDE_FILES = (".safetensors", ".bin")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from hpcjobs.spec.arguments import names_set_by
 from hpcjobs.spec.filling import names_in
 from hpcjobs.spec.settings import Settings
-from hpcjobs.spec.target.arguments import names_set_by
 
 _LISTS = ("args", "prepare", "on_end", "restart_args", "stage_in", "stage_out", "container_mounts")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from hpcjobs import words
 from hpcjobs.cli.output import labelled, next_step, request_in_words
-from hpcjobs.cli.views.table import bar, remark
+from hpcjobs.cli.status_table import bar, remark
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import NodeGivenUp, NodeReplaced, OwnCheckpointsKept

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from hpcjobs.control.scaffolding.starters import quoted
+from hpcjobs.control.starters import quoted
 from hpcjobs.errors import InputError
 from hpcjobs.schedulers import slurm_limits
 from hpcjobs.schedulers.slurm import Slurm

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hpcjobs.errors import InputError
-from hpcjobs.spec.target.declared import Declared, dest_of, options_in
+from hpcjobs.spec.declared import Declared, dest_of, options_in
 
 _READS_OVERRIDES = re.compile(r"\bhydra\.main\b|\bfrom hydra import\b.*\bmain\b|OmegaConf\.from_cli\b")
 _OVERRIDE = re.compile(r"~[\w./@]+|[+~]{0,2}\w[\w./@-]*=.*", re.DOTALL)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hpcjobs.debug import ignoring
-from hpcjobs.spec.target.arguments import is_hydra_script, reads_overrides, values_in
-from hpcjobs.spec.target.declared import options_in
+from hpcjobs.spec.arguments import is_hydra_script, reads_overrides, values_in
+from hpcjobs.spec.declared import options_in
 
 # As in `torch.manual_seed(args.rng)` or `set_seed(cfg.train.seed)`. A generator's own `manual_seed` is not the run's.
 _SEEDS_FROM = re.compile(

@@ -1,1 +1,0 @@
-"""Text for the terminal, made from what `control` and `explain` find."""

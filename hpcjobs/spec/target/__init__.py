@@ -1,1 +1,0 @@
-"""What a job runs: the script's source, its arguments and its interpreter."""

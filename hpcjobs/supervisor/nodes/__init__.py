@@ -1,1 +1,0 @@
-"""Which of an allocation's nodes still answer, and what is done about one that does not."""
