@@ -21,6 +21,7 @@ from hpcjobs.runs.checkpointing.origin import Origin
 from hpcjobs.runs.choices import Choice, chosen_value
 from hpcjobs.runs.event_types import FitCalled, Notice
 from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.packed_code import PackedCode
@@ -200,14 +201,9 @@ def _take_checkpoints(
         if (inexact := notice.get("inexact", False)) or notice.get("unverified"):
             events.write(Notice, text=f"In {earlier.id}: {notice['text']}", inexact=inexact, unverified=not inexact)
     if history.exactness == "state" and spec.deterministic:
-        events.write(Notice, text=f"{earlier.id} did not use deterministic kernels.", unverified=True)
+        Reason.EARLIER_NOT_DETERMINISTIC.record(events, run=earlier.id)
     if finished and is_changed:
-        events.write(
-            Notice,
-            text=f"Only fit {start.fit + 1} goes on. Those before it keep their results from {earlier.id}, whatever "
-            "has changed.",
-            unverified=True,
-        )
+        Reason.EARLIER_FITS_KEPT.record(events, fit=start.fit + 1, run=earlier.id)
     return origin
 
 

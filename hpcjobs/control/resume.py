@@ -19,6 +19,7 @@ from hpcjobs.runs import index, purging
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import Ended, Notice, Resumed
 from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import State
 from hpcjobs.runs.index import IndexEntry
@@ -150,8 +151,7 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
         run.write_spec(spec)
         files.write_text(run.batch_script, render(spec, run))
         if was_purged and list_checkpoints(run):
-            text = "Files of the run had been removed, so nothing shows that it goes on with the same code and inputs."
-            EventWriter(run, "purge").write(Notice, text=text, unverified=True)
+            Reason.PURGED.record(EventWriter(run, "purge"))
         queue(run, spec, generation, held=bool(spec.at_once or unfinished_before(spec)))
     except BaseException:
         # The next resume starts from the settings that Slurm last accepted.

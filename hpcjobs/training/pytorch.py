@@ -15,6 +15,7 @@ from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.node.stack_sampler import Sampler
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.components.copies import watch_training
 from hpcjobs.training.process import build_locks
 from hpcjobs.training.process.own_training import OwnTraining
@@ -46,7 +47,7 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
     register_optimizer_step_post_hook(own.on_optimizer_step)
     own.watch_torch(torch)
     if problem:  # a Trainer is refused; other scripts can do without
-        rank.notice(problem, unverified=True)
+        rank.lower(Reason.UNTESTED_LIBRARY, problem=problem)
         return
     build_locks.install(resolve("torch", "utils.file_baton"))
     if rank.nodes > 1:
@@ -70,12 +71,7 @@ def _keep_rendezvous_address(rank: Rank, address: str) -> None:
 
 def _report_own_seeding(rank: Rank) -> None:
     def seed_and_report(seed: Callable[[], int]) -> int:
-        rank.notice(
-            "The script calls torch.seed(), which takes a seed from the system. That defeats --seed, so no two runs "
-            "agree. Remove the call, or use torch.initial_seed() to read the seed.",
-            inexact=True,
-            from_any_rank=True,
-        )
+        rank.lower(Reason.SYSTEM_SEED)
         return seed()
 
     for module in (torch, torch.random):

@@ -23,6 +23,7 @@ from hpcjobs.node import stack_sampler
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import Ending, Phase
 from hpcjobs.redaction import SECRETS
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
@@ -137,12 +138,15 @@ def _prepare(
 
 def _note_version(rank: Rank, name: str, version: str) -> None:
     if not versions.refusal(name, version) and (text := versions.caution(name, version)):
-        rank.notice(text, unverified=versions.LIBRARIES[name].decides_exactness)
+        if versions.LIBRARIES[name].decides_exactness:
+            rank.lower(Reason.UNTESTED_LIBRARY, problem=text)
+        else:
+            rank.notice(text)
 
 
 def _check_internals(rank: Rank, package: str) -> None:
     if problem := mismatch(package):
-        rank.notice(problem, unverified=True)
+        rank.lower(Reason.UNTESTED_LIBRARY, problem=problem)
 
 
 def _set_up_torch(rank: Rank, given: dict[str, str], sampler: stack_sampler.Sampler, own: OwnTraining) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpcjobs.debug import ignoring
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.components.weights import class_names
 from hpcjobs.training.dataloading.choosing import resumable_type
 from hpcjobs.training.dataloading.resumable import Position, problem_with
@@ -185,7 +186,7 @@ class Batches(NotForWorkers):
             if state["held"] is None:
                 checks.report("batch_unreadable", NAME)
             elif not session.resume_point.resized:
-                self._rank.notice("The number of batches in an epoch changed between attempts.", inexact=True)
+                self._rank.lower(Reason.EPOCH_LENGTH_CHANGED)
             session.load_script_state()
             done = self.done_by(state)
             return self.begin(state["epoch"], skip=done if done == self.length else done - done % multiple_of)

@@ -9,6 +9,7 @@ from typing import Any
 
 from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around, assign
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.process.import_hooks import when_imported
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.state import kinds
@@ -24,7 +25,7 @@ def adapt_accelerate(rank: Rank, accelerate: ModuleType) -> None:
     """Left alone, each rank would train by itself on all of the data."""
     prepare_for_deepspeed(rank)
     if problem := mismatch("accelerate"):
-        rank.notice(problem, unverified=True)
+        rank.lower(Reason.UNTESTED_LIBRARY, problem=problem)
     elif not rank.on_gpu:
 
         @around(accelerate.PartialState, "_prepare_backend")

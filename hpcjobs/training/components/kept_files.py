@@ -16,6 +16,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
 from hpcjobs.runs.event_types import ScriptCheckpoint
 from hpcjobs.runs.events import of_kind, read_events
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.process import background_work
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.fits import FitSequence
@@ -130,11 +131,7 @@ class KeptFiles:
             self._written[path] = kept
         except OSError as error:
             if not os.path.exists(path):
-                self._rank.notice(
-                    f"The script's checkpoint {path} is gone, and could not be put back: {error.strerror}. Have the "
-                    "script use the same folder at each start, and not empty it.",
-                    inexact=True,
-                )
+                self._rank.lower(Reason.OWN_CHECKPOINT_GONE, path=path, error=error.strerror)
 
     def link_results(self, best: Path | None) -> None:
         """Later stages and `export` find the run's results by these links."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session.session import Session
 from hpcjobs.training.state.rng import has_cudnn_dropout
@@ -57,8 +58,4 @@ def of_optimizer(optimizer: Any) -> tuple[list[str], int]:
 
 def report_cudnn_dropout(rank: Rank, module: torch.nn.Module) -> None:
     if rank.on_gpu and has_cudnn_dropout(module):
-        rank.notice(
-            "cuDNN keeps the random state of a recurrent layer's dropout to itself, so the masks differ after a "
-            "resume. For an exact one, stack single layers with nn.Dropout between them.",
-            inexact=True,
-        )
+        rank.lower(Reason.CUDNN_DROPOUT)

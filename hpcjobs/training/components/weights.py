@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.patching import assign
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.formats import KEY, OURS_IN_A_FOLDER
 from hpcjobs.training.checkpoint.memory import RankMemory
@@ -254,12 +255,7 @@ class Weights:
             )
         now = self._unchanged()
         if others := [name for name, checksum in unchanged.items() if now.get(name) != checksum]:
-            self._rank.notice(
-                f"The frozen weight {others[0]} is not what the script built in the earlier attempt, and checkpoints "
-                "do not hold it. Load the same base model at each start, for example with revision=.",
-                inexact=True,
-                from_any_rank=True,
-            )
+            self._rank.lower(Reason.FROZEN_WEIGHT_DIFFERS, name=others[0])
 
 
 def regroup(optimizer: Any, groups: list[list[Any]], built: list[list[Any]], parameters: Mapping[Any, Any]) -> None:

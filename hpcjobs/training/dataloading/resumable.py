@@ -64,7 +64,7 @@ class ResumableLoader(NotForWorkers):
         self._carries_on = False  # a generator lasts from one pass into the next
         self.first_batch: str | None = None  # the digest of the first that this process has loaded for training
         self._has_loaded = False
-        self.problem: str | None = None  # with the last `go_to`; a key of `session.checks.PROBLEMS`
+        self.problem: str | None = None  # with the last `go_to`; the name of a `Reason`, in small letters
 
     @property
     def outlasts_a_pass(self) -> bool:

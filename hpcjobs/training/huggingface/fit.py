@@ -18,6 +18,7 @@ from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.store import CheckpointStore
@@ -183,11 +184,7 @@ class Fit:
         self.step = self._session.resume_point.step
         self._loop.read()
         if self.trainer._trial is not None:
-            self._rank.notice(
-                "hyperparameter_search began again, and no checkpoint holds its trials' values or scores. Submit a "
-                "sweep instead.",
-                inexact=True,
-            )
+            self._rank.lower(Reason.SEARCH_BEGAN_AGAIN)
         self._entry = Path(patches.enter_context(tempfile.TemporaryDirectory()))
         self._loading = loading = patches.enter_context(contextlib.ExitStack())
         loading.enter_context(temporarily(self.trainer, "_load_optimizer_and_scheduler", _nothing))

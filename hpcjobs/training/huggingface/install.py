@@ -12,6 +12,7 @@ from hpcjobs.libraries import versions
 from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around
 from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.components.weights import why_unsupported
 from hpcjobs.training.huggingface import roots
 from hpcjobs.training.huggingface.fit import Fit, metrics_in
@@ -59,7 +60,7 @@ def _keep_log_folder(rank: Rank, module: ModuleType) -> None:
 def adapt_trainer(rank: Rank, module: ModuleType) -> None:
     if problem := mismatch("transformers") or mismatch("torch"):
         rank.has_declined = True
-        rank.notice(f"{problem} Until then, it cannot resume a Trainer.", unverified=True)
+        rank.lower(Reason.TRAINER_UNSUPPORTED, problem=problem)
         return
     fits, trainer_class = fits_of(rank), module.Trainer
     _keep_log_folder(rank, resolve("transformers", "integrations.integration_utils"))
@@ -77,7 +78,7 @@ def adapt_trainer(rank: Rank, module: ModuleType) -> None:
         if Fit.current:  # a fit inside another's callback is part of that one's step
             return train(trainer, *args, **kwargs)
         if caution := versions.caution("transformers", resolve("transformers", "__version__")):
-            rank.notice(caution, unverified=True)
+            rank.lower(Reason.UNTESTED_LIBRARY, problem=caution)
         if problem := problem_with(trainer):
             rank.decline(type(trainer).__name__, problem)
             return train(trainer, *args, **kwargs)

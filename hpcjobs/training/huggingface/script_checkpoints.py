@@ -8,6 +8,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.runs.event_types import ScriptCheckpoint
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.components.kept_files import KeptFiles, moved, point, written_by_this_run
 from hpcjobs.training.session.fits import FitSequence
 from hpcjobs.training.session.session import Session
@@ -36,11 +37,7 @@ class ScriptCheckpoints(KeptFiles):
         # An earlier fit's folder is also where an uninterrupted run goes on from.
         is_looking = given and self._rank.number == 0
         if is_looking and os.path.realpath(given) in written_by_this_run(self._rank, self._fits.latest):
-            self._rank.notice(
-                f"hpcjobs had no checkpoint of its own, so the script resumed from {given}. The Trainer's own resume "
-                "does not restore all of the state.",
-                inexact=True,
-            )
+            self._rank.lower(Reason.OWN_RESUME, path=given)
         return os.fspath(given) if given else None
 
     def remove_incomplete(self) -> None:

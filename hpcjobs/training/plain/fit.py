@@ -22,6 +22,7 @@ from hpcjobs.libraries.internals import mismatch
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.checkpoint.backend import Backend
 from hpcjobs.training.checkpoint.memory import RankMemory
 from hpcjobs.training.checkpoint.store import CheckpointStore
@@ -194,11 +195,7 @@ class Fit:
             if session.resumed and session.resumed.final:
                 self._rank.say(f"fit {session.number + 1} finished in an earlier attempt; its result is restored")
                 if session.resumed.states["loop_state"]["skips_what_follows"]:
-                    self._rank.notice(
-                        "The script had left its loop with return, or past an else. It now ran the code that it had "
-                        "skipped. Leave the loop with break, and keep the reason in a variable.",
-                        inexact=True,
-                    )
+                    self._rank.lower(Reason.SKIPPED_CODE_RAN)
                 session.restore(RestoreStage.AFTER_START_HOOKS)
             else:
                 stack.enter_context(register_optimizer_step_post_hook(lambda *_: setattr(self, "_has_stepped", True)))
@@ -212,7 +209,7 @@ class Fit:
                 self.step += self._has_stepped
                 self._is_between_epochs, self._variables.frames = True, self._outer_frames
                 if session.is_restoring:
-                    self._rank.notice("The loop ended before the place where it had stopped.", inexact=True)
+                    self._rank.lower(Reason.LOOP_ENDED_EARLY)
                     session.restore(RestoreStage.AFTER_START_HOOKS)
                 self._report(keep=True)
                 session.finish()
@@ -260,11 +257,7 @@ class Fit:
         is_ahead = len(range(then.start, now.start, then.step)) > done
         is_shorter = len(whole := range(then.start, now.stop, now.step)) < len(then)
         if is_ahead or (is_shorter and not self._session.continuation.origin):
-            self._rank.notice(
-                f"The loop was given {then}, and now {now}. hpcjobs went on from its checkpoint, but the script may "
-                "have loaded another one. Turn off the script's own resume.",
-                inexact=True,
-            )
+            self._rank.lower(Reason.OTHER_RANGE, then=then, now=now)
         return whole
 
     def _each_epoch(self) -> Iterator[int]:
@@ -415,28 +408,16 @@ class Fit:
             self._variables.write(name if code.co_name == "<module>" else f"{code.co_name}.{name}", not value)
         self._steps_in_epoch += left["has_stepped"]
         if holds is None or not left["is_even"]:
-            self._rank.notice(
-                f"The run went on past the break on line {left['line']}. Nothing shows that one longer run would "
-                "have done the same there. Make `if step >= limit: break` the loop's first or last statement.",
-                unverified=True,
-            )
+            self._rank.lower(Reason.PAST_A_BREAK, line=left["line"])
         return True
 
     # The steps.
 
     def _advance_counters(self, count: int) -> None:
         if count and not callers.for_statement(callers.scripts_frames()):
-            self._rank.notice(
-                "The script takes the loop's items with next(), or hands the loop to a library, so what counts them "
-                "may have begun again. Iterate over it with for.",
-                inexact=True,
-            )
+            self._rank.lower(Reason.LOOP_NOT_IN_A_FOR)
         for kind in callers.advance_counters(id(self._ours()), count) if count else ():
-            self._rank.notice(
-                f"The script has {kind}() around the loop, which began again from its start. Move it inside, as in "
-                f"loop.steps({kind}(...)).",
-                inexact=True,
-            )
+            self._rank.lower(Reason.COUNTER_AROUND_LOOP, kind=kind)
 
     def _is_step_over(self) -> bool:
         self._batches_since_step += 1

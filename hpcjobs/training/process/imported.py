@@ -11,6 +11,7 @@ from types import ModuleType
 from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.event_types import Imported
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files.record import is_below
 from hpcjobs.training.process.rank import Rank
@@ -94,5 +95,4 @@ class ImportedVersions:
             before = {name: {version} for name, version in listed if re.fullmatch(r"\d\S*", found.get(name, ""))}
         changed = {name: now for name, now in found.items() if now not in before.get(name, [now])}
         if changes := [f"{name} was {min(before[name])} and is {now}" for name, now in sorted(changed.items())]:
-            text = f"Since an earlier attempt, {words.some(changes)}. The rest of the run may compute differently."
-            rank.notice(text, unverified=True, from_any_rank=True)
+            rank.lower(Reason.VERSIONS_CHANGED, changes=words.some(changes))

@@ -15,15 +15,12 @@ from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.checkpointing.checkpoints import progress_mark
 from hpcjobs.runs.event_types import Notice, OwnCheckpointLoaded, OwnLoopBegan
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files.record import is_below
 from hpcjobs.training.process.rank import Place, Rank
 
 _WITH_A_TRAINER = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers.trainer"})
-_PARTLY_OWN = (
-    "The script also trains outside its fits, and has resumed that from a checkpoint of its own. "
-    "hpcjobs cannot check that part."
-)
 # Libraries make a step or two to set up an optimizer's state, before the fit.
 SET_UP_STEPS = 3
 # After this many, a path is noted at most once a second: such a script is writing a data set.
@@ -107,7 +104,7 @@ class OwnTraining:
                 self._yet_to_load, self._others_before = set(), set()
                 self._rank.events.write(OwnCheckpointLoaded)
                 if History.of(self._rank.run).has_fits:
-                    self._rank.notice(_PARTLY_OWN, unverified=True)
+                    self._rank.lower(Reason.PARTLY_OUTSIDE_A_FIT)
 
     def on_new_input(self, path: str, is_weights: bool) -> None:
         """The script reads a file that this run has not written, and that no earlier attempt has read."""

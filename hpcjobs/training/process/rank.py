@@ -16,6 +16,7 @@ from hpcjobs.node.shared_state import ERROR_BYTES, Ending, Phase, SharedState
 from hpcjobs.redaction import Redactor
 from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.ownership import check_owner
@@ -83,22 +84,30 @@ class Rank:
         if self.number == 0:
             print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
 
-    def notice(
-        self, text: str, *, inexact: bool = False, unverified: bool = False, from_any_rank: bool = False
-    ) -> None:
-        """Tell the user something, in the log and in `status`. The first two flags lower the run's exactness."""
-        if text not in self._noticed and (self.number == 0 or from_any_rank):
+    def notice(self, text: str, *, from_any_rank: bool = False) -> None:
+        """Tell the user something, in the log and in `status`."""
+        if self.number == 0 or from_any_rank:
+            self._tell(text)
+
+    def lower(self, reason: Reason, **names: object) -> None:
+        """Lower the run's exactness, and say why."""
+        if self.number == 0 or reason.value.is_of_one_rank:
+            self.lowered[text := reason.text(**names)] = reason.value.is_inexact
+            self._tell(text)
+
+    def _tell(self, text: str) -> None:
+        if text not in self._noticed:
             self._noticed.add(text)
-            self.lowered |= {text: inexact} if inexact or unverified else {}
             print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
-            self.events.write(Notice, text=text, inexact=inexact, unverified=unverified)
+            is_inexact = self.lowered.get(text)
+            self.events.write(Notice, text=text, inexact=is_inexact is True, unverified=is_inexact is False)
 
     def inherit_lowered(self, lowered: dict[str, bool]) -> None:
         """These came with a checkpoint. Their events may have been lost, with their node or to a full disk."""
         self.lowered |= lowered
         known = "\n".join(History.of(self.run).notices) if lowered else ""
         for text in (text for text in lowered if text not in known):
-            self.notice(text, inexact=lowered[text], unverified=not lowered[text], from_any_rank=True)
+            self._tell(text)
 
     def leave_if_replaced(self) -> None:
         try:
@@ -109,7 +118,7 @@ class Rank:
     def decline(self, what: str, why: str) -> None:
         """For an adapter that leaves a trainer or a loop to run without a session."""
         self.has_declined = True
-        self.notice(f"hpcjobs cannot resume this {what}, as {why.rstrip('.')}.", unverified=True)
+        self.lower(Reason.DECLINED, what=what, why=why.rstrip("."))
 
     def record_ending(self, ending: Ending, error: str = "", code: ErrorCode | None = None) -> None:
         if self.record.ending == Ending.NONE and os.getpid() == self.pid:

@@ -11,6 +11,7 @@ from functools import cached_property
 from hpcjobs.debug import ignoring
 from hpcjobs.redaction import Redactor, is_credentials_file
 from hpcjobs.runs.event_types import AllocationStarted
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files import claims, frozen, separation
 from hpcjobs.runs.script_files.claims import Owner
@@ -151,11 +152,7 @@ class Inputs:
             self._report_change(path)
 
     def _report_change(self, path: str) -> None:
-        self._rank.notice(
-            f"{path} has changed between attempts, so the run has trained on two versions of it. Only small "
-            "text files are kept as they were at submit; leave its other inputs alone until it has ended.",
-            inexact=True,
-        )
+        self._rank.lower(Reason.INPUT_CHANGED, path=path)
 
     @cached_property
     def _attempts_that_trained(self) -> set[int]:

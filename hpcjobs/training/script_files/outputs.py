@@ -14,6 +14,7 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpointing.own_checkpoints import is_numbered
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.script_files import claims, moving
 from hpcjobs.runs.script_files.claims import Claim, Owner, Use
 from hpcjobs.runs.script_files.record import Record, is_below, place_in
@@ -273,7 +274,10 @@ class Outputs:
             if not has_trained and os.getpid() == self._rank.pid and self._collisions.is_unasked(path, owner):
                 self._collisions.avoid_reading(path, owner)
             is_lost = has_trained and path in self._record.written  # its own file, of which no copy is left
-            self._rank.notice(f"The script read {path}, which run {owner.run.id} wrote.", inexact=is_lost)
+            if is_lost:
+                self._rank.lower(Reason.READ_ANOTHER_RUNS_FILE, path=path, run=owner.run.id)
+            else:
+                self._rank.notice(Reason.READ_ANOTHER_RUNS_FILE.text(path=path, run=owner.run.id))
         return None
 
     def _is_a_table(self, path: str, owner: Owner) -> bool:

@@ -14,53 +14,10 @@ import torch
 from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.event_types import ResumeChecked
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.state.script.comparing import Difference
 
-_OWN_STATE = "give its owner state_dict and load_state_dict"
-_SEED_IT = "draw from torch's, NumPy's or Python's global generator, or be given a seed="
-PROBLEMS = {
-    # Of the script's state, by `Difference.reason`.
-    "running": "{name} is a generator, an iterator or a file that had moved on, and could not be brought to the "
-    "same state. Keep the position in a plain attribute, such as a counter, and compute the next item from that.",
-    "too_large": "{name} had changed, and is too large to save with each checkpoint. Make it from a small value, such "
-    f"as the epoch, or {_OWN_STATE}.",
-    "not_picklable": f"{{name}} had changed, and cannot be pickled. Keep its state in plain values, or {_OWN_STATE}.",
-    "unknown": "{name} cannot be read or saved, so nothing shows that it is as it was. If training changes it, "
-    f"{_OWN_STATE}. If not, keep it in a global.",
-    "of_the_process": "{name} was made during training and holds a file, a thread or a connection, so it cannot be "
-    "saved. Make it before the first epoch begins.",
-    "restored": f"{{name}} did not come back as it was saved. Keep its state in plain values, or {_OWN_STATE}.",
-    "structure": "{name} is not as it was before the resume. Either the ranks had drifted apart, or training has "
-    "changed it in a way that no checkpoint holds, such as its type, its hooks or the memory that it shares. Make that "
-    "change before training.",
-    "absent": "{name} had changed during training, and the script has not built it this time. Have it build the same "
-    "objects at each start.",
-    "built": "{name} is not what the script built in the earlier attempt. Unless the code or the data has changed, it "
-    f"comes from the clock, the system or the order of a folder. What is random must {_SEED_IT} argument.",
-    "unseeded": "{name} is a random generator without a seed. It went on from where it was, but no two runs agree. "
-    "Give it a seed.",
-    "hooks": "{name} gained or lost hooks during training, which a resume undoes. Add them before the first epoch "
-    "begins, and switch them with a plain attribute.",
-    "seed": "The script chose another seed than in the earlier attempt, so no two runs agree, whatever --seed is. "
-    "Give it a fixed seed, or none.",
-    # Of its data.
-    "data_differs": "The training data does not repeat itself: {name} gave other batches after the resume than before. "
-    f"Whatever in it is random must {_SEED_IT} argument. It must not depend on the clock or on the model's weights.",
-    "batch_unreadable": "The batches of {name} hold an object that cannot be compared, so nothing shows that the data "
-    "went on where it was. Put only tensors, arrays, numbers, strings and plain objects in a batch.",
-    "replay_too_slow": "{name} could find its place only by loading its earlier batches again, which would take too "
-    "long, so it went on with other batches. Give it a state_dict that holds all of its state, or use "
-    "hpcjobs.data.shards.",
-    "cut_short": "The epoch after the resumed one was cut short: {name} applied the state that it had loaded again. "
-    "Call its data set's set_epoch in each epoch, or turn off persistent_workers.",
-    # Of the steps that are redone.
-    "loss": "The loss of step {name} differs from what the earlier attempt got for that step. Either the nodes' "
-    "processors differ, or training depends on something that hpcjobs cannot see, such as the clock, a file or a "
-    f"library's global. For the latter, {_OWN_STATE}.",
-    "epoch": "Epoch {name} had another number of batches than in the earlier attempt. Make the data depend only on "
-    "the epoch and the seed.",
-}
 _MOST_NAMES = 3
 
 
@@ -94,7 +51,7 @@ class ResumeChecks:
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def report(self, problem: str, name: object) -> None:
-        self._rank.notice(PROBLEMS[problem].format(name=name), inexact=True, from_any_rank=True)
+        self._rank.lower(Reason[problem.upper()], name=name)
 
     def compared_state(self, objects: int, differences: list[Difference], seen_in_part: list[str]) -> None:
         self._checked.update({"objects": objects, "in_part": seen_in_part[:_MOST_NAMES]})

@@ -14,6 +14,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.runs.checkpointing.origin import Origin
 from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.process.cpu_group import CpuGroup
 from hpcjobs.training.process.rank import Rank
 from hpcjobs.training.session import inputs
@@ -89,21 +90,8 @@ class Continuation:
         earlier = f"the {self.origin.step} steps of {self.origin.run_id}"
         script, schedule = self._changes.get("script"), self._changes.get("schedule")
         if schedule:
-            self._rank.notice(
-                f"The learning-rate schedule has changed: {words.some(schedule.values(), 2)}. The run follows the "
-                f"new one from here on, but {earlier} followed the old one, so the result is not that of one longer "
-                "run. For that, submit without --continue.",
-                inexact=True,
-            )
+            self._rank.lower(Reason.SCHEDULE_CHANGED, changes=words.some(schedule.values(), 2), earlier=earlier)
         elif script:
-            self._rank.notice(
-                f"The training code reads values that have changed: {words.some(script.values(), 2)}. If a schedule "
-                f"or anything else in {earlier} depended on them, the result is not that of one longer run.",
-                unverified=True,
-            )
+            self._rank.lower(Reason.VALUES_CHANGED, changes=words.some(script.values(), 2), earlier=earlier)
         elif script is None or schedule is None:
-            self._rank.notice(
-                f"Nothing shows whether {earlier} depended on what has changed, as a schedule that spans the whole "
-                "run does. If they did, the result is not that of one longer run.",
-                unverified=True,
-            )
+            self._rank.lower(Reason.CHANGES_UNSEEN, earlier=earlier)

@@ -8,6 +8,7 @@ from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.checkpointing.origin import Origin
 from hpcjobs.runs.event_types import FitCalled
 from hpcjobs.runs.events import E
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import History
 from hpcjobs.training.checkpoint.store import CheckpointStore
 from hpcjobs.training.process.call_identity import choose_number
@@ -49,11 +50,7 @@ class FitSequence:
         self.rank.events.write(FitCalled, fit=number, call=call, code=code)
         skipped = [step for fit, step in finished.items() if self.latest < fit < number]
         if skipped:
-            self.rank.notice(
-                "The script skipped a fit that an earlier attempt had finished. What follows is exact only if "
-                "the script sets a seed before each fit. It need not skip: a finished fit is not trained again.",
-                inexact=True,
-            )
+            self.rank.lower(Reason.FIT_SKIPPED)
         return number, max([self.steps_done, *skipped])
 
     def script_has_seeded(self) -> bool:

@@ -19,6 +19,7 @@ from hpcjobs.migrations.checkpoints import current_states
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.runs.event_types import FitStarted
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.checkpoint import formats
 from hpcjobs.training.checkpoint.backend import Backend, Save
 from hpcjobs.training.checkpoint.memory import RankMemory
@@ -312,12 +313,7 @@ class Session:
         if self.resumed is None or not self.is_restoring:
             return
         if stage is RestoreStage.AFTER_START_HOOKS and self.resumed.resized:
-            self.rank.notice(
-                f"The run went from {self.resumed.world_size} ranks to {self.rank.world_size}. It went on from the "
-                "same place in the data, to within one batch, but the global batch size, the steps in an epoch, the "
-                "random streams and that epoch's running metrics changed.",
-                inexact=True,
-            )
+            self.rank.lower(Reason.RESIZED, then=self.resumed.world_size, now=self.rank.world_size)
         if stage is RestoreStage.AFTER_START_HOOKS and self.continuation.origin:
             self.continuation.report()
             # What the start-up hooks make of the new values then counts, as after a change of the code.
@@ -377,12 +373,7 @@ class Session:
 
     def _note_capture(self) -> None:
         if self.resumed:
-            self.rank.notice(
-                "The script captured a CUDA graph after the resume, so its warm-up may have run a second time. "
-                "Capture the graph before the loop.",
-                unverified=True,
-                from_any_rank=True,
-            )
+            self.rank.lower(Reason.GRAPH_CAPTURED_AGAIN)
 
     def batch_end(self, seconds: float) -> None:
         self._is_saved = False

@@ -12,6 +12,7 @@ import torch
 from hpcjobs import words
 from hpcjobs.debug import ignoring
 from hpcjobs.redaction import SECRETS
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.process.rank import Rank
 
 TEXTS = frozenset({str, bytes, bytearray})
@@ -52,12 +53,7 @@ def put_into(content: dict[str, Any]) -> dict[str, Any]:
 
 def report_missing(rank: Rank) -> None:
     if SECRETS.missing:
-        rank.notice(
-            f"The script's state held the secret {words.some(sorted(SECRETS.missing), 3)}, which checkpoints leave "
-            "out, and which this attempt does not have. The script now holds a placeholder for it. Set it as for the "
-            "first attempt, and resume.",
-            unverified=True,
-        )
+        rank.lower(Reason.SECRET_MISSING, names=words.some(sorted(SECRETS.missing), 3))
 
 
 def _change_texts(content: dict[str, Any], change: Callable[[str], str]) -> None:

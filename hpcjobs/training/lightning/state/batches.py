@@ -11,6 +11,7 @@ from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import package_of
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.dataloading.choosing import resumable_type
 from hpcjobs.training.dataloading.map_style import MapLoader
 from hpcjobs.training.dataloading.resumable import Position, ResumableLoader, persistent_loaders, problem_with
@@ -330,7 +331,7 @@ class TrainingBatches(_CombinedBatches):
         if length is not None and length == state["length"]:
             ratio = 1  # the data is not divided between ranks
         elif ratio == 1:
-            self._rank.notice("The number of batches in an epoch changed between attempts.", inexact=True)
+            self._rank.lower(Reason.EPOCH_LENGTH_CHANGED)
             ratio = length / state["length"] if length and state["length"] else 1
         progress: Any = self._epoch_loop.batch_progress.current
         done = min(int(progress.completed * ratio + 1e-9), (length or 2**62) - 1)

@@ -8,6 +8,7 @@ import torch
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a, scripts_callbacks
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.checkpoint.formats import KEY
 from hpcjobs.training.components import universal
 from hpcjobs.training.components.structure import report_cudnn_dropout
@@ -79,11 +80,7 @@ class Weights:
         self._has_grown = bool(checkpoint[KEY].get("new_weights"))
         is_sharded = any(is_a(self._trainer.strategy, name) for name in ("ModelParallelStrategy", "FSDPStrategy"))
         if is_sharded and checkpoint[KEY]["format"] < 4:
-            self._session.rank.notice(
-                "An older hpcjobs saved this sharded checkpoint. It may lack rank 0's own buffers, such as batch "
-                "norm's, and the attributes of sharded modules. The weights and optimizers are whole.",
-                unverified=True,
-            )
+            self._session.rank.lower(Reason.SHARDS_OF_FORMAT_1)
         if deepspeed.is_used_by(self._trainer):
             self._weights = deepspeed.whole_weights(module)
             self._session.script_state.partitioned = universal.partitioned_in(self._trainer.strategy.model)
@@ -164,21 +161,12 @@ class AsBuilt:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         rank, trainer, now = self._rank, self._trainer, self._now
         if changed := [name for name, value in state["hparams"].items() if now["hparams"].get(name, value) != value]:
-            rank.notice(
-                f"The model was resumed from a checkpoint made with other values of {', '.join(changed)}. "
-                "If a search draws them, give it a seed.",
-                inexact=True,
-            )
+            rank.lower(Reason.OTHER_HYPERPARAMETERS, names=", ".join(changed))
         if rank.world_size > 1 and (unfrozen := sorted(set(now["frozen"]) - set(frozen_parameters(trainer)))):
-            rank.notice(
-                f"{unfrozen[0]} was frozen when DDP wrapped the model and is trained now. DDP does not average such "
-                "gradients, so the ranks drift apart, and all of them resumed from rank 0's values. "
-                "Freeze in on_fit_start instead, with find_unused_parameters.",
-                inexact=True,
-            )
+            rank.lower(Reason.UNFROZEN_UNDER_DDP, name=unfrozen[0])
         report_cudnn_dropout(rank, trainer.lightning_module)
         if _is_pruned(trainer):
-            rank.notice("ModelPruning does not save its masks, so pruned weights may grow back.", inexact=True)
+            rank.lower(Reason.PRUNED)
 
 
 def own_shards(session: Session, trainer: Trainer) -> dict[str, torch.Tensor]:

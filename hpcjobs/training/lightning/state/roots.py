@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a, package_of, scripts_callbacks
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.lightning.types import Trainer
 from hpcjobs.training.session.session import Session
 from hpcjobs.training.state import kinds
@@ -121,12 +122,7 @@ class EpochHooks:
             run_scripts_hooks(trainer, "on_train_epoch_start")
         # The weights and the script's state are restored after this. The optimizers are not.
         if unsaved_in_older_formats or self._optimizers() != before:
-            session.rank.notice(
-                f"on_train_epoch_start ran a second time on resuming, since it sets {(names or ['an object'])[0]}, "
-                "which cannot be saved. That may have changed the optimizer or a schedule twice. Make that object in "
-                "on_train_start instead.",
-                inexact=True,
-            )
+            session.rank.lower(Reason.EPOCH_HOOK_RAN_TWICE, name=(names or ["an object"])[0])
 
     def _optimizers(self) -> Any:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)

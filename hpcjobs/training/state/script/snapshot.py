@@ -18,7 +18,7 @@ from hpcjobs.training.state.pickling import OfTheProcess, TooLarge, Writer
 
 Place = tuple[str, str | None]  # an object's name, and an attribute of it, or None for all of it
 OWN_STATE = "state_dict()"
-Reason = Literal["of_the_process", "running", "too_large", "not_picklable", "left_out"]
+WhyUnsaved = Literal["of_the_process", "running", "too_large", "not_picklable", "left_out"]
 
 MOST_BYTES = {Area.MODEL: 4 << 30, Area.GLOBAL: 1 << 30, Area.DATA: 256 << 20, Area.ORDER: 256 << 20}
 _MOST_OF_A_CACHE = 16 << 20
@@ -27,7 +27,7 @@ _MOST_BESIDE_THE_DATA = 32 << 20
 
 class Unsaved(TypedDict):
     label: str
-    reason: Reason
+    reason: WhyUnsaved
     matters: bool
     fingerprint: str
     is_readable: bool  # or else an equal fingerprint says nothing
@@ -169,7 +169,7 @@ class Capture:
             self.snapshot["places"].append((change.place, visit.area.name, change.by_start_hooks))
             self._writer.write(() if value is ABSENT else (value,))
 
-    def _why_not(self, change: _Change) -> Reason | None:
+    def _why_not(self, change: _Change) -> WhyUnsaved | None:
         visit, value, graph = change.visit, change.value, self._graph
         if saves_itself(visit) and change.key != OWN_STATE and kind_of(value) is Kind.RUNNING:
             return "left_out"  # its load_state_dict makes a new one
@@ -198,7 +198,7 @@ class Capture:
         self._beside_the_data += trial.size * is_extra
         return "left_out" if is_extra and trial.has_parameters else None
 
-    def _matters(self, change: _Change, reason: Reason) -> bool:
+    def _matters(self, change: _Change, reason: WhyUnsaved) -> bool:
         """Return whether a resume is inexact if the new process does not come to the same value."""
         visit = change.visit
         if reason == "left_out" or visit.area is Area.ORDER or id(change.value) in self._vouched_for:
