@@ -120,7 +120,7 @@ def _no_such_target(target: str) -> InputError:
         return InputError(
             f"hpcjobs starts the Python script itself, so it does not take {target!r}. Write `hpcjobs submit train.py "
             "-- ARGS`. #SBATCH and set-up lines go into a job file, which `hpcjobs init train.py` writes; "
-            "docs/moving.md says where each line goes."
+            "docs/guides/moving.md says where each line goes."
         )
     return InputError(
         f"{target!r} is not a template, a .yaml job file, a .py script or an installed command or module."

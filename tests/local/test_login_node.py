@@ -94,4 +94,4 @@ def test_the_list_says_when_and_where_each_run_was_submitted(user):
 
 @pytest.mark.parametrize("target", [["run.sh"], ["job.sbatch"], ["python", "train.py"]])
 def test_a_shell_script_is_told_how_to_move(user, target):
-    assert "docs/moving.md" in user.run("submit", *target, "--local", status=2).stderr
+    assert "docs/guides/moving.md" in user.run("submit", *target, "--local", status=2).stderr

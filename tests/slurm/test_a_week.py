@@ -1,4 +1,4 @@
-"""docs/a-week.md: a Hydra project is swept from a laptop and preempted; its winner is exported and trained on."""
+"""docs/guides/a-week.md: a Hydra project is swept from a laptop and preempted; its winner is exported and extended."""
 
 import csv
 import json
@@ -32,7 +32,7 @@ def weights(path):
 
 def test_a_hydra_project_is_swept_exported_and_extended_over_ssh(lab, researcher):
     pytest.importorskip("rootutils")
-    typed = re.findall(r"(?m)^\$ hpcjobs (.*)", "".join(blocks(ROOT / "docs/a-week.md", "console")))
+    typed = re.findall(r"(?m)^\$ hpcjobs (.*)", "".join(blocks(ROOT / "docs/guides/a-week.md", "console")))
     sweep, wait, report, export, extend, status = map(shlex.split, typed)
 
     with laptop_of(researcher) as laptop:

@@ -47,7 +47,7 @@ def test_commands(researcher, page):
 
 def test_python(researcher):
     researcher.without_torch().write("train.py", TRAIN)
-    for block in blocks(ROOT / "docs/moving.md", "python"):
+    for block in blocks(ROOT / "docs/guides/moving.md", "python"):
         researcher.python(researcher.write("driver.py", block))
     assert [run["state"] for run in researcher.json("status")] == ["completed"] * 3
 

@@ -26,7 +26,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_diagnosis_is_listed():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
+    page = (ROOT / "docs/guides/troubleshooting.md").read_text()
     known = [*rules.BY_TEXT, *rules.BY_CAUSE.values(), *rules.BY_CODE.values(), *rules.OTHERWISE.values()]
     assert [rule.name for rule in known if f"`{rule.name}`" not in page] == []
 
@@ -48,10 +48,10 @@ def test_every_job_file_is_accepted(project, text):
 
 
 def test_the_example_job_file_profile_and_batch_script_work_together(project, tmp_path):
-    job, template = (blocks(ROOT / "docs/job-files.md", language)[0] for language in ("yaml", "jinja"))
+    job, template = (blocks(ROOT / "docs/guides/job-files.md", language)[0] for language in ("yaml", "jinja"))
     for name, text in (
         ("job.yaml", job),
-        ("site.yaml", blocks(ROOT / "docs/sites.md", "yaml")[0]),
+        ("site.yaml", blocks(ROOT / "docs/guides/sites.md", "yaml")[0]),
         ("mine.j2", template),
     ):
         Path(name).write_text(text)

@@ -175,5 +175,5 @@ def _cannot_resume(rank: Rank) -> str:
         return then
     return (
         "This training runs outside the fit of a Lightning or Hugging Face Trainer, so hpcjobs cannot resume it or "
-        f"count its steps. {then} For an exact resume, use hpcjobs.context().loop: see docs/plain-loops.md."
+        f"count its steps. {then} For an exact resume, use hpcjobs.context().loop: see docs/guides/plain-loops.md."
     )
