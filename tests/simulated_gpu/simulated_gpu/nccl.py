@@ -42,7 +42,10 @@ def _collective(name, op, keys, *args):
     is_integer = name == "allreduce_" and not args[0][0].is_floating_point()
     if averages := is_integer and dist.ReduceOp.unbox(args[2]) == dist.ReduceOp.AVG:
         args = (*args[:2], dist.ReduceOp(dist.ReduceOp.SUM).boxed(), *args[3:])
-    results = op.redispatch(keys, *tree_map_only(torch.Tensor, ops.on_host, args))
+    hosts = tree_map_only(torch.Tensor, ops.on_host, args)
+    if name.endswith("_base_"):  # NCCL goes by the number of elements, and gloo by shapes
+        hosts = tree_map_only(torch.Tensor, lambda each: each.view(-1), hosts)
+    results = op.redispatch(keys, *hosts)
     if name in ("send", "recv_", "recv_any_source_") or results is None:  # waiting here could deadlock
         return results
     Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
