@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from support.user import assert_identical, with_transformers
+from support.user import ROOT, assert_identical, with_transformers
 
 thorough = pytest.mark.thorough
 
@@ -108,7 +108,7 @@ def test_the_scripts_own_errors_are_named_and_not_blamed_on_the_node(person, dev
 
 
 @thorough
-@pytest.mark.parametrize("template", ["onset", "mnist", "audio", "motion", "resnet", "gpt", "sharded"])
+@pytest.mark.parametrize("template", ["onset", "mnist", "audio", "motion", "resnet"])
 def test_a_template_trains_on_its_synthetic_data(person, device, template):
     needs = {"mnist": "torchinfo", "audio": "deepspeed"}.get(template, "torch")
     if not importlib.util.find_spec(needs):
@@ -119,3 +119,10 @@ def test_a_template_trains_on_its_synthetic_data(person, device, template):
     for run in runs:
         run.wait()
     assert f"on {device}" in runs[0].logs() and runs[0].status()["step"] > 0
+
+
+@thorough
+@pytest.mark.parametrize("example", ["gpt", "sharded"])
+def test_an_example_needs_only_deterministic_kernels(person, example):
+    run = person.submit(ROOT / "examples" / example / "train.py", "--gpus", 1, "--deterministic", args=["--steps=4"])
+    assert run.wait()["exactness"] == "bitwise"

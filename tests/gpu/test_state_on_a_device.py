@@ -78,3 +78,13 @@ def test_a_rehearsal_judges_what_is_free_of_rounding(person, hardware, case, ver
     env = {"SIMULATED_GPU_NOISE": "1", "OUT": str(person.folder)}
     result = person.run("rehearse", "gpu_loops.py", "--local", "--gpus", 1, "--", case, env=env, status=None)
     assert result.stdout.startswith(verdict) and result.returncode == (case == "reseeds"), result.stdout
+
+
+@thorough
+def test_a_workstation_whose_one_gpu_dies_says_so(person, hardware):
+    if hardware == "cuda":
+        pytest.skip("only the simulated GPU can be made to fail")
+    del person.env["HPCJOBS_TEST_SHARE_GPU"]
+    options = ["--gpus", 2, "--set", "start_method=spawn"]
+    run = person.submit("gpu_loops.py", *options, args=["moved"], faults="lost@moved:3", simulated_gpus=1)
+    assert "has 1 of the 2 GPUs" in str(run.wait("failed")["notices"]) and run.why()["cause"] == "bad_node"

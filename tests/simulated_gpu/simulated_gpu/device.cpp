@@ -363,7 +363,7 @@ double rounding_error(const std::string& name) {
   static std::mt19937 chance{std::random_device()()};
   static double of_process = (chance() % 1000) * 1e-7;
   auto& flags = at::globalContext();
-  if (name == "aten::convolution" && flags.benchmarkCuDNN()) return of_process;
+  if (name == "aten::_convolution" && flags.benchmarkCuDNN()) return of_process;
   bool is_fixed = flags.deterministicAlgorithms() && !flags.deterministicAlgorithmsWarnOnly();
   return is_fixed ? 0 : (chance() % 8) * 1e-7;
 }
@@ -371,7 +371,7 @@ double rounding_error(const std::string& name) {
 void call_cpu_kernel(const OperatorHandle& op, Stack& stack) {
   auto& name = op.schema().name();
   auto call = [&] { op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack); };
-  if (!is_among(name, {"mm", "addmm", "bmm", "convolution", "convolution_backward"}) || op.schema().is_mutable())
+  if (!is_among(name, {"mm", "addmm", "bmm", "_convolution", "convolution_backward"}) || op.schema().is_mutable())
     return call();
   // Products of 16-bit numbers are summed in 32 bits, as tensor cores do. It is also many times quicker.
   auto dtype = stack[0].toTensor().scalar_type();
@@ -536,7 +536,7 @@ void install() {
   library.impl("empty_strided", empty_strided);
   library.impl("record_stream", [](Tensor&, Stream) {});
   library.impl("copy_", CppFunction::makeFromBoxedFunction<boxed<copy>>());
-  for (auto* name : {"convolution", "convolution_backward"})
+  for (auto* name : {"_convolution", "convolution_backward"})
     library.impl(name, CppFunction::makeFromBoxedFunction<boxed<launch>>());
   auto& dispatcher = c10::Dispatcher::singleton();
   for (auto& name : dispatcher.getAllOpNamesForDispatchKey(DispatchKey::CPU)) {

@@ -40,8 +40,8 @@ def _collective(name, op, keys, *args):
         raise dist.DistBackendError(NETWORK_ERROR)
     # NCCL can average integers, and gloo cannot.
     is_integer = name == "allreduce_" and not args[0][0].is_floating_point()
-    if averages := is_integer and dist.ReduceOp.unbox(args[2]) == dist.ReduceOp.AVG:
-        args = (*args[:2], dist.ReduceOp(dist.ReduceOp.SUM).boxed(), *args[3:])
+    if averages := is_integer and args[2].op() == int(dist.ReduceOp.AVG):
+        args = (*args[:2], torch.classes.c10d.ReduceOp(), *args[3:])  # a sum
     hosts = tree_map_only(torch.Tensor, ops.on_host, args)
     if name.endswith("_base_"):  # NCCL goes by the number of elements, and gloo by shapes
         hosts = tree_map_only(torch.Tensor, lambda each: each.view(-1), hosts)
