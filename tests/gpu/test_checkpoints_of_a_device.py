@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from support.user import ROOT, assert_identical
 
@@ -63,3 +64,14 @@ def test_a_crash_goes_on_from_memory_and_a_stop_from_the_disk(person, device, tr
         script = "import sys, torch; ours = torch.load(sys.argv[1], weights_only=False)['hpcjobs']; "
         script += "assert not any(each.is_cuda for each in ours['tensors'].values())"
         subprocess.run([sys.executable, "-c", script, path], env=person.env, check=True)
+
+
+@pytest.mark.thorough
+def test_a_gpus_checkpoint_is_exported_and_resumed_where_there_is_none(person, tmp_path):
+    run = person.submit("wide.py", "--gpus", 1, "--set", "max_attempts=1", faults="term@batch:5")
+    run.wait("stopped")
+    person.env["CUDA_VISIBLE_DEVICES"] = ""
+    person.run("export", run.id, "--out", tmp_path / "weights.pt")
+    assert torch.load(tmp_path / "weights.pt")["head.weight"].shape == (2, 128)
+    run.resume("--device", "cpu")
+    assert run.wait()["steps_redone"] == 0 and "on cpu" in run.logs()
