@@ -20,7 +20,7 @@ stages:
 @pytest.fixture
 def small_home(user):
     user.home.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "small", user.home], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=7m", "small", user.home], check=True)
     yield user.home
     user.end_everything()
     subprocess.run(["umount", "--lazy", user.home], check=True)
