@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from hpcjobs.debug import ignoring
+from hpcjobs.spec.job import is_installed_program
 from hpcjobs.training.script_files import wrappers
 
 # Importing any of these loads torch.
@@ -20,7 +21,8 @@ _SETS_VARIABLES = re.compile(
 def may_fork(start_method: str, script: Path) -> bool:
     if start_method != "auto":
         return start_method == "fork"
-    return sys.platform == "linux" and not sets_variables_before_torch(script.read_bytes())
+    source = b"" if is_installed_program(script) else script.read_bytes()
+    return sys.platform == "linux" and not sets_variables_before_torch(source)
 
 
 def sets_variables_before_torch(source: bytes) -> bool:

@@ -211,7 +211,7 @@ class CodeSnapshot:
     def frameworks(self) -> list[str]:
         """The record of an earlier release does not have them."""
         sources = ((self._root / name).read_bytes() for name in sorted(self._copied) if name.endswith(".py"))
-        own = self.script.read_bytes()
+        own = b"" if is_installed_program(self.script) else self.script.read_bytes()
         recorded = (f"import {name}".encode() for name in self._record.get("frameworks", []))
         return frameworks_in(own, recorded if "frameworks" in self._record else sources)
 

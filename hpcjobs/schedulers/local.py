@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from hpcjobs import files
+from hpcjobs import files, package
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
@@ -50,7 +50,7 @@ class Local:
         pid = subprocess.check_output(
             ["bash", "-c", _DETACH, "bash", str(run.batch_script), log_start, log_end, "held" if held else ""],
             stdin=subprocess.DEVNULL,
-            env=environment,
+            env=package.for_another_job(environment or os.environ),
             start_new_session=True,
             umask=files.careful_umask(),
             text=True,

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from hpcjobs import files
+from hpcjobs import files, package
 from hpcjobs.debug import debug, ignoring
 from hpcjobs.errors import SchedulerError
 from hpcjobs.spec.resources import NodeKind
@@ -36,7 +36,8 @@ class CommandFailed(SchedulerError):
 
 def clean_environment(environment: Mapping[str, str] | None = None) -> dict[str, str]:
     meddling = _MEDDLING + _OF_THIS_JOB * ("SLURM_JOB_ID" in os.environ or "HPCJOBS_RUN_DIR" in os.environ)
-    return {k: v for k, v in (environment or os.environ).items() if k in _NEEDED or not k.startswith(meddling)}
+    given = package.for_another_job(environment or os.environ)
+    return {k: v for k, v in given.items() if k in _NEEDED or not k.startswith(meddling)}
 
 
 def call(*command: str, **how: Any) -> str:

@@ -11,7 +11,7 @@ from hpcjobs.runs.folder import RunFolder  # noqa: E402
 
 run = RunFolder(Path(sys.argv[1]))
 if run.spec_file.exists() and "--before-setup" not in sys.argv[2:]:
-    package.import_from_copy(run.package_copies)
+    package.import_from_copy(run.package_copies, run.path / run.package_copies.name)
 
 from hpcjobs.supervisor.supervisor import Supervisor  # noqa: E402
 from hpcjobs.supervisor.watchdog import watch_over  # noqa: E402

@@ -75,7 +75,7 @@ def test_data_is_not_copied_and_a_sweep_shares_its_configs(user):
     runs = user.submit_group("echo.py", "--sweep", "value=1,2,3")
     assert [run.wait() and (run.folder / "code/c.json").read_text() for run in runs] == ["1", "2", "3"]
     stored = {path.lstat().st_ino: path.lstat().st_size for path in user.home.rglob("*") if not path.is_dir()}
-    assert sum(stored.values()) < 5 << 20
+    assert sum(stored.values()) - next(user.home.glob("packages/*/*")).stat().st_size < 5 << 20
     assert (runs[0].folder / "code/conf/a.yaml").samefile(runs[2].folder / "code/conf/a.yaml")
 
 
