@@ -67,7 +67,8 @@ def test_results_of_one_name_from_several_nodes_are_all_kept():
     assert [path.read_text() for path in sorted(Path("outputs").iterdir())] == ["other", "late"]
 
 
-def test_what_pyxis_is_asked(tmp_path):
+def test_what_pyxis_is_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr("hpcjobs.package.copy_in_use", lambda: tmp_path / "hpcjobs.zip")
     settings = [
         "container=docker://registry.example.org/team/torch:25",
         "container_runtime=pyxis",

@@ -9,61 +9,20 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from hpcjobs.training.process.import_hooks import when_imported
-
 if TYPE_CHECKING:
     from hpcjobs.errors import ErrorCode
     from hpcjobs.training.process.rank import Rank
 
-_PARENT = "HPCJOBS_PARENT_RANK"
-_PLACE = ("RANK", "WORLD_SIZE", "MASTER_PORT", "LOCAL_RANK", "GROUP_WORLD_SIZE")
+PARENT = "HPCJOBS_PARENT_RANK"
+PLACE = ("RANK", "WORLD_SIZE", "MASTER_PORT", "LOCAL_RANK", "GROUP_WORLD_SIZE")
 
 
 def watch_children(rank: "Rank") -> None:
     """Call this in the rank, before the script runs."""
-    place = {name: os.environ[name] for name in _PLACE}
-    os.environ[_PARENT] = json.dumps({"pid": rank.pid, "config": rank.config.to_json(), "place": place})
+    place = {name: os.environ[name] for name in PLACE}
+    os.environ[PARENT] = json.dumps({"pid": rank.pid, "config": rank.config.to_json(), "place": place})
     startup = os.path.join(os.path.dirname(__file__), "startup")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-
-
-def watch_this_child() -> None:
-    if _PARENT not in os.environ:
-        return
-    if run_dir := os.environ.get("HPCJOBS_PACKED_CODE"):
-        from pathlib import Path
-
-        from hpcjobs.runs.folder import RunFolder
-        from hpcjobs.runs.packed_code import PackedCode
-
-        PackedCode(RunFolder(Path(run_dir))).install()
-    ours, own = json.loads(os.environ[_PARENT])["place"], {name: os.environ.get(name, "") for name in _PLACE}
-    if own != ours and own["RANK"].isdecimal() and own["WORLD_SIZE"].isdecimal():  # a launcher has set them
-        note_group(int(own["RANK"]), int(own["WORLD_SIZE"]))
-    when_imported("torch", _watch_torch)
-
-
-def _watch_torch(_: object) -> None:
-    from hpcjobs.debug import ignoring
-
-    with ignoring(Exception):  # its torch may be one that we cannot work with
-        from hpcjobs.training.components.copies import watch_training
-
-        watch_training(None)
-        if rank := parent_rank():
-            _watch_files(rank)
-
-
-def _watch_files(rank: "Rank") -> None:
-    from pathlib import Path
-
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    from hpcjobs.training.process.own_training import OwnTraining
-    from hpcjobs.training.script_files.watcher import Watcher
-
-    register_optimizer_step_post_hook(rank.timer.own_step)
-    Watcher(rank, OwnTraining(rank, Path(rank.spec.script))).start(rank.spec.args)
 
 
 def parent_rank() -> "Rank | None":
@@ -78,9 +37,9 @@ def parent_rank() -> "Rank | None":
     from hpcjobs.runs.folder import RunFolder
     from hpcjobs.training.process.rank import Rank
 
-    own = {name: os.environ.get(name) for name in _PLACE}
+    own = {name: os.environ.get(name) for name in PLACE}
     with ignoring(OSError, KeyError, psutil.Error):
-        parent = json.loads(os.environ[_PARENT])
+        parent = json.loads(os.environ[PARENT])
         # A run that the script has submitted inherits the variable too.
         if parent["pid"] not in [each.pid for each in psutil.Process().parents()]:
             return None

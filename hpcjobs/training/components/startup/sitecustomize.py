@@ -6,7 +6,7 @@ import sys
 _HERE = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 try:
-    from hpcjobs.training.components.children import watch_this_child
+    from hpcjobs.training.components.child_hooks import watch_this_child
 except Exception:  # another environment's Python, of any version
     pass
 else:
