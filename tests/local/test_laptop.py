@@ -34,7 +34,7 @@ def submit(laptop, *args, **options):
 
 
 def served(laptop):
-    return [each for each in laptop.user.processes() if "serve" in each.cmdline()]
+    return [each for each in laptop.user.processes() if "serve" in each.info["cmdline"]]
 
 
 def test_a_submit_copies_the_working_tree_and_files_come_back(laptop):

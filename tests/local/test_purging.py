@@ -64,7 +64,7 @@ def test_a_queued_run_whose_code_or_records_are_gone(user):
     assert "first.py is gone" in lacks_code.wait("stopped")["reason"] and lacks_code.why()["cause"] == "purged"
     lacks_all.wait("failed")
     user.run("cancel", lacks_all.id, status=None)
-    assert not [each for each in user.processes() if lacks_all.id in " ".join(each.cmdline())]
+    assert not [each for each in user.processes() if lacks_all.id in " ".join(each.info["cmdline"])]
 
 
 @pytest.mark.thorough

@@ -35,8 +35,12 @@ def test_a_first_node_that_loses_slurm_but_not_the_disk_leaves_the_run_alone(lab
     with lab.dead(first, "unplug-node"):
         run.until((run.out / "ticks-2-0").exists, "the next attempt")
         replaced_at = (run.folder / "attempts/002/claim.json").stat().st_mtime
-        old_ranks = lambda: [each for each in researcher.processes() if each.environ().get("SLURMD_NODENAME") == first]  # noqa: E731
-        until(lambda: not any("hpcjobs.launcher" in each.cmdline() for each in old_ranks()), "the old ranks to end")
+
+        def old_commands():
+            found = (each.info for each in researcher.processes())
+            return [each["cmdline"] for each in found if each["environ"].get("SLURMD_NODENAME") == first]
+
+        until(lambda: not any("hpcjobs.launcher" in each for each in old_commands()), "the old ranks to end")
     assert (run.out / "ticks-1-0").stat().st_mtime < replaced_at + 10
     until(lambda: not supervisor.is_running() or supervisor.status() == "zombie", "the old supervisor to leave")
     assert run.status()["state"] == "running" and not run.events("ended")

@@ -138,7 +138,7 @@ def test_a_preemption_by_suspension_is_not_blamed_for_the_next_fault(lab, person
     until(lambda: f"{run.job_id} SUSPENDED" in lab.queue(), "the suspension")
     lab.slurm("scancel", urgent)
     until(lambda: f"{run.job_id} RUNNING" in lab.queue(), "the job to go on")
-    next(process for process in person.processes() if process.environ().get("SLURM_STEP_ID")).children()[0].kill()
+    next(process for process in person.processes() if process.info["environ"].get("SLURM_STEP_ID")).children()[0].kill()
     run.wait()
     assert run.causes() == ["rank_killed", "finished"] and len(run.events("allocation_started")) == 1
 

@@ -90,7 +90,9 @@ def test_status_ends_a_job_that_has_lost_its_supervisor_and_its_watchdog(lab, re
     until_on(run, 1, "n1", "n2")
 
     def watchdogs():
-        found = [each for each in researcher.processes() if "--watchdog" in each.cmdline() and each.name() != "srun"]
+        found = [
+            each for each in researcher.processes() if "--watchdog" in each.info["cmdline"] and each.name() != "srun"
+        ]
         return found[1:] and found
 
     for process in until(watchdogs, "the watchdogs"):
@@ -156,7 +158,7 @@ def test_a_node_that_comes_back_before_slurm_has_missed_it_disturbs_nothing(lab,
         until_on(run, 2, "n1", "n3")
 
     def processes_on_n2():
-        return [each for each in researcher.processes() if each.environ().get("SLURMD_NODENAME") == "n2"]
+        return [each for each in researcher.processes() if each.info["environ"].get("SLURMD_NODENAME") == "n2"]
 
     lab.slurm("srun", "-wn2", "true")
     until(lambda: not processes_on_n2(), "its launcher and watchdog to leave")
@@ -189,7 +191,7 @@ def test_after_a_replacement_the_job_survives_slurms_notice_a_launchers_death_an
         until_on(run, 2, "n1", "n3")
         until(lambda: lab.is_down("n2"), "Slurm to notice")
         assert run.causes() == ["node_lost"]
-        [launcher, *_] = [each for each in researcher.processes() if "hpcjobs.launcher" in each.cmdline()[1:3]]
+        [launcher, *_] = [each for each in researcher.processes() if "hpcjobs.launcher" in each.info["cmdline"][1:3]]
         os.kill(launcher.pid, signal.SIGKILL)
         until_on(run, 3, "n1", "n3")
     lab.preempt()

@@ -46,7 +46,7 @@ def test_every_run_completes_with_no_process_on_the_login_node(lab, person, coun
     with lab.submit_limit(limit):
         runs = sweep(person, count, target="job.yaml")
         assert len(lab.queue()) == limit
-        assert not [each for each in person.processes() if "SLURM_JOB_ID" not in each.environ()]
+        assert not [each for each in person.processes() if "SLURM_JOB_ID" not in each.info["environ"]]
         last = runs[-1].status()
         assert (last["state"], last["job_id"]) == ("pending", None) and "limit on submitted jobs" in last["reason"]
         until(lambda: all(run.events("attempt_started") for run in runs[:limit]), "the first runs")

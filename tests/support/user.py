@@ -144,11 +144,15 @@ class User:
         return [Run(self, run["id"], Path(run["dir"]), out, env) for run in runs]
 
     def processes(self):
-        """Return what is running on this user's behalf, on this machine and on the lab's nodes."""
+        """Return what is running on this user's behalf, on this machine and on the lab's nodes.
+
+        Read each one's `info`, as it may have ended by the time that it is asked again.
+        """
         found = []
         for process in psutil.process_iter():
             try:
-                if process.environ().get("HPCJOBS_HOME") == str(self.home):
+                if (environ := process.environ()).get("HPCJOBS_HOME") == str(self.home):
+                    process.info = {"environ": environ, "cmdline": process.cmdline()}
                     found.append(process)
             except psutil.Error:
                 continue
@@ -231,7 +235,7 @@ class Run:
         self.until(trained, f"training in attempt {attempt}")
 
     def supervisor(self):
-        commands = {process: process.cmdline() for process in self.user.processes()}
+        commands = {process: process.info["cmdline"] for process in self.user.processes()}
         [process] = [each for each, its in commands.items() if "hpcjobs.supervisor" in its and "--watchdog" not in its]
         return process
 
