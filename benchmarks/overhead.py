@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.figures import against, at_most, interleaved, row
 from benchmarks.peers import Job
-from hpcjobs.training.session.stop_vote import SETTLING_STEPS
+from hpcjobs.training.resume.stop_vote import SETTLING_STEPS
 
 STEPS, ROUNDS, SECONDS = 300, 4, 20
 

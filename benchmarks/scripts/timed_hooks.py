@@ -11,10 +11,10 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from torch.utils.data import BatchSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from hpcjobs.training.dataloading.sampler_proxy import SamplerProxy
-from hpcjobs.training.lightning.fit import Fit
-from hpcjobs.training.lightning.state.batches import TrainingBatches
-from hpcjobs.training.session.stop_vote import SETTLING_STEPS
+from hpcjobs.training.frameworks.lightning.batches import TrainingBatches
+from hpcjobs.training.frameworks.lightning.fit_adapter import FitAdapter
+from hpcjobs.training.loaders.sampler_proxy import SamplerProxy
+from hpcjobs.training.resume.stop_vote import SETTLING_STEPS
 
 steps = [0.0]
 
@@ -43,7 +43,7 @@ wrapper = _TrainingEpochLoop.advance
 [lightnings_own] = [cell for cell in wrapper.__closure__ if cell.cell_contents is wrapper.__wrapped__]
 lightnings_own.cell_contents = counted(wrapper.__wrapped__, -1)
 _TrainingEpochLoop.advance = counted(wrapper, +1, ends_a_step=True)
-Fit._note_loss = counted(Fit._note_loss, +1)
+FitAdapter._note_loss = counted(FitAdapter._note_loss, +1)
 # Getting a batch: we call torch's loader, which calls our sampler proxy, which calls torch's sampler.
 TrainingBatches.__next__ = counted(TrainingBatches.__next__, +1)
 _BaseDataLoaderIter.__next__ = counted(_BaseDataLoaderIter.__next__, -1)

@@ -90,15 +90,10 @@ _LIGHTNING = [
     Owner("loggers.WandbLogger", fields="_save_dir _wandb_init"),
     Owner("loggers.csv_logs.ExperimentWriter", patched="__init__", fields="metrics_keys"),
     Owner("cli.SaveConfigCallback", patched="__init__"),
-    Owner("strategies.Strategy", patched="load_checkpoint"),
+    Owner("strategies.Strategy", patched="load_checkpoint lightning_module_state_dict optimizer_state"),
     Owner("strategies.DDPStrategy", fields="_process_group_backend _start_method"),
     Owner("strategies.FSDPStrategy", fields="_state_dict_type"),
-    Owner(
-        "strategies.ModelParallelStrategy",
-        patched="lightning_module_state_dict optimizer_state",
-        fields="_save_distributed_checkpoint",
-        since=(2, 3),
-    ),
+    Owner("strategies.ModelParallelStrategy", fields="_save_distributed_checkpoint", since=(2, 3)),
     Owner("strategies.DeepSpeedStrategy", patched="save_checkpoint", fields="load_full_weights"),
     Owner("strategies.deepspeed", patched="CUDAAccelerator"),
     Owner("strategies.deepspeed", patched="_validate_device_index_selection", since=(2, 6)),
@@ -113,8 +108,8 @@ _TRANSFORMERS = [
     Owner(
         "Trainer",
         patched="train log set_initial_training_values get_batch_samples training_step _inner_training_loop _evaluate "
-        "_maybe_log_save_evaluate _save_checkpoint _load_optimizer_and_scheduler",
-        members="get_total_train_batch_size _get_output_dir _load_from_checkpoint",
+        "_maybe_log_save_evaluate _save_checkpoint _load_optimizer_and_scheduler _load_from_checkpoint",
+        members="get_total_train_batch_size _get_output_dir",
         fields="current_flos _total_loss_scalar _globalstep_last_logged _eval_dataloaders _trial _train_batch_size",
     ),
     Owner("Trainer", members="_run_epoch", fields="_initial_global_step _initial_num_input_tokens_seen", since=(5, 27)),

@@ -25,3 +25,10 @@ def scripts_callbacks(trainer: Any) -> dict[int, Any]:
     theirs = (callback for callback in trainer.callbacks if not type(callback).__module__.startswith("hpcjobs."))
     lightnings = ("lightning.", "pytorch_lightning.")
     return {place: each for place, each in enumerate(theirs) if not type(each).__module__.startswith(lightnings)}
+
+
+def holders_of(trainer: Any) -> dict[str, Any]:
+    """Return the model's modules, the script's callbacks and its data module, by name."""
+    holders: dict[str, Any] = {f"model.{name}": module for name, module in trainer.lightning_module.named_modules()}
+    holders |= {f"{type(callback).__name__}{place}": callback for place, callback in scripts_callbacks(trainer).items()}
+    return holders | ({"datamodule": trainer.datamodule} if trainer.datamodule else {})

@@ -25,7 +25,7 @@ _DEPTH = 12
 # DDP sums gradients inside the backward pass.
 _COLLECTIVE = re.compile(
     r"torch/(distributed|autograd|cuda)/|torch/nn/parallel/|deepspeed/comm/|"
-    r"hpcjobs/training/(process/cpu_group|lightning/setup/prepare_data)"
+    r"hpcjobs/training/(rank/cpu_group|frameworks/lightning/prepare_data)"
 )
 
 _Place = list[tuple[str, int]]

@@ -17,7 +17,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import require
 from hpcjobs.libraries.patching import around
 from hpcjobs.runs.snapshot import CodeSnapshot
-from hpcjobs.training.process.rank import STOP_SIGNALS, Rank
+from hpcjobs.training.rank.rank import STOP_SIGNALS, Rank
 
 
 def store(value: Any, path: Path) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.spec import places
-from hpcjobs.training.plain.loop import Loop
-from hpcjobs.training.process.rank import Place, Rank
+from hpcjobs.training.frameworks.loop.loop import Loop
+from hpcjobs.training.rank.rank import Place, Rank
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Context:
         rank.timer.own_step()
         stop = rank.asked_to_stop
         if "torch" in sys.modules:
-            from hpcjobs.training.process.cpu_group import CpuGroup
+            from hpcjobs.training.rank.cpu_group import CpuGroup
 
             stop = bool(CpuGroup().vote(stop).result()[0])
         if stop:

@@ -16,11 +16,11 @@ from hpcjobs.libraries.patching import around
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.node.stack_sampler import Sampler
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.components.copies import watch_training
-from hpcjobs.training.process import build_locks
-from hpcjobs.training.process.own_training import OwnTraining
-from hpcjobs.training.process.rank import Rank
-from hpcjobs.training.process.seeds import script_seed
+from hpcjobs.training.copies import watch_training
+from hpcjobs.training.rank import build_locks
+from hpcjobs.training.rank.own_training import OwnTraining
+from hpcjobs.training.rank.rank import Rank
+from hpcjobs.training.rank.seeds import script_seed
 
 
 def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: OwnTraining) -> None:

@@ -28,28 +28,29 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
 from hpcjobs.spec.job import TORCHRUN_VARIABLES, import_root, is_installed_program
-from hpcjobs.training import hydra
-from hpcjobs.training.components import children
-from hpcjobs.training.process import background_work, failures, worker_signals
-from hpcjobs.training.process.editable import redirect_editable_installs
-from hpcjobs.training.process.import_hooks import when_imported
-from hpcjobs.training.process.imported import ImportedVersions
-from hpcjobs.training.process.own_training import OwnTraining
-from hpcjobs.training.process.rank import Rank
-from hpcjobs.training.process.seeds import script_seed
-from hpcjobs.training.process.stop_signals import stop_signals
+from hpcjobs.training import children
+from hpcjobs.training.integrations import hydra
+from hpcjobs.training.integrations.wandb.tracking import tracking
+from hpcjobs.training.rank import background_work, failures, worker_signals
+from hpcjobs.training.rank.editable import redirect_editable_installs
+from hpcjobs.training.rank.import_hooks import when_imported
+from hpcjobs.training.rank.imported import ImportedVersions
+from hpcjobs.training.rank.own_training import OwnTraining
+from hpcjobs.training.rank.rank import Rank
+from hpcjobs.training.rank.seeds import script_seed
+from hpcjobs.training.rank.stop_signals import stop_signals
 from hpcjobs.training.script_files.watcher import Watcher
-from hpcjobs.training.wandb.tracking import tracking
 
 # What is called once the script has imported each module.
 _ADAPTERS = {
     **dict.fromkeys(
-        ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"), "lightning.install:adapt"
+        ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"),
+        "frameworks.lightning.install:adapt",
     ),
-    "transformers.training_args": "huggingface.install:adapt_arguments",
-    "transformers.trainer": "huggingface.install:adapt_trainer",
-    "accelerate": "components.cpu_ranks:adapt_accelerate",
-    "torch.utils.tensorboard": "components.curves:note_summary_writers",
+    "transformers.training_args": "frameworks.huggingface.install:adapt_arguments",
+    "transformers.trainer": "frameworks.huggingface.install:adapt_trainer",
+    "accelerate": "frameworks.accelerate:adapt_accelerate",
+    "torch.utils.tensorboard": "resume.curves:note_summary_writers",
 }
 
 

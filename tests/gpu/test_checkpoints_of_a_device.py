@@ -12,8 +12,8 @@ COPY = """
 import os, sys, torch
 from types import SimpleNamespace
 from hpcjobs.node.memory_slots import Slot
-from hpcjobs.training.checkpoint.memory import RankMemory
-from hpcjobs.training.process.cpu_group import CpuGroup
+from hpcjobs.training.checkpoints.memory import RankMemory
+from hpcjobs.training.rank.cpu_group import CpuGroup
 
 device = sys.argv[1]
 config = SimpleNamespace(memory_slots=[Slot.create(1).descriptors] , memory_ran_out=False, rehearsal_pass=None)

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from hpcjobs.training.checkpoint import export
-from hpcjobs.training.checkpoint.integrity import is_intact
+from hpcjobs.training.checkpoints import export
+from hpcjobs.training.checkpoints.integrity import is_intact
 from support.user import Run, assert_identical, with_transformers
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hpcjobs.training.session.stop_vote import MOST_STEPS_A_VOTE, SETTLING_STEPS
+from hpcjobs.training.resume.stop_vote import MOST_STEPS_A_VOTE, SETTLING_STEPS
 from support.shards import write_shards
 from support.user import assert_identical, needs_a_scaler_for_cpus
 

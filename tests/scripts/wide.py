@@ -114,7 +114,7 @@ class Model(L.LightningModule):
 
 def copy_with_faults(target, source, *args, copy=torch.Tensor.copy_, **kwargs):
     copy(target, source, *args, **kwargs)
-    if target.nbytes >= 1 << 14 and sys._getframe(1).f_code.co_filename.endswith("checkpoint/memory.py"):
+    if target.nbytes >= 1 << 14 and sys._getframe(1).f_code.co_filename.endswith("checkpoints/memory.py"):
         target.zero_()  # as if it had got no further
         probe.meet_faults(f"copy:{trainer.global_step}")
         if (asked := probe.OUT / "kill-in-copy").exists() and asked.read_text() == str(probe.RANK):

@@ -5,7 +5,7 @@ from hpcjobs.control.plan import plan
 from hpcjobs.node.memory_slots import Slot
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import SharedState
-from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.rank.rank import Rank
 
 
 def make_rank(monkeypatch, *settings, world_size=1):

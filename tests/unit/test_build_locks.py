@@ -6,7 +6,7 @@ from support.user import until
 BUILDER = """
 import sys
 from torch.utils import file_baton
-from hpcjobs.training.process import build_locks
+from hpcjobs.training.rank import build_locks
 
 build_locks.BEAT_SECONDS, build_locks.STALE_SECONDS = 0.1, 2
 build_locks.install(file_baton)

@@ -19,13 +19,13 @@ from hpcjobs.runs.checkpointing.pins import pin_checkpoints
 from hpcjobs.runs.event_types import Ended
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.history import History
-from hpcjobs.training.checkpoint import formats, memory
-from hpcjobs.training.checkpoint.backend import Save
-from hpcjobs.training.checkpoint.integrity import is_intact
-from hpcjobs.training.checkpoint.memory import RankMemory
-from hpcjobs.training.checkpoint.single_file import SingleFile
-from hpcjobs.training.checkpoint.store import CheckpointStore
-from hpcjobs.training.process.cpu_group import CpuGroup
+from hpcjobs.training.checkpoints import formats, memory
+from hpcjobs.training.checkpoints.backend import Save
+from hpcjobs.training.checkpoints.integrity import is_intact
+from hpcjobs.training.checkpoints.memory import RankMemory
+from hpcjobs.training.checkpoints.single_file import SingleFile
+from hpcjobs.training.checkpoints.store import CheckpointStore
+from hpcjobs.training.rank.cpu_group import CpuGroup
 from support.rank import make_rank
 
 

@@ -11,7 +11,7 @@ from hpcjobs.spec.job import JobSpec
 from hpcjobs.supervisor.causes import find_cause
 from hpcjobs.supervisor.decisions import Action, budget_seconds, decide, stop_lead_seconds
 from hpcjobs.supervisor.watch import Outcome
-from hpcjobs.training.session.interval import automatic_interval
+from hpcjobs.training.resume.interval import automatic_interval
 
 SPEC = JobSpec("n", "s", "c", "w", "s", "p", 0, "slurm", max_attempts=20)
 

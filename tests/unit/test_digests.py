@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from hpcjobs.training.state.digests import digest
-from hpcjobs.training.state.packing import pack, unpack
+from hpcjobs.training.script_state.digests import digest
+from hpcjobs.training.script_state.packing import pack, unpack
 
 
 @dataclass

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from hpcjobs.training.checkpoint.export import export
+from hpcjobs.training.checkpoints.export import export
 
 
 def test_a_safetensors_file_is_one(tmp_path):

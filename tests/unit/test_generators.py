@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from hpcjobs.training.state import rng
+from hpcjobs.training.values import rng
 
 STEPS = {
     "nothing": lambda: None,

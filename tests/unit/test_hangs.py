@@ -12,7 +12,7 @@ from hpcjobs.node.shared_state import Phase, RankRecord, SharedState
 from hpcjobs.node.stack_sampler import Sampler
 from hpcjobs.supervisor import hangs
 from hpcjobs.supervisor.monitor import Monitor
-from hpcjobs.training.process.phase_timer import PhaseTimer
+from hpcjobs.training.rank.phase_timer import PhaseTimer
 
 
 def beat(phase, usual, quiet, idle=None, frozen=0, node=0):

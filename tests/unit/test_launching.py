@@ -13,7 +13,7 @@ from hpcjobs.node.binding import cores_near, share_out
 from hpcjobs.node.cgroups import available_bytes
 from hpcjobs.node.protocol import decode, encode
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.training.lightning.setup.devices import requested_devices, usable_precision
+from hpcjobs.training.frameworks.lightning.devices import requested_devices, usable_precision
 
 
 def spec(scheduler="slurm", device="auto"):

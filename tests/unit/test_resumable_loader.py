@@ -9,12 +9,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from hpcjobs.training.dataloading.choosing import resumable_type
-from hpcjobs.training.dataloading.map_style import MapLoader
-from hpcjobs.training.dataloading.streams import StatefulLoader, StreamLoader
-from hpcjobs.training.process.seeds import Seeds
-from hpcjobs.training.state.graph import Area, Root
-from hpcjobs.training.state.script.script_state import ScriptState
+from hpcjobs.runs.exactness import Reason
+from hpcjobs.training.loaders.choosing import resumable_type
+from hpcjobs.training.loaders.map_style import MapLoader
+from hpcjobs.training.loaders.streams import StatefulLoader, StreamLoader
+from hpcjobs.training.rank.seeds import Seeds
+from hpcjobs.training.script_state.script_state import ScriptState
+from hpcjobs.training.script_state.walk import Area, Root
 
 
 class Noisy(Dataset):
@@ -70,7 +71,7 @@ LOADERS = {
 
 
 class Attempt:
-    """One process's loader, and the little that it needs of a session."""
+    """One process's loader, and the little that it needs of the engine."""
 
     def __init__(self, loader, has_time=True):
         self.state = ScriptState(lambda: [Root("loader", loader, Area.ORDER)])
@@ -89,7 +90,8 @@ class Attempt:
     def resume_from(self, earlier, epoch):
         snapshot, position = pickle.loads(pickle.dumps((earlier.state.capture(), earlier.resumable.state_dict())))
         self.resumable.begin_epoch(epoch)
-        self.resumable.go_to(position, self, is_over=False, in_full=False, insist=True)
+        for state in self.resumable.go_to(position, self, is_over=False, in_full=False, insist=True):
+            self.state.load(state)
         self.state.load(snapshot)
         self.resumable.load_own_state()
         return self.resumable.problem
@@ -133,10 +135,10 @@ def test_loading_leaves_the_models_random_numbers_alone(name):
 def test_a_stream_that_does_not_repeat_is_reported():
     before, after = (Attempt(DataLoader(Shuffling(random.SystemRandom()), 2)) for _ in range(2))
     before.take(0, 4)
-    assert after.resume_from(before, 0) == "data_differs" and len(after.go_on(5)) == 1
+    assert after.resume_from(before, 0) is Reason.DATA_DIFFERS and len(after.go_on(5)) == 1
 
 
 def test_a_replay_that_would_take_too_long_is_given_up():
     before, after = Attempt(Endless()), Attempt(Endless(), has_time=False)
     before.take(0, 5), before.take(1, 2)
-    assert after.resume_from(before, 1) == "replay_too_slow"
+    assert after.resume_from(before, 1) is Reason.REPLAY_TOO_SLOW

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from hpcjobs.training.state.graph import Area, Root
-from hpcjobs.training.state.kinds import is_scripts_module
-from hpcjobs.training.state.packing import key_by_content, pack, unpack
-from hpcjobs.training.state.script.script_state import ScriptState
+from hpcjobs.training.script_state.kinds import is_scripts_module
+from hpcjobs.training.script_state.packing import key_by_content, pack, unpack
+from hpcjobs.training.script_state.script_state import ScriptState
+from hpcjobs.training.script_state.walk import Area, Root
 
 
 def attempt(area=Area.MODEL, **held):

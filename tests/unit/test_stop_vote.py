@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from hpcjobs.training.session.interval import CheckpointInterval, MemoryInterval
-from hpcjobs.training.session.stop_vote import MOST_STEPS_A_VOTE, SETTLING_STEPS, StopVote
+from hpcjobs.training.resume.interval import CheckpointInterval, MemoryInterval
+from hpcjobs.training.resume.stop_vote import MOST_STEPS_A_VOTE, SETTLING_STEPS, StopVote
 from support.rank import make_rank
 
 RANKS = 3

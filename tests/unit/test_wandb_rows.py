@@ -2,7 +2,7 @@ import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 from hpcjobs.runs.wandb import records as wandb_records
-from hpcjobs.training.wandb.rows import Rows, Stage
+from hpcjobs.training.integrations.wandb.rows import Rows, Stage
 
 
 def attempt(journal, stored, repeats=True):

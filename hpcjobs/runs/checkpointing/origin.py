@@ -17,7 +17,7 @@ class Origin:
     step: int
     code_version: int  # the new run's first; the other run's last, if the code is the same
     is_changed: bool  # in its arguments, variables or code
-    inputs: dict[str, Any]  # what `training/session/inputs.py` recorded in that fit, by part
+    inputs: dict[str, Any]  # what `training/resume/numbers_read.py` recorded in that fit, by part
 
     def write(self, run: RunFolder) -> None:
         files.write_json(run.origin, dataclasses.asdict(self))

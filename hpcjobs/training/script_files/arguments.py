@@ -10,8 +10,8 @@ from typing import Any
 from hpcjobs.libraries.patching import around
 from hpcjobs.runs.script_files import claims, separation
 from hpcjobs.runs.script_files.record import Argument, Record, is_below, place_in
-from hpcjobs.training.process.import_hooks import when_imported
-from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.rank.import_hooks import when_imported
+from hpcjobs.training.rank.rank import Rank
 
 
 class Arguments:

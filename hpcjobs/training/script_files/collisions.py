@@ -23,7 +23,7 @@ from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files import claims, moving, separation
 from hpcjobs.runs.script_files.claims import Claim, Owner, Use
 from hpcjobs.runs.script_files.record import Argument, Record, is_below
-from hpcjobs.training.process.rank import Place, Rank
+from hpcjobs.training.rank.rank import Place, Rank
 from hpcjobs.training.script_files.arguments import Arguments
 
 LOOK_SECONDS = 0.5

@@ -16,7 +16,7 @@ from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files import claims, frozen, separation
 from hpcjobs.runs.script_files.claims import Owner
 from hpcjobs.runs.script_files.record import Record, Stamp, stamp_of
-from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.rank.rank import Rank
 
 # A file system's clock is coarser than the process's.
 CLOCK_SECONDS = 0.02

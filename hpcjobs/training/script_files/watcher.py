@@ -18,8 +18,8 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.redaction import SECRETS, is_env_file
 from hpcjobs.runs.packed_code import PackedCode
 from hpcjobs.runs.script_files.record import Record, is_below, note
-from hpcjobs.training.process.own_training import OwnTraining
-from hpcjobs.training.process.rank import Rank
+from hpcjobs.training.rank.own_training import OwnTraining
+from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.script_files import wrappers
 from hpcjobs.training.script_files.arguments import Arguments
 from hpcjobs.training.script_files.collisions import Collisions

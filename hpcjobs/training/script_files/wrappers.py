@@ -23,7 +23,7 @@ from typing import Any, Protocol
 from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.patching import around, assign
-from hpcjobs.training.process.import_hooks import when_imported
+from hpcjobs.training.rank.import_hooks import when_imported
 
 
 class Access(Enum):

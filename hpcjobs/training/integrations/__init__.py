@@ -1,0 +1,1 @@
+"""Libraries that a script uses beside its training, each carried on across attempts."""

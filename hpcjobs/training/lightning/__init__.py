@@ -1,5 +1,0 @@
-"""The Lightning adapter: the only place that knows Lightning's insides.
-
-It serves `lightning` and `pytorch_lightning`, whose classes are distinct, so it imports neither and
-is handed the package instead. `fit.py` is the adapter proper.
-"""

@@ -1,0 +1,1 @@
+"""How a fit is saved and resumed, under any framework. Start with `engine.py`."""

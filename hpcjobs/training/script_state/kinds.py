@@ -1,0 +1,448 @@
+"""What kinds of object a script may hold, and how each is read and changed in place."""
+
+import array
+import collections
+import copy
+import ctypes
+import dis
+import enum
+import functools
+import importlib.metadata
+import inspect
+import io
+import itertools
+import os
+import pathlib
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from hpcjobs.debug import ignoring
+from hpcjobs.package import IMPORTED
+from hpcjobs.tags import tagged
+from hpcjobs.training.script_state.variables import Variables
+from hpcjobs.training.values import rng
+from hpcjobs.training.values.in_place import fill_if_alike
+from hpcjobs.training.values.tensors import is_dense
+
+
+class Kind(enum.Enum):
+    VALUE = enum.auto()  # it cannot change: a number, a string, an imported function
+    GROUP = enum.auto()  # it cannot change, but its members may: a tuple, a bound method
+    OBJECT = enum.auto()  # it has attributes: an instance; the script's classes, modules and closures
+    CONTAINER = enum.auto()
+    ARRAY = enum.auto()
+    RANDOM = enum.auto()
+    OPAQUE = enum.auto()  # compiled code keeps its state, which only pickle can read
+    RUNNING = enum.auto()  # it has a position that cannot be saved: a generator, a file that is being read
+    PROCESS = enum.auto()  # it belongs to this process: a lock, a connection, a progress bar
+
+
+# Instances of these packages' classes, and of their subclasses, belong to the process.
+_OF_THE_PROCESS = """
+    _asyncio _contextvars _csv _io _queue _socket _thread asyncio cProfile concurrent csv io logging mmap
+    multiprocessing os queue select selectors socket sqlite3 ssl subprocess tarfile tempfile threading weakref zipfile
+    aim boto3 botocore clearml comet_ml filelock fsspec grpc h5py httpx lmdb matplotlib mlflow neptune optuna psutil
+    psycopg psycopg2 pymongo ray redis requests rich sqlalchemy tensorboard tensorboardX tqdm urllib3 wandb zmq
+    deepspeed torch._C._distributed_c10d torch._dynamo torch._inductor torch.cuda.graphs torch.cuda.streams
+    torch.distributed torch.jit torch.multiprocessing torch.profiler torch.utils.hooks torch.utils.tensorboard
+    hpcjobs.training
+""".split()  # noqa: SIM905
+_SHARED_NUMBERS = "multiprocessing.sharedctypes"
+# An adapter adds its framework's packages. These are of use to several.
+_frameworks = ["typing", "accelerate.accelerator", "accelerate.state", "accelerate.tracking", "tokenizers"]
+_hidden: dict[type, frozenset[str]] = {
+    torch.nn.Module: frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"},
+    torch.optim.Optimizer: frozenset({"state", "param_groups", "defaults", "step"}),
+    DataLoader: frozenset({"_iterator", "_initial_iter_for_state_dict"}),
+}
+_OFTEN_FROM_SOURCE = "accelerate deepspeed lightning peft pytorch_lightning torch transformers trl".split()  # noqa: SIM905
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{IMPORTED}{os.sep}")
+_VALUES = (
+    types.EllipsisType,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    np.generic,
+    enum.Enum,
+    pathlib.PurePath,
+    range,
+    slice,
+)
+_MORE_VALUES = (torch.dtype, torch.device, torch.layout, types.CodeType, types.BuiltinFunctionType, np.ufunc, property)
+_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
+_CONTAINERS = (dict, list, set, collections.deque)
+HOOKS, _TABLES = "(hooks)", "(its buffers and parameters)"
+ABSENT: Any = Ellipsis  # stands for an attribute that is not there
+
+
+def leave_to_framework(*packages: str) -> None:
+    """Do not look into these packages' objects. A subclass does not show their private attributes."""
+    _frameworks.extend(packages)
+    _forget()
+
+
+def hide(owner: type, names: Iterable[str]) -> None:
+    """Leave out attributes that are saved in another way, or made anew."""
+    _hidden[owner] = _hidden.get(owner, frozenset()) | frozenset(names)
+    _forget()
+
+
+def _forget() -> None:
+    _kind_of_type.cache_clear()
+    _hidden_in.cache_clear()
+
+
+def _comes_from(cls: type, packages: Iterable[str]) -> bool:
+    module = f"{cls.__module__}."
+    return module.startswith(tuple(f"{name}." for name in packages)) and not is_scripts_module(cls.__module__)
+
+
+@functools.cache
+def is_scripts_module(name: str | None) -> bool:
+    """Return whether a module is the user's own code, and no installed library."""
+    path = getattr(sys.modules.get(name or ""), "__dict__", {}).get("__file__")
+    if name == "__main__" or not isinstance(path, str):
+        return name == "__main__"
+    if not os.path.isabs(path) or "-packages" + os.sep in path or path.startswith(_LIBRARY_FOLDERS):
+        return False
+    package = str(name).partition(".")[0]
+    folder, _, inside = path.rpartition(os.sep + str(name).replace(".", os.sep))
+    return package not in _OFTEN_FROM_SOURCE and not (inside and package in _installed_in(folder))
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Return the packages that `pip install --target` has put there."""
+    records = (each.read_text("RECORD") or "" for each in importlib.metadata.distributions(path=[folder]))
+    return {re.split("[/.]", line)[0] for record in records for line in record.splitlines()}
+
+
+def is_scripts(value: Any) -> bool:
+    return is_scripts_module(_as_written(type(value)).__module__)
+
+
+@functools.lru_cache(4096)
+def _kind_of_type(cls: type) -> Kind | None:
+    """Return None where it depends on the object."""
+    if issubclass(cls, _VALUES + _MORE_VALUES):
+        return Kind.VALUE
+    if issubclass(cls, (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, io.IOBase)):
+        return None
+    for kind, classes in (
+        (Kind.GROUP, (tuple, frozenset, types.MethodType, functools.partial, staticmethod, classmethod)),
+        (Kind.CONTAINER, _CONTAINERS),
+        (Kind.ARRAY, _BUFFERS),
+        (Kind.RUNNING, (types.GeneratorType, _BaseDataLoaderIter)),
+        (Kind.OBJECT, (torch.nn.Module, Dataset, Sampler, DataLoader, types.SimpleNamespace, types.CellType)),
+        (Kind.OBJECT, (Variables,)),
+    ):
+        if issubclass(cls, classes):
+            return kind
+    if issubclass(cls, rng.GENERATOR_TYPES):
+        return Kind.PROCESS if cls.__name__ == "SystemRandom" else Kind.RANDOM
+    if cls.__module__ != _SHARED_NUMBERS and (
+        _comes_from(cls, _frameworks) or any(_comes_from(base, _OF_THE_PROCESS) for base in cls.__mro__)
+    ):
+        return Kind.PROCESS
+    if _is_written_in_python(cls):
+        return Kind.OBJECT
+    return Kind.OPAQUE if cls.__hash__ in (None, object.__hash__) else Kind.VALUE
+
+
+def _is_written_in_python(cls: type) -> bool:
+    """Return whether its objects have no room for anything but attributes, which is how pickle decides it too."""
+    slots = sum(len(_declared_slots(base)) for base in cls.__mro__)
+    pointers = slots + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    return cls.__basicsize__ <= object.__basicsize__ + pointers * ctypes.sizeof(ctypes.c_void_p)
+
+
+def _declared_slots(cls: type) -> dict[str, Any]:
+    declared = vars(cls).items() if "__slots__" in vars(cls) else ()
+    return {name: slot for name, slot in declared if isinstance(slot, types.MemberDescriptorType)}
+
+
+def kind_of(value: Any) -> Kind:
+    if kind := _kind_of_type(type(value)):  # type: ignore[arg-type]
+        return kind
+    if isinstance(value, torch.Tensor):
+        if is_dense(value):
+            return Kind.ARRAY
+        return Kind.PROCESS if value.is_meta or value.layout == torch.strided else Kind.OPAQUE
+    if isinstance(value, np.ndarray):
+        return Kind.PROCESS if isinstance(value, np.memmap) else Kind.ARRAY
+    if isinstance(value, io.IOBase):
+        return Kind.PROCESS if read_position(value) is None else Kind.RUNNING
+    if isinstance(value, types.ModuleType):
+        return Kind.OBJECT if is_scripts_module(vars(value).get("__name__")) else Kind.VALUE
+    if isinstance(value, type):
+        return Kind.OBJECT if is_scripts_module(value.__module__) and not issubclass(value, enum.Enum) else Kind.VALUE
+    is_local = "<" in value.__code__.co_name or "<" in value.__qualname__ or value.__closure__
+    return Kind.OBJECT if is_local or is_scripts_module(value.__module__) else Kind.VALUE
+
+
+def read_position(file: io.IOBase) -> int | None:
+    with ignoring(OSError, ValueError):
+        if not file.writable():
+            return os.lseek(file.fileno(), 0, os.SEEK_CUR)
+    return None
+
+
+def members(group: Any) -> tuple[Any, ...]:
+    if isinstance(group, types.MethodType):
+        return group.__func__, group.__self__
+    if isinstance(group, functools.partial):
+        return group.func, group.args, group.keywords
+    return (group.__func__,) if isinstance(group, staticmethod | classmethod) else tuple(group)
+
+
+@functools.lru_cache(4096)
+def _hidden_in(cls: type) -> frozenset[str]:
+    names = {name for owner, names in _hidden.items() if issubclass(cls, owner) for name in names}
+    for base in (base for base in cls.__mro__ if _comes_from(base, _frameworks)):
+        names |= {name for name in assigned_by(base) if name.startswith("_")}
+    return frozenset(names)
+
+
+@functools.lru_cache(4096)
+def assigned_by(cls: type) -> frozenset[str]:
+    """Return the attributes that a class's own methods assign to `self`."""
+    functions = (inspect.unwrap(each) for each in vars(cls).values() if isinstance(each, types.FunctionType))
+    return frozenset(
+        store.argval
+        for function in functions
+        for load, store in itertools.pairwise(
+            op for op in dis.get_instructions(function) if op.opname != "EXTENDED_ARG"
+        )
+        if store.opname == "STORE_ATTR"
+        and "self" in (load.argval if isinstance(load.argval, tuple) else [load.argval])[-1:]
+    )
+
+
+@functools.lru_cache(4096)
+def _slots_of(cls: type) -> dict[str, Any]:
+    return {name: slot for base in cls.__mro__ for name, slot in _declared_slots(base).items()}
+
+
+@functools.lru_cache(4096)
+def _is_wrapper(cls: type) -> bool:
+    return any(_comes_from(base, _OF_THE_PROCESS) for base in _as_written(cls).__mro__)
+
+
+def _as_written(cls: type) -> type:
+    """FSDP2 does not wrap a module. It gives it a new class, which inherits from its own."""
+    return cls.__bases__[-1] if cls.__bases__ and cls.__bases__[0].__name__ == "FSDPModule" else cls
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    try:  # not through the class's own __getattr__
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return what an OBJECT holds."""
+    if type(value) is Variables:
+        return {name: each for name, each in value.read().items() if _may_hold_state(name, each)}
+    if isinstance(value, type | types.ModuleType):
+        return {name: each for name, each in list(vars(value).items()) if _may_hold_state(name, each)}
+    if isinstance(value, types.FunctionType):
+        if not is_scripts_module(value.__globals__.get("__name__")):
+            return {}
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        held = {f"({name})": cell for name, cell in cells if name != "__class__"}
+        return {**held, **vars(value), "__defaults__": value.__defaults__, "(keywords)": value.__kwdefaults__}
+    if isinstance(value, types.CellType):
+        with ignoring(ValueError):
+            return {"cell_contents": value.cell_contents}
+        return {}
+    cls: Any = type(value)
+    hidden, own = _hidden_in(cls), own_dict(value)
+    found = {name: each for name, each in list(own.items()) if name not in hidden}
+    for name, slot in _slots_of(cls).items():
+        with ignoring(AttributeError):
+            found[name] = slot.__get__(value)
+    if isinstance(value, torch.nn.Module) and "_modules" in own:
+        if _is_wrapper(cls):  # FSDP's, or a compiled module's
+            return dict(own["_modules"].items())
+        weights = dict(own["_parameters"].items())
+        if own.get("_is_fsdp_managed_module"):
+            # FSDP swaps its weights as it gathers them, and keeps its own state under names that are random.
+            weights, found = {}, {name: each for name, each in found.items() if not name.startswith("__composable_api")}
+        found |= {**own["_modules"], **weights, **own["_buffers"]}
+        if own["_buffers"] or own["_parameters"]:
+            unsaved = tuple(sorted(own["_non_persistent_buffers_set"]))
+            found[_TABLES] = tuple(own["_parameters"]), tuple(own["_buffers"]), unsaved
+    return found
+
+
+def _may_hold_state(name: str, value: Any) -> bool:
+    if type(value) is types.FunctionType:
+        has_cells = any(each != "__class__" for each in value.__code__.co_freevars)
+        return bool(has_cells or value.__defaults__ or value.__kwdefaults__ or vars(value) or value.__name__ != name)
+    return not name.startswith(("__", "_abc_")) and not isinstance(value, types.ModuleType)
+
+
+def hooks_of(module: Any) -> list[Any]:
+    """Return the hooks that bear on the results: the script's own, and torch's pruning."""
+    if not isinstance(module, torch.nn.Module):
+        return []
+    tables = (own_dict(module).get(f"_{way}_{when}hooks") for way in ("forward", "backward") for when in ("pre_", ""))
+    hooks = [hook for table in tables if table and isinstance(table, dict) for hook in table.values()]
+    owners = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
+    is_ours = (is_scripts_module(owner) or owner.startswith("torch.nn.utils") for owner in owners)
+    return list(itertools.compress(hooks, is_ours))
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    """Set or, with ABSENT, delete an attribute, without running the class's own code."""
+    if type(owner) is Variables:
+        None if value is ABSENT else owner.write(name, value)
+    elif isinstance(owner, type | types.CellType) or name == "__defaults__":
+        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+    elif slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
+        slot.__delete__(owner) if value is ABSENT else slot.__set__(owner, value)
+    elif name == _TABLES and value is not ABSENT:
+        _sort_into_tables(vars(owner), *value)
+    elif not name.startswith("("):  # a function keeps its cells
+        place = _place_in(owner, name, value) if isinstance(owner, torch.nn.Module) else own_dict(owner)
+        place.pop(name, None) if value is ABSENT else place.update({name: value})
+
+
+def _sort_into_tables(own: dict[str, Any], parameters: Any, buffers: Any, unsaved: Any) -> None:
+    """Its name comes first among a module's attributes, so the values that follow find their places."""
+    for table, names in (("_parameters", parameters), ("_buffers", buffers)):
+        if tuple(own[table]) != names:
+            held = dict(own[table])
+            own[table].clear()
+            own[table].update({name: held.pop(name) if name in held else own.pop(name, None) for name in names})
+            own.update(held)
+    own["_non_persistent_buffers_set"] = set(unsaved)
+
+
+def _place_in(module: torch.nn.Module, name: str, value: Any) -> dict[str, Any]:
+    own = vars(module)
+    if taken := [own[table] for table in ("_modules", "_parameters", "_buffers") if name in own[table]]:
+        return taken[0]
+    if isinstance(value, torch.nn.Module | torch.nn.Parameter) and own.pop(name, None) is None:
+        return own["_modules" if isinstance(value, torch.nn.Module) else "_parameters"]
+    return own
+
+
+def items(container: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield keys or positions, with the items there."""
+    if isinstance(container, dict):
+        order = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+        return iter(order.items(container))
+    return enumerate(next(base for base in _CONTAINERS if isinstance(container, base)).__iter__(container))
+
+
+@tagged("Content")
+class Content(NamedTuple):
+    """An array's own elements, which must not be taken for a view of it."""
+
+    elements: Any
+
+
+def content_of(value: Any) -> Any:
+    """Return what `fill` takes, for a CONTAINER, an ARRAY or a RANDOM. Arrays are not copied."""
+    if isinstance(value, dict):
+        return dict(items(value))
+    if isinstance(value, _CONTAINERS):
+        return list(value)
+    if isinstance(value, torch.Tensor):
+        return Content(value.detach()), *gradient_of(value)
+    if isinstance(value, np.ndarray):
+        return Content(value.view())
+    return bytes(value) if isinstance(value, _BUFFERS) else rng.state_of(value)
+
+
+def gradient_of(tensor: torch.Tensor) -> tuple[bool, torch.Tensor | None]:
+    return (tensor.requires_grad, tensor.grad) if tensor.is_leaf else (False, None)
+
+
+def fill(target: Any, content: Any) -> None:
+    if isinstance(target, dict):
+        order: Any = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
+        order.clear(target)
+        for key, item in content.items():
+            order.__setitem__(target, key, item)
+    elif isinstance(target, _CONTAINERS):
+        target.clear()
+        getattr(target, "update" if isinstance(target, set) else "extend")(content)
+    elif isinstance(target, torch.Tensor):
+        (content,), requires_grad, gradient = content
+        fits = (target.shape, target.dtype) == (content.shape, content.dtype) and 0 not in target.stride()
+        with torch.inference_mode(target.is_inference()):
+            target.data = target.data.copy_(content) if fits else content.clone()
+            if target.is_leaf and not target.is_inference():
+                if target.is_cuda and gradient is not None and fill_if_alike(target.grad, gradient):
+                    gradient.data = target.grad  # a CUDA graph writes there
+                target.requires_grad, target.grad = requires_grad, gradient
+    elif isinstance(target, np.ndarray):
+        if target.flags.writeable:
+            target[...] = content.elements
+    elif isinstance(target, bytearray | array.array):
+        target[:] = array.array(target.typecode, content) if isinstance(target, array.array) else content
+    elif isinstance(target, ctypes.Array | ctypes._SimpleCData):
+        ctypes.memmove(ctypes.addressof(target), content, min(len(content), ctypes.sizeof(target)))
+    else:
+        rng.set_state(target, content)
+
+
+def recipe_for_empty(value: Any) -> tuple[Any, ...] | None:
+    """Return a function and its arguments that make an object like this one, still to be filled."""
+    if isinstance(value, torch.Tensor):
+        form = tuple(value.shape), value.dtype, value.device
+        return _empty_tensor, *form, isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
+    if isinstance(value, np.ndarray):
+        return np.empty, value.shape, value.dtype
+    if isinstance(value, collections.deque):
+        return collections.deque, (), value.maxlen
+    if isinstance(value, collections.defaultdict):
+        return collections.defaultdict, value.default_factory
+    if isinstance(value, _CONTAINERS) or type(value) is types.SimpleNamespace:
+        return _new, type(value)
+    if isinstance(value, torch.nn.Module):
+        tables = list(value._parameters), list(value._buffers), value._non_persistent_buffers_set.copy()
+        return _empty_module, type(value), value.training, *tables
+    if rng.is_generator(value):
+        return _same, copy.deepcopy(value)
+    is_instance = kind_of(value) is Kind.OBJECT and _is_written_in_python(type(value))
+    return (_new, type(value)) if is_instance and not _hidden_in(type(value)) else None  # type: ignore[arg-type]
+
+
+@tagged("same")
+def _same(value: Any) -> Any:
+    return value
+
+
+@tagged("new")
+def _new(cls: Any) -> Any:
+    return object.__new__(cls) if _is_written_in_python(cls) else cls.__new__(cls)
+
+
+@tagged("empty_tensor")
+def _empty_tensor(shape: Any, dtype: Any, device: Any, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    empty = torch.zeros(shape, dtype=dtype, device=device, requires_grad=requires_grad)
+    return torch.nn.Parameter(empty, requires_grad) if is_parameter else empty
+
+
+@tagged("empty_module")
+def _empty_module(cls: type, training: bool, parameters: list[str], buffers: list[str], unsaved: set[str]) -> Any:
+    module: Any = object.__new__(cls)
+    vars(module).update(vars(torch.nn.Module()), training=training, _non_persistent_buffers_set=unsaved)
+    vars(module).update(_parameters=dict.fromkeys(parameters), _buffers=dict.fromkeys(buffers))
+    return module

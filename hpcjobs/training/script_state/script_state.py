@@ -1,0 +1,401 @@
+"""The state that a script keeps in its own objects. It is found by content, and restored in place.
+
+Every attempt builds the same objects, so only what has changed since then is saved. `walk.py` names the objects,
+`capture.py` takes the changes, and `comparing.py` checks the result of a restore.
+"""
+
+import contextlib
+import copy
+import os
+import re
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from hpcjobs.debug import debug
+from hpcjobs.redaction import SECRETS
+from hpcjobs.training.script_state import comparing, kinds
+from hpcjobs.training.script_state.advancing import advance
+from hpcjobs.training.script_state.capture import (
+    OWN_STATE,
+    Capture,
+    Place,
+    Snapshot,
+    is_only_of_the_process,
+    label_of,
+    note_changes,
+    own_state,
+    saves_itself,
+)
+from hpcjobs.training.script_state.comparing import Difference, is_clock_reading
+from hpcjobs.training.script_state.digests import PLAIN, Reading, digest
+from hpcjobs.training.script_state.kinds import ABSENT, Kind, kind_of
+from hpcjobs.training.script_state.pickling import CLOSED, Reader
+from hpcjobs.training.script_state.walk import Area, Graph, Root, Visit, label, parts_of, scripts_modules
+from hpcjobs.training.values.in_place import keeping_groups
+
+T = TypeVar("T")
+# A flag with such a name says that something was opened. It must not be set in a process that has not opened it.
+_SAYS_IT_IS_OPEN = re.compile("init|open|connect|ready|start|set_?up|load|first", re.IGNORECASE)
+
+
+class ScriptState:
+    """An adapter gives the roots, and says when the script has built them and when its start-up hooks have run."""
+
+    def __init__(
+        self,
+        roots: Callable[[], list[Root]],
+        saved_elsewhere: Callable[[], Iterable[Any]] = tuple,
+        device: Callable[[], torch.device] = lambda: torch.device("cpu"),
+    ) -> None:
+        self._own_roots, self._device = roots, device
+        self._modules: list[Root] = []
+        self._graph = Graph(saved_elsewhere)
+        self._from_epoch_hook: set[int] = set()
+        self._leftovers: list[tuple[Any, str, Any, Any]] = []
+        # Until the restore is over: each named object, and what it held when it got its name.
+        self._objects: dict[str, Any] | None = {}
+        self._as_named: dict[str, Any] = {}
+        self._not_loaded: list[Difference] = []
+        self.code_is_new = self.is_resized = False
+        self.partitioned: set[int] = set()  # the ids of objects in which each rank has its own part of one state
+
+    def _roots(self) -> list[Root]:
+        return [*self._own_roots(), *self._modules]
+
+    # Names.
+
+    def note_built(self, with_globals: bool = True) -> None:
+        self._modules = scripts_modules() if with_globals else []
+        self._note_named(self._graph.name_new(self._roots(), "built", is_built=True, is_start_up=True), "built")
+
+    def note_started(self, stage: str, has_moved: bool = False) -> None:
+        """What has appeared by now is restored in place too. It is always saved, as hooks make it from other state.
+
+        `has_moved` says that the framework has just put the model on its device.
+        """
+        self._graph.moved()  # so that it shows if training moves one back
+        arrays = (node for node in self._graph.nodes() if has_moved and node.is_built and node.kind is Kind.ARRAY)
+        built = {node.path: node.watch for node in arrays}
+        visits = self._graph.name_new(self._roots(), stage, is_built=False, is_start_up=True)
+        for visit in visits:
+            node = visit.node
+            if node.stage == stage:
+                self._distrust(visit, built.get(node.path))
+        for visit in (visit for visit in visits if visit.held is not None and visit.node.is_watched):
+            visit.node.started = self._graph.marks(visit)
+            note_changes(visit.node, visit.node.started)
+        self._note_named(visits, stage)
+
+    def _distrust(self, visit: Visit, earlier: Any) -> None:
+        node, watch = visit.node, visit.node.watch
+        if watch and earlier and watch.first == earlier.first:
+            node.is_built = True  # it has only been moved to the device
+        elif node.kind is Kind.OBJECT and _is_a_client(visit):
+            node.is_built = node.is_client = True  # its ports and ids are this attempt's own
+        elif node.kind is Kind.OBJECT and visit.held is not None:
+            node.changed.update(visit.held)
+        elif node.kind is not Kind.RUNNING and not (watch and watch.is_blind):
+            node.changed.add(None)
+
+    @contextlib.contextmanager
+    def building(self, stage: str, made: Callable[[], list[Root]]) -> Iterator[None]:
+        """For a block that is run again on a resume, from the same state, as the making of loaders is."""
+        visits = self._graph.walk(self._roots(), set())
+        before = {visit.node: {key: id(each) for key, each in (visit.held or {}).items()} for visit in visits}
+        yield
+
+        def is_new(parent: Visit, key: Any) -> bool:
+            is_same = parent.held is not None and before.get(parent.node, {}).get(key) == id(parent.held.get(key))
+            return not is_same and parent.node in before
+
+        self._note_named(self._graph.name_new([*made(), *self._roots()], stage, True, is_new), stage)
+
+    def note_made(self, stage: str, roots: list[Root]) -> None:
+        """For objects that a resume makes again in the same way. What else is new stays without a name."""
+        self._note_named(self._graph.name_new(roots, stage, True, lambda parent, key: False), stage)
+
+    def _note_named(self, visits: list[Visit], stage: str) -> None:
+        for visit in (visit for visit in visits if visit.node.stage == stage):
+            if visit.node.is_built and saves_itself(visit):
+                visit.node.own_state_as_built = Reading(own_state(visit), sample=True).digest
+            if self._objects is not None and visit.held is not None and visit.node.is_watched:
+                self._as_named[visit.node.name] = visit.held
+        if self._objects is not None:
+            self._objects |= {node.name: node.reference() for node in self._graph.nodes() if node.stage == stage}
+
+    @contextlib.contextmanager
+    def in_epoch_hooks(self) -> Iterator[None]:
+        """If they make what cannot be saved, a resume can run them again."""
+
+        def held() -> dict[int, Any]:
+            holders = (root.value for root in self._own_roots() if root.only is None)
+            return {id(each): each for holder in holders for each in kinds.own_dict(holder).values()}
+
+        before = set(held())
+        kept_alive = [each for each in held().values() if kind_of(each) in (Kind.PROCESS, Kind.RUNNING)]
+        yield
+        self._from_epoch_hook = held().keys() - before
+        del kept_alive  # so that no new object took an old one's id
+
+    def is_new(self, thing: Any) -> bool:
+        """Return whether training has made it, after the start-up hooks."""
+        return self._graph.node_of(thing) is None
+
+    def find(self, cls: type[T]) -> list[T]:
+        return list(self.find_by_name(cls).values())
+
+    def find_by_name(self, cls: type) -> dict[str, Any]:
+        return {node.name: each for node in self._graph.nodes() if issubclass(type(each := node.reference()), cls)}
+
+    def release(self) -> None:
+        """No restore is to come. Let go of whatever the script has let go of."""
+        self._objects, self._as_named = None, {}
+        self._graph.release()
+
+    # Saving.
+
+    def capture(self, for_data: bool = False) -> Snapshot:
+        """Without `for_data`, the snapshot shares tensors with the script, so it is valid until training goes on."""
+        with self._without_leftovers():
+            capture = Capture(self._graph, self._roots(), for_data, self._from_epoch_hook)
+            if not for_data:
+                capture.snapshot["fingerprints"] = comparing.fingerprints(self._graph, capture.visits, capture.snapshot)
+        snapshot = capture.snapshot
+        del capture
+        self._graph.release()
+        return snapshot
+
+    # Restoring.
+
+    def advance_generators(self, snapshot: Snapshot, may_go_on: Callable[[], bool]) -> None:
+        """This comes before `load`, which undoes whatever else they change on the way."""
+        for (name, key), unsaved in snapshot["unsaved"].items():
+            if unsaved["matters"] and (owner := (self._objects or {}).get(name)) is not None:
+                running: Any = owner if key is None else kinds.attributes(owner).get(key)
+                if _is_running(running):
+                    advance(running, unsaved["counts"], may_go_on)
+
+    def load(self, snapshot: Snapshot, with_order: bool = True) -> None:
+        """Put everything as it was. `with_order` includes what samplers and streams hold."""
+        assert self._objects is not None
+        graph, objects = self._graph, self._objects
+        graph.look_again()
+        areas = {visit.node.name: visit.area for visit in graph.walk(self._roots(), set())}
+        graph.move(snapshot.get("moved", {}), self._device())
+        values = self._read(snapshot)
+        kept = {place for place, _, _ in snapshot["places"]} | snapshot["unsaved"].keys()
+        is_skipped = {name for name, area in areas.items() if area is Area.ORDER and not with_order}
+        resharded = {name for name, each in objects.items() if self.is_resized and id(each) in self.partitioned}
+        closed = self._with_something_closed(snapshot)
+        self._not_loaded += [Difference(label_of(place), "absent") for place in self._without_an_owner(snapshot)]
+        for (name, key), area, by_start_hooks in snapshot["places"]:
+            if name in resharded:
+                continue  # the framework has loaded this rank's part, and the snapshot has rank 0's
+            if name in objects and (name, key) in values and (with_order or area != Area.ORDER.name):
+                value = values[name, key]
+                if isinstance(value, bool) and name in closed and _SAYS_IT_IS_OPEN.search(key or ""):
+                    snapshot["fingerprints"].pop((name, key), None)
+                else:
+                    with self._noting_failure((name, key)):
+                        self._keep_as_built(name, key, Area[area])
+                        self._put(objects[name], key, value, Area[area], by_start_hooks)
+        if not self.code_is_new:
+            for name, held in self._as_named.items():
+                if name not in is_skipped and name not in resharded and (name, None) not in kept:
+                    with self._noting_failure((name, None)):
+                        self._put_back(name, held, kept)
+
+    def _without_an_owner(self, snapshot: Snapshot) -> Iterator[Place]:
+        """Yield what was saved of objects that this attempt should have made by now, under the same names."""
+        objects = self._objects or {}
+        made = {node.stage for node in self._graph.nodes() if node.is_built} - {"built"}
+        for place, area, _ in snapshot["places"]:
+            stage = place[0].partition(":")[0]
+            if place[0] not in objects and (stage in made or (stage == "built" and area != Area.ORDER.name)):
+                yield place
+
+    def _keep_as_built(self, name: str, key: str | None, area: Area) -> None:
+        """A loader may yet have to go back to a time before its data had changed."""
+        if key is None and area is not Area.MODEL and name not in self._as_named and self._objects:
+            content = kinds.content_of(self._objects[name])
+            is_array = kind_of(self._objects[name]) is Kind.ARRAY
+            self._as_named[name] = copy.deepcopy(content) if is_array else content
+
+    @contextlib.contextmanager
+    def _noting_failure(self, place: Place) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a class's own code; the run goes on, and says that it is not exact
+            debug("%s cannot be restored: %r", place, error)
+            self._not_loaded.append(Difference(label_of(place), "restored"))
+
+    def _read(self, snapshot: Snapshot) -> dict[Place, Any]:
+        assert self._objects is not None
+        reader = Reader(snapshot["pickled"], snapshot["apart"], self._objects, self._device())
+        values: dict[Place, Any] = {}
+        is_broken = False
+        self._not_loaded = []
+        for place, area, _ in snapshot["places"]:
+            missing, value = reader.missing, None
+            try:
+                value = None if is_broken else next(iter(reader.load()), ABSENT)
+            except Exception as error:  # whatever a class's own unpickling may raise
+                debug("%s cannot be loaded: %r", place, error)
+                is_broken = True
+            if not is_broken and reader.missing == missing:
+                values[place] = value
+            elif area != Area.ORDER.name and (is_broken or not _is_only_closed(value)):
+                self._not_loaded.append(Difference(label_of(place), "not_picklable"))
+        return values
+
+    def _with_something_closed(self, snapshot: Snapshot) -> set[str]:
+        objects = self._objects or {}
+        lost = (place for place, unsaved in snapshot["unsaved"].items() if unsaved["reason"] == "of_the_process")
+        return {
+            name for name, key in lost if key and name in objects and kinds.attributes(objects[name]).get(key) is None
+        }
+
+    def _put(self, owner: Any, key: str | None, value: Any, area: Area, by_start_hooks: bool) -> None:
+        if key == OWN_STATE:
+            with keeping_groups([owner]):
+                owner.load_state_dict(value)
+        elif key is None:
+            # Filling a dict or a deque would break a stream that is going through it.
+            if not (isinstance(owner, dict | set | deque) and _holds_the_same(owner, value)):
+                kinds.fill(owner, value)
+        else:
+            now = kinds.attributes(owner).get(key, ABSENT)
+            if value is ABSENT and kind_of(now) is Kind.PROCESS:
+                return  # such as the hook with which a lazy module will finish building itself
+            if by_start_hooks and now is not ABSENT and self._is_this_attempts(now):
+                return
+            if area is Area.ORDER and not self._graph.node_of(value) and self._are_alike(now, value):
+                return  # replay has made it, and may still be using it
+            self._set(owner, key, now, value)
+
+    def _set(self, owner: Any, key: str, now: Any, value: Any) -> None:
+        is_leftover = any(each[0] is owner and each[1] == key for each in self._leftovers)
+        if now is not value and not is_leftover:
+            kinds.set_attribute(owner, key, value)
+
+    def _is_this_attempts(self, value: Any) -> bool:
+        """Return whether a value that the start-up hooks have set is better than what they set the last time."""
+        if self.code_is_new or (self.is_resized and kind_of(value) is Kind.VALUE):
+            return True
+        return is_clock_reading(value) or (isinstance(value, str | os.PathLike) and os.path.isabs(value))
+
+    def _are_alike(self, one: Any, other: Any) -> bool:
+        if type(one) is not type(other) or type(one) in PLAIN or self._graph.node_of(one):
+            return False
+        readings = [Reading(each, names=self._graph.name_of) for each in (one, other)]
+        return readings[0].digest == readings[1].digest
+
+    def _put_back(self, name: str, held: Any, kept: set[Place]) -> None:
+        """Undo what only this attempt has changed, in its hooks for loading and starting, or by replay."""
+        owner = (self._objects or {})[name]
+        if kind_of(owner) in (Kind.ARRAY, Kind.RANDOM):
+            kinds.fill(owner, held)
+            return
+        if kind_of(owner) is Kind.CONTAINER:
+            content = list(held.values()) if isinstance(held, dict) and not isinstance(owner, dict) else held
+            if not _holds_the_same(owner, content) and not (len(owner) and is_only_of_the_process(owner)):
+                kinds.fill(owner, content)
+            return
+        only = next((root.only for root in self._own_roots() if root.value is owner), None)
+        now = kinds.attributes(owner) if only is None else {key: vars(owner).get(key) for key in held}
+        for key in held.keys() | now.keys():
+            before, value = held.get(key, ABSENT), now.get(key, ABSENT)
+            if (
+                (name, key) in kept
+                or before is value
+                or ((self._graph.name_of(before), None) in kept and _is_running(before))
+            ):
+                continue
+            if id(value) in self._graph.elsewhere:
+                continue  # a weight that the framework has loaded
+            if kind_of(value) is Kind.VALUE or (before is not ABSENT and kind_of(value) not in _NOT_PUT_BACK):
+                self._set(owner, key, value, before)
+
+    def differences(self, snapshot: Snapshot) -> list[Difference]:
+        with self._without_leftovers(), contextlib.nullcontext() if "hides_secrets" in snapshot else SECRETS.ignored():
+            self._graph.look_again()
+            visits = list(self._graph.walk(self._roots(), set()))
+            return [*self._not_loaded, *comparing.differences(self._graph, visits, snapshot)]
+
+    def seen_in_part(self) -> list[str]:
+        """Return what is too large, or too closed, for every change to show."""
+        nodes = self._graph.nodes()
+        watches = (node for node in nodes if node.watch and node.kind is not Kind.RUNNING and None not in node.changed)
+        partly = [node for node in watches if node.watch and (node.watch.is_sampled or node.watch.is_blind)]
+        names = (label(node.path) for node in (*partly, *(node for node in nodes if node.is_left_out)))
+        return [name for name in names if "._" not in name]  # a library's own bookkeeping is of no interest
+
+    # A loader's own `load_state_dict` often leaves a flag or a pending state behind, which spoils later passes.
+
+    @contextlib.contextmanager
+    def loading_into(self, loader: Any) -> Iterator[None]:
+        holders = [(part, kinds.attributes(part)) for part in parts_of(loader) if kind_of(part) is Kind.OBJECT]
+        try:
+            yield
+        finally:
+            self._leftovers += [
+                (part, key, before.get(key, ABSENT), value)
+                for part, before in holders
+                for key, value in kinds.attributes(part).items()
+                if value is not before.get(key) and (digest(value) or "") != digest(before.get(key, ABSENT))
+            ]
+
+    def forget_used_leftovers(self) -> None:
+        """What the first batch has changed again was a position, and no leftover."""
+        self._leftovers = [each for each in self._leftovers if kinds.attributes(each[0]).get(each[1]) is each[3]]
+
+    def undo_leftovers(self, loader: Any) -> None:
+        self.forget_used_leftovers()
+        its = set(map(id, parts_of(loader))) if self._leftovers else set()
+        for owner, key, before, _ in (each for each in self._leftovers if id(each[0]) in its):
+            kinds.set_attribute(owner, key, before)
+        self._leftovers = [each for each in self._leftovers if id(each[0]) not in its]
+
+    @contextlib.contextmanager
+    def _without_leftovers(self) -> Iterator[None]:
+        self.forget_used_leftovers()
+        for owner, key, before, _ in self._leftovers:
+            kinds.set_attribute(owner, key, before)
+        try:
+            yield
+        finally:
+            for owner, key, _, value in self._leftovers:
+                kinds.set_attribute(owner, key, value)
+
+
+_NOT_PUT_BACK = (Kind.PROCESS, Kind.RUNNING)
+
+
+def _is_running(value: Any) -> bool:
+    return kind_of(value) is Kind.RUNNING
+
+
+def _is_only_closed(value: Any) -> bool:
+    held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return all(each is None or each is CLOSED or kind_of(each) is Kind.PROCESS for each in held)
+
+
+def _holds_the_same(container: Any, content: Any) -> bool:
+    if isinstance(container, set) or len(container) != len(content):
+        return isinstance(container, set) and container == set(content)
+    ours, theirs = ([each for pair in kinds.items(side) for each in pair] for side in (container, content))
+    return all(
+        a is b or (type(a) is type(b) and type(a) in PLAIN and a == b) for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _is_a_client(visit: Visit) -> bool:
+    """Return whether it is a library's object around a connection, a thread or a file."""
+    if kinds.is_scripts(visit.value) or isinstance(visit.value, torch.nn.Module | type | types.FunctionType):
+        return False
+    held = (each for each in (visit.held or {}).values() if kind_of(each) is Kind.PROCESS)
+    return any(not type(each).__module__.startswith(("logging", "_thread", "weakref", "typing")) for each in held)

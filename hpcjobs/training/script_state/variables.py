@@ -1,0 +1,160 @@
+"""The variables of the script's running functions, as one object. A plain loop keeps its state in them."""
+
+import ast
+import ctypes
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from hpcjobs.training.rank.call_identity import parsed
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+# Until Python 3.13, `f_locals` is a copy of a function's variables.
+_IS_A_COPY = sys.version_info < (3, 13)
+
+
+class Variables:
+    """A function's variable is named like `main.step`. Temporaries are left out."""
+
+    def __init__(self) -> None:
+        self.frames: dict[FrameType, int] = {}  # each with the line from which a resume goes on
+        self.left_out: set[str] = set()
+
+    def _by_prefix(self) -> dict[str, FrameType]:
+        frames: dict[str, FrameType] = {}
+        for frame in self.frames:
+            prefix = f"{frame.f_code.co_name}." if _is_function(frame) else ""
+            frames[prefix + "inner." * sum(each.startswith(prefix) for each in frames if prefix)] = frame
+        return frames
+
+    def modules(self) -> list[Any]:
+        """Return the modules whose own code is running. Their globals count as variables."""
+        return [sys.modules.get(frame.f_globals["__name__"]) for frame in self.frames if not _is_function(frame)]
+
+    def read(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for prefix, frame in self._by_prefix().items():
+            unused, held = temporaries(frame.f_code, self.frames[frame]), frame.f_locals
+            used = (name for name in list(held) if name not in unused and held[name] is not held)
+            found |= {prefix + name: held[name] for name in used if prefix + name not in self.left_out}
+            _drop_copy(frame, held)
+        return found
+
+    def write(self, name: str, value: Any) -> None:
+        function, dot, name = name.rpartition(".")
+        if frame := self._by_prefix().get(function + dot):
+            (held := frame.f_locals)[name] = value
+            if _IS_A_COPY:
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+            _drop_copy(frame, held)
+
+
+def _is_function(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def _drop_copy(frame: FrameType, held: dict[str, Any]) -> None:
+    """It would keep this step's activations in memory. But it is also what `locals()` has given the script."""
+    if _IS_A_COPY and _is_function(frame) and "locals" not in frame.f_code.co_names:
+        held.clear()
+
+
+@functools.cache
+def temporaries(code: CodeType, line: int) -> frozenset[str]:
+    """Return the variables that a loop assigns, and whose value at this line nothing will read, such as logits."""
+    scope: Any = parsed(code.co_filename)
+    if code.co_flags & inspect.CO_OPTIMIZED:
+        functions = (node for node in ast.walk(scope) if isinstance(node, ast.FunctionDef))
+        around = [node for node in functions if node.name == code.co_name and node.lineno <= line <= _end(node)]
+        if not around:
+            return frozenset()
+        scope = around[-1]
+    in_loops: set[str] = set()
+    needed = _read_by_functions(scope.body) | _shared(scope.body)
+
+    def visit(block: list[ast.stmt], assigned: dict[str, list[float]], is_in_loop: bool) -> None:
+        """`assigned` has, for a name that is sure to be assigned by now, the lines over which that value is held."""
+        assigned, here = dict(assigned), list[list[float]]()
+        for statement, blocks in _statements(block):
+            for lines in here:
+                lines[1] = _end(statement)
+            for name in _reads(statement):
+                first, last = assigned.get(name, (0, math.inf))
+                needed.update([name] if first <= line <= last else [])
+            is_loop = isinstance(statement, ast.For | ast.While)
+            for inner in blocks:
+                targets = (
+                    _stored([statement.target]) if isinstance(statement, ast.For) and inner is statement.body else ()
+                )
+                in_loops.update(targets)
+                span: list[float] = [inner[0].lineno, _end(statement)]
+                visit(inner, assigned | dict.fromkeys(targets, span), is_in_loop or is_loop)
+            if isinstance(statement, ast.Assign):
+                here.append([_end(statement) + 1.0, 0])
+                assigned |= dict.fromkeys(names := _stored(statement.targets), here[-1])
+                in_loops.update(names if is_in_loop else ())
+
+    visit(scope.body, {}, False)
+    return frozenset(in_loops - needed)
+
+
+def _end(node: ast.stmt) -> int:
+    return node.end_lineno or node.lineno
+
+
+def _statements(block: list[ast.stmt]) -> Iterator[tuple[ast.stmt, list[list[ast.stmt]]]]:
+    """Yield each statement with the blocks in it. A `with` block always runs, so it counts as part of this one."""
+    for statement in block:
+        if isinstance(statement, ast.With):
+            yield statement, []
+            yield from _statements(statement.body)
+        elif not isinstance(statement, _FUNCTIONS):
+            parts = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+            blocks = (getattr(part, field, None) for part in parts for field in ("body", "orelse", "finalbody"))
+            yield statement, [each for each in blocks if each]
+
+
+def _reads(node: ast.AST) -> Iterator[str]:
+    """Yield what a statement itself reads, without the statements in it."""
+    if isinstance(node, ast.AugAssign):
+        yield from _stored([node.target])
+    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+        yield node.id
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.stmt):
+            yield from _reads(child)
+
+
+def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    return (each for node in nodes for each in ast.walk(node))
+
+
+def _stored(nodes: Iterable[ast.AST]) -> set[str]:
+    return {each.id for each in _walk(nodes) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+
+
+def _shared(block: list[ast.stmt]) -> set[str]:
+    return {name for each in _walk(block) if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
+
+
+def _read_by_functions(block: list[ast.stmt]) -> set[str]:
+    """They may be called at any time."""
+    read = set()
+    for function in (each for each in _walk(block) if isinstance(each, _FUNCTIONS)):
+        statements = function.body if isinstance(function.body, list) else []
+        own = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}
+        own |= _assigned_in(statements)
+        read |= {each.id for each in ast.walk(function) if isinstance(each, ast.Name)} - own
+    return read
+
+
+def _assigned_in(block: list[ast.stmt]) -> set[str]:
+    names: set[str] = set()
+    for statement, blocks in _statements(block):
+        names |= _stored(getattr(statement, "targets", ()) or filter(None, [getattr(statement, "target", None)]))
+        names = names.union(*map(_assigned_in, blocks))
+    return names
