@@ -60,21 +60,31 @@ def assert_exact(person, device, script, case, ranks):
     assert status["exactness"] == "bitwise" and run.result()[case]["on"] == device
 
 
-TRAINERS = "mlm accumulation workers stream hub_stream early_stopping mixed_precision seq2seq lora sft zero2 zero3"
+TRAINERS = "mlm accumulation workers stream hub_stream early_stopping mixed_precision seq2seq lora sft"
+SHARDED_TRAINERS = "zero2 zero3 zero_redundancy fsdp fsdp2"
 
 
 @thorough
 @pytest.mark.parametrize("major", [5, 4], ids="transformers{}".format)
-@pytest.mark.parametrize("case", TRAINERS.split())
+@pytest.mark.parametrize("case", f"{TRAINERS} {SHARDED_TRAINERS}".split())
 def test_an_interrupted_trainer_ends_as_a_straight_one(person, device, case, major):
-    if case.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+    if case in ("zero2", "zero3") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
+    if case.startswith("fsdp") and device == "cpu":
+        pytest.skip("Accelerate's FSDP needs a GPU")
     person.env |= with_transformers(major, person.env)
     assert_exact(person, device, "hf_cases.py", case, ranks=2)
 
 
 @pytest.mark.parametrize(
-    "case", ["usual", *(pytest.param(case, marks=thorough) for case in ("numbered", "accelerate", "fabric"))]
+    "case",
+    [
+        "usual",
+        *(
+            pytest.param(case, marks=thorough)
+            for case in ("numbered", "accelerate", "fabric", "fsdp2", "fsdp", "fsdp_views", "zero")
+        ),
+    ],
 )
 def test_an_interrupted_loop_ends_as_a_straight_one(person, device, case):
     if case == "accelerate" and not importlib.util.find_spec("accelerate"):

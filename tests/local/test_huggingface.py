@@ -93,13 +93,13 @@ def test_the_scripts_own_checkpoint_starts_a_new_run_and_loads_in_transformers(r
     assert [each["at"][1] for each in batches if each["kind"] == "batch"] == [17, 18]
 
 
-@pytest.mark.parametrize(("schedule", "exactness"), [("constant", "bitwise"), ("linear", "inexact")])
+@pytest.mark.parametrize(("schedule", "exactness"), [("constant", "unverified"), ("linear", "inexact")])
 def test_a_continued_run_equals_a_longer_one_unless_its_schedule_spans_it(run, tmp_path, schedule, exactness):
     run("first", "extended", args=["epochs=1", f"schedule={schedule}"])
     rest = run("rest", "extended", args=["epochs=2"], continues=tmp_path / "first")
     whole = run("whole", "extended", args=["epochs=2", f"schedule={schedule}"])
     assert rest.exactness == exactness, rest.notices
-    assert (result(rest)["weights"] == result(whole)["weights"]) == (exactness == "bitwise")
+    assert (result(rest)["weights"] == result(whole)["weights"]) == (schedule == "constant")
     rates = [[logs.get("learning_rate") for logs in result(each)["history"][2:]] for each in (rest, whole)]
     assert rates[0] == rates[1]
 

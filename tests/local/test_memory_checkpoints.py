@@ -20,7 +20,7 @@ def resumes(run):
         pytest.param(["--nodes", 2, "--gpus", 2], [], marks=thorough),
         # It is too large to send, so the other nodes get their copies only when they need them.
         pytest.param(["--nodes", 3, "--gpus", 1], ["large_buffer"], marks=thorough),
-        pytest.param(["--gpus", 2], ["start_hook", "validates"], marks=thorough),
+        (["--gpus", 2], ["start_hook", "validates"]),
     ],
     ids=str,
 )

@@ -91,7 +91,7 @@ def test_a_continued_run_equals_one_longer_run(tmp_path, limit):
     forked.run(tmp_path / "first", script, ["extended", f"{limit}=2"])
     rest = forked.run(tmp_path / "rest", script, [f"{limit}=4"], continues=tmp_path / "first")
     whole = forked.run(tmp_path / "whole", script, ["extended", f"{limit}=4"])
-    assert whole.digest and (rest.digest, rest.exactness) == (whole.digest, "bitwise"), rest.log
+    assert whole.digest and (rest.digest, rest.exactness) == (whole.digest, "unverified"), rest.log
 
 
 def past_a_break(folder, style, first, total):
@@ -118,15 +118,14 @@ def test_a_loop_that_a_break_ended_is_continued_from_its_last_step(tmp_path, sty
     rest, whole = past_a_break(tmp_path, style, first, total)
     assert f"from step {step}," in rest.notices[0]
     assert rest.digest == whole.digest
-    if style in ("first", "flag"):  # a limit in the inner loop might have cut earlier epochs short
-        assert rest.exactness == "unverified" and [f"limit was {first}" in each for each in rest.notices[1:]] == [True]
-    else:
-        assert (rest.exactness, rest.notices[1:]) == ("bitwise", [])
+    # A limit in the inner loop might have cut earlier epochs short.
+    said = f"limit was {first}" if style in ("first", "flag") else "Nothing shows whether"
+    assert rest.exactness == "unverified" and [said in each for each in rest.notices[1:]] == [True]
 
 
 def test_continuing_past_a_break_that_skipped_code_claims_nothing(tmp_path):
     rest, whole = past_a_break(tmp_path, "skipping", 5, 9)
-    assert rest.digest != whole.digest and rest.exactness == "unverified" and "past the break" in rest.notices[1]
+    assert rest.digest != whole.digest and rest.exactness == "unverified" and "past the break" in rest.notices[-1]
 
 
 def test_a_resume_from_the_checkpoint_at_a_break_leaves_the_loop_again(tmp_path):

@@ -28,7 +28,7 @@ def in_two_parts(folder, kind, flag, first, total, faults=""):
 )
 def test_a_continued_run_equals_one_longer_run(tmp_path, flag, first, total, faults):
     rest, whole = in_two_parts(tmp_path, "Plain", flag, first, total, faults)
-    assert (rest.digest, rest.exactness) == (whole.digest, "bitwise"), rest.notices
+    assert (rest.digest, rest.exactness) == (whole.digest, "unverified"), rest.notices
     batches = {name: noted(tmp_path / name / "out", "batches") for name in ("first", "rest", "whole")}
     assert batches["first"] + batches["rest"][bool(faults) :] == batches["whole"]
 
@@ -86,7 +86,7 @@ def test_two_ranks_continue_a_cleaned_run_and_leave_it_as_it_is(user):
 
     rest = submit_from(first, "--continue", args=["--epochs", 4])
     status, _ = rest.wait(), whole.wait()
-    assert (status["exactness"], status["step"], status["steps_redone"]) == ("bitwise", 8, 0)
+    assert (status["exactness"], status["step"], status["steps_redone"]) == ("unverified", 8, 0)
     assert status["notices"][0] == f"It continues {first.id} from step 4, with `--epochs 4`."
     for rank in (0, 1):
         assert (rest.out / f"digest-{rank}.txt").read_text() == (whole.out / f"digest-{rank}.txt").read_text()

@@ -136,3 +136,37 @@ def test_the_example_learns_and_is_exact(user):
     run = user.submit("train.py", "--gpus", 4, args=arguments)
     assert run.wait()["metrics"]["val/loss"] < 3.0
     assert "exact" in user.run("rehearse", "train.py", "--local", "--gpus", 2, "--", *arguments).stdout
+
+
+@pytest.mark.parametrize(
+    "case", ["fsdp2", *(pytest.param(case, marks=thorough) for case in ("fsdp", "fsdp_views", "zero"))]
+)
+def test_a_plain_loop_resumes_from_the_disk_and_from_memory(user, case):
+    command = ["loop_cases.py", "--gpus", 2, "--seed", 7, "--checkpoint-every", "7steps"]
+    command += ["--set", "memory_checkpoints=3steps"]
+    run = user.submit(*command, args=[case], faults=f"term@{case}:2,kill@{case}:17,kill@{case}:end")
+    straight = user.submit(*command, args=[case])
+    status = run.wait()
+    straight.wait()
+    assert [from_memory for _, from_memory in resumes(run)] == [False, case in ("fsdp2", "zero")]
+    assert (status["exactness"], status["notices"]) == ("bitwise", [])
+    assert_identical(run, straight, 2, every_batch=False)
+
+
+@thorough
+@pytest.mark.parametrize("case", ["fsdp2", "fsdp", "zero"])
+def test_a_plain_loop_goes_on_with_more_ranks_and_is_exported(user, case):
+    run = user.submit("loop_cases.py", "--gpus", 2, "--set", "max_attempts=1", args=[case], faults=f"term@{case}:8")
+    step = run.wait("stopped")["step"]
+    run.resume("--gpus", 3)
+    status = run.wait()
+    assert resumes(run) == [(step, False)] and status["step"] == 18
+    assert ["from 2 ranks to 3" in notice for notice in status["notices"]] == [True]
+    user.run("export", run.id, out := user.folder / "weights.pt")
+    assert torch.load(out)["0.weight"].shape == (16, 8)
+
+
+@thorough
+def test_a_plain_loop_under_tensor_parallelism_says_that_it_cannot_resume(user):
+    status = user.submit("loop_cases.py", "--gpus", 2, args=["tensor_parallel"]).wait()
+    assert status["exactness"] != "bitwise" and "tensor or pipeline parallelism" in status["notices"][0]

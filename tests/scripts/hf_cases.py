@@ -275,6 +275,32 @@ def zero(stage):
 zero2, zero3 = functools.partial(zero, 2), functools.partial(zero, 3)
 
 
+def sharded(version):
+    config = {
+        "version": version,
+        "transformer_layer_cls_to_wrap": ["BertLayer"],
+        "state_dict_type": "SHARDED_STATE_DICT",
+    }
+    os.environ["FSDP_VERSION"] = str(version)  # transformers 4 takes it only from there
+    return masked(
+        fsdp="full_shard auto_wrap", fsdp_config=config, eval_strategy="steps", eval_steps=3, save_strategy="no"
+    )
+
+
+fsdp, fsdp2 = functools.partial(sharded, 1), functools.partial(sharded, 2)
+
+
+def zero_redundancy():
+    class Trainer(T.Trainer):
+        def create_optimizer(self, *_):
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            self.optimizer = ZeroRedundancyOptimizer(self.model.parameters(), torch.optim.AdamW, lr=0.01)
+            return self.optimizer
+
+    return masked(kind=Trainer, save_strategy="no")
+
+
 def finds_its_checkpoint(trainer):
     os.makedirs(trainer.args.output_dir, exist_ok=True)
     return trainer.train(resume_from_checkpoint=T.trainer_utils.get_last_checkpoint(trainer.args.output_dir))
@@ -285,7 +311,11 @@ def weights_of(trainer):
         from deepspeed.utils import safe_get_full_fp32_param
 
         return [safe_get_full_fp32_param(each) for each in trainer.model.parameters()]
-    return [trainer.model.state_dict(), trainer.optimizer.state_dict()["state"]]
+    optimizer = trainer.optimizer.optimizer.optim if CASE == "zero_redundancy" else trainer.optimizer
+    return [
+        trainer.model.state_dict() if CASE != "fsdp" else [*trainer.model.parameters()],
+        optimizer.state_dict()["state"],
+    ]
 
 
 def without_times(logs):

@@ -1,6 +1,7 @@
 """Plain loops, one for each argument. See probe.py for OUT and FAULTS; places are like `usual:3`."""
 
 import copy
+import functools
 import itertools
 import json
 import os
@@ -88,6 +89,67 @@ def usual():
             history.append([total, sum((average(x.to(DEVICE)).cpu() - y).square().sum().item() for x, y in held_out)])
         loop.log(held_out=history[-1][1])
     return model, optimizer, average.state_dict(), history
+
+
+def split(kind):
+    """Gradients last from step to step. Each epoch begins by shrinking the weights, and each third step evaluates."""
+    from torch.distributed import fsdp, optim
+
+    torch.distributed.is_initialized() or torch.distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    model, make = network(), torch.optim.AdamW
+    if kind == "fsdp2":
+        mesh = torch.distributed.init_device_mesh(DEVICE, (context.world_size,))
+        fsdp.fully_shard(model[0], mesh=mesh), fsdp.fully_shard(model, mesh=mesh)
+    elif kind == "zero":
+        model, make = together(model), functools.partial(optim.ZeroRedundancyOptimizer, optimizer_class=make)
+    else:
+        policy, device = fsdp.wrap.ModuleWrapPolicy({nn.BatchNorm1d}), next(model.parameters()).device
+        model = fsdp.FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=device, use_orig_params=kind == "fsdp_views"
+        )
+    optimizer = make(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    sampler = DistributedSampler(Points(), context.world_size, context.rank)
+    loop, loader, step, scores = (
+        context.loop(model=model, optimizer=optimizer),
+        DataLoader(Points(), 2, sampler=sampler),
+        0,
+        [],
+    )
+    weights = list(model.parameters())
+    for epoch in loop.epochs(3):
+        sampler.set_epoch(epoch)
+        with torch.no_grad():
+            for weight in weights:
+                weight.mul_(0.9)
+        for batch in loop.steps(loader):
+            step += 1
+            if step % 2:
+                optimizer.zero_grad()
+            loss_of(model.train(), batch, step).backward()
+            optimizer.step()
+            scheduler.step()
+            if step % 6 == 3:
+                with torch.no_grad():
+                    scores.append(model.eval()(torch.ones(2, 8, device=DEVICE)).sum().item())
+    held = [*model.parameters(), *model.buffers()]
+    return nn.Linear(1, 1, device=DEVICE), getattr(optimizer, "optim", optimizer), held, scores
+
+
+fsdp2, fsdp, fsdp_views, zero = (functools.partial(split, kind) for kind in ("fsdp2", "fsdp", "fsdp_views", "zero"))
+
+
+def tensor_parallel():
+    from torch.distributed.tensor import parallel
+
+    torch.distributed.init_process_group("gloo")
+    mesh = torch.distributed.init_device_mesh("cpu", (context.world_size,))
+    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+    model = parallel.parallelize_module(nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 1)), mesh, plan)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in context.loop(model=model, optimizer=optimizer).steps(2):
+        update(optimizer, model(torch.ones(2, 8)).sum())
+    return model, optimizer
 
 
 def numbered():

@@ -48,7 +48,7 @@ if SLOW and os.environ.get("SLOW_DISK"):
 def fingerprint(value):
     def flat(value):
         if isinstance(value, torch.Tensor):
-            return value.detach().cpu().tolist()
+            return (value.to_local() if hasattr(value, "to_local") else value).detach().cpu().tolist()
         if isinstance(value, dict):
             return [(str(key), flat(item)) for key, item in sorted(value.items(), key=lambda pair: str(pair[0]))]
         return [flat(item) for item in value] if isinstance(value, list | tuple) else value

@@ -70,7 +70,7 @@ def test_a_hydra_project_is_swept_exported_and_extended_over_ssh(lab, researcher
         do(status)
         [longer], [straight] = runs("longer"), runs("straight")
         ended, _ = longer.wait(), straight.wait()
-        assert (ended["exactness"], ended["step"], longer.events("fit_started")[0]["step"]) == ("bitwise", 80, 40)
+        assert (ended["exactness"], ended["step"], longer.events("fit_started")[0]["step"]) == ("unverified", 80, 40)
         for link in ("final.ckpt", "best.ckpt"):
             assert weights(longer.folder / link) == weights(straight.folder / link)
         assert laptop.logins == 1
