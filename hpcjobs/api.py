@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpcjobs.control import cancel
+from hpcjobs.control import cancelling
 from hpcjobs.control import submit as submitting
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import InputError
@@ -54,7 +54,7 @@ class Run:
         """Save and end the run; return its status."""
         if any(entry.read_only for entry in self._entries):
             raise InputError(f"{self.id} is not one of your runs, so it can only be read.")
-        return self._shown(cancel.cancel(self._entries))
+        return self._shown(cancelling.cancel(self._entries))
 
     def _shown(self, statuses: list[RunStatus]) -> dict[str, Any]:
         runs = [status.to_json() for status in statuses]

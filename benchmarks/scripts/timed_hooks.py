@@ -13,7 +13,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcjobs.training.frameworks.lightning.batches import TrainingBatches
 from hpcjobs.training.frameworks.lightning.fit_adapter import FitAdapter
-from hpcjobs.training.loaders.sampler_proxy import SamplerProxy
+from hpcjobs.training.loaders.seeding import SamplerProxy
 from hpcjobs.training.resume.stop_vote import SETTLING_STEPS
 
 steps = [0.0]

@@ -4,7 +4,7 @@ import click
 
 from hpcjobs import words
 from hpcjobs.cli import flags
-from hpcjobs.control.clean import carry_out, plan_cleaning
+from hpcjobs.control.cleaning import carry_out, plan_cleaning
 from hpcjobs.errors import InputError
 from hpcjobs.explain.comparison import compare
 from hpcjobs.explain.ranking import required_ranking

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from hpcjobs.cli import flags
-from hpcjobs.control.export import export_weights
+from hpcjobs.control.exporting import export_weights
 from hpcjobs.errors import InputError
 from hpcjobs.explain.comparison import RETURNED, compare
 from hpcjobs.explain.ranking import required_ranking

@@ -43,9 +43,7 @@ def print_log(lines: Iterable[str], err: bool = False) -> None:
 
 
 def print_json(value: object) -> None:
-    # With indentation Python takes several times as long.
-    items = [json.dumps(item) for item in value] if isinstance(value, list) and len(value) > 50 else None
-    click.echo("[\n" + ",\n".join(items) + "\n]" if items else json.dumps(value, indent=2))
+    click.echo(json.dumps(value, indent=2))
 
 
 def summary(status: RunStatus) -> str:

@@ -6,7 +6,7 @@ import click
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import print_log, wait_for
 from hpcjobs.control import submit as control
-from hpcjobs.control.cancel import cancel
+from hpcjobs.control.cancelling import cancel
 from hpcjobs.control.plan import plan
 from hpcjobs.remote.cluster import submit_once
 from hpcjobs.runs.event_types import Rehearsed

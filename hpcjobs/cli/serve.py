@@ -7,7 +7,7 @@ import click
 
 from hpcjobs import files
 from hpcjobs.errors import InputError
-from hpcjobs.remote import cluster, protocol
+from hpcjobs.remote import cluster, messages
 from hpcjobs.runs import index
 
 
@@ -17,19 +17,19 @@ from hpcjobs.runs import index
 def serve(context: click.Context, word: str | None) -> None:
     """Run what `hpcjobs --host` has sent. With no request, print the version, which must be the sender's."""
     if word is None:
-        return click.echo(protocol.greeting())
-    request = context.meta[cluster.REQUEST] = protocol.Request.decoded(word)
+        return click.echo(messages.greeting())
+    request = context.meta[cluster.REQUEST] = messages.Request.decoded(word)
     if not request.command:
         from hpcjobs.remote.folders import ready_copy
 
-        return protocol.reply(**ready_copy(**json.load(sys.stdin)))
+        return messages.reply(**ready_copy(**json.load(sys.stdin)))
     if request.sends_file:
         from hpcjobs.remote.folders import outgoing
 
         with outgoing() as folder:
             os.chdir(folder)
             _invoke(context.find_root(), request)
-            return protocol.reply(outgoing=str(folder))
+            return messages.reply(outgoing=str(folder))
     if request.project:
         os.chdir(files.make_folder(Path(request.project, request.folder)))
         os.environ["PWD"] = os.getcwd()
@@ -38,7 +38,7 @@ def serve(context: click.Context, word: str | None) -> None:
     return _invoke(context.find_root(), request)
 
 
-def _invoke(top: click.Context, request: protocol.Request) -> None:
+def _invoke(top: click.Context, request: messages.Request) -> None:
     assert isinstance(top.command, click.Group)
     command = top.command.get_command(top, request.command)
     assert command is not None

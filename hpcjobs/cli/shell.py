@@ -1,7 +1,7 @@
 import click
 
 from hpcjobs.cli import flags
-from hpcjobs.control.shell import enter
+from hpcjobs.control.node_shell import enter
 from hpcjobs.runs import index
 from hpcjobs.status.observe import observe
 

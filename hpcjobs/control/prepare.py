@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.control.environment import FIND_MISSING, ready_interpreter
+from hpcjobs.control.job_python import FIND_MISSING, ready_interpreter
 from hpcjobs.control.plan import Plan
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.libraries import versions

@@ -12,8 +12,8 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.control.plan import Plan, fitted_to_cluster, runs_to_wait_for
 from hpcjobs.control.resharding import check_resumable
-from hpcjobs.control.resume import FIXED
-from hpcjobs.control.submit import link_or_copy, share_records, snapshot_code
+from hpcjobs.control.resuming import FIXED
+from hpcjobs.control.submission import link_or_copy, share_records, snapshot_code
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, checkpoints_to_continue

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.spec import places
+from hpcjobs.spec.declared import dest_of, options_in
 from hpcjobs.spec.options import BUILT_IN_PLACEHOLDERS, OPTIONS, canonical
 
 _JOB_FILE = """\
@@ -90,22 +91,14 @@ def _job_file(script: Path, folder: Path) -> str:
 def _argparse_defaults(script: Path) -> dict[str, tuple[str, str]]:
     """Return the flag and the default of each option for which passing that default changes nothing."""
     try:
-        tree = ast.parse(script.read_bytes())
+        source = ast.unparse(ast.parse(script.read_bytes()))
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{script} is not valid Python: {error}.") from None
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
-    methods = [(getattr(call.func, "attr", ""), call) for call in calls]
-    found = {}
-    for call in (
-        call for method, call in methods if method == "add_argument" and "add_subparsers" not in dict(methods)
-    ):
-        given = {keyword.arg: keyword.value for keyword in call.keywords}
-        flags = [str(arg.value) for arg in call.args if isinstance(arg, ast.Constant)]
-        flag = next((flag for flag in flags if re.fullmatch(r"--[a-zA-Z][\w-]*", flag, re.ASCII)), "")
-        default, name = getattr(given.get("default"), "value", None), flag[2:].replace("-", "_")
-        is_typed = isinstance(default, str) or (type(default) in (int, float) and "type" in given)
-        is_free = name and canonical(name) not in OPTIONS and name not in BUILT_IN_PLACEHOLDERS
-        is_constant = isinstance(given.get("default"), ast.Constant) and not given.keys() & {"action", "nargs"}
-        if is_typed and is_free and is_constant and not re.search(r"\{[{%]|\$|^~/", str(default)):
-            found[name] = flag, str(default)
-    return found
+    found: dict[str, tuple[str, str]] = {}
+    for flag, option in options_in([] if ".add_subparsers(" in source else [source]).items():
+        name, default = dest_of(flag), option.as_default
+        is_free = re.fullmatch(r"--[a-zA-Z][\w-]*", flag, re.ASCII) and canonical(name) not in OPTIONS
+        is_text = default is not None and not re.search(r"\{[{%]|\$|^~/", default)
+        if is_free and is_text and name not in BUILT_IN_PLACEHOLDERS:
+            found.setdefault(option.dest, (flag, str(default)))
+    return {dest_of(flag): (flag, default) for flag, default in found.values()}

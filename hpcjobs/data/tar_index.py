@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from webdataset.tariterators import base_plus_ext
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError
 
-# WebDataset's rule: a sample's key runs to the first dot of the file's name.
-_MEMBER = re.compile(r"((?:.*/|)[^./]+)\.([^/]*)")
 _METADATA = re.compile(r"__[^/]*__($|/)")
 
 
@@ -71,13 +70,13 @@ def _scan(path: str) -> TarIndex:
     try:
         with tarfile.open(path, "r:") as archive:
             for member in archive:
-                match = _MEMBER.fullmatch(member.name)
-                if not member.isreg() or match is None or _METADATA.match(member.name):
+                key, extension = base_plus_ext(member.name)
+                if not member.isreg() or key is None or _METADATA.match(member.name):
                     continue
-                if not keys or keys[-1] != match[1]:
-                    keys.append(match[1])
+                if not keys or keys[-1] != key:
+                    keys.append(key)
                     firsts.append(len(offsets))
-                extensions.append(match[2].lower())
+                extensions.append(extension.lower())
                 offsets.append(member.offset_data)
                 sizes.append(member.size)
             files.check_tar_ends(archive)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from hpcjobs.control.cancel import cancel
+from hpcjobs.control.cancelling import cancel
 from hpcjobs.control.plan import Plan, plan
-from hpcjobs.control.submit import submit
+from hpcjobs.control.submission import submit
 from hpcjobs.debug import ignoring
 from hpcjobs.doctor import Check
 from hpcjobs.doctor.findings import findings

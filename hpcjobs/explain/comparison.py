@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from hpcjobs.explain.costs import Costs, costs_of
-from hpcjobs.explain.spares import SpareCosts, spare_costs
+from hpcjobs.explain.spare_costs import SpareCosts, spare_costs
 from hpcjobs.runs.event_types import FitStarted, Returned, ScriptCheckpoint, Submitted
 from hpcjobs.runs.metrics import Curve, Series, is_held_out, loss_name, read_series
 from hpcjobs.schedulers import scheduler_named

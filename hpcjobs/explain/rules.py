@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hpcjobs.errors import ErrorCode
 from hpcjobs.runs.history import Cause
-from hpcjobs.spec.variables import UNSET
+from hpcjobs.spec.expansion import UNSET
 
 
 class Explanation(NamedTuple):

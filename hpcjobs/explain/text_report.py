@@ -8,7 +8,7 @@ from hpcjobs.explain import tables
 from hpcjobs.explain.comparison import ReportRow, percent
 from hpcjobs.explain.costs import PARTS
 from hpcjobs.explain.ranking import Ranking, described
-from hpcjobs.explain.spares import SpareCosts
+from hpcjobs.explain.spare_costs import SpareCosts
 
 MOST_CELL = 60
 

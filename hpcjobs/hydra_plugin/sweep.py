@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 
 from hpcjobs import words
 from hpcjobs.control.plan import Plan, plan
-from hpcjobs.control.submit import share_code, snapshot_code, submit
+from hpcjobs.control.submission import share_code, snapshot_code, submit
 from hpcjobs.errors import HpcjobsError, InputError
 from hpcjobs.hydra_plugin.config import settings_in
 from hpcjobs.runs.choices import Choice, choose_once

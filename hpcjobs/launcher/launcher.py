@@ -12,10 +12,10 @@ from typing import NoReturn
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault, Replaced
-from hpcjobs.launcher import checks, environment, forking
+from hpcjobs.launcher import forking, node_checks, rank_variables
 from hpcjobs.launcher.devices import choose_devices, what_has_failed
 from hpcjobs.launcher.local_disk import LocalDisk
-from hpcjobs.launcher.memory import NodeMemory
+from hpcjobs.launcher.node_memory import NodeMemory
 from hpcjobs.launcher.node_metrics import ActivityMeter, UsageMeter
 from hpcjobs.launcher.pipe import Keepalive, SupervisorPipe
 from hpcjobs.launcher.ranks import Ranks
@@ -57,7 +57,7 @@ class Launcher:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
         signal.signal(signal.SIGUSR2, lambda *_: None)
-        self._run, self._layout = run, environment.Layout.of_this_node(nodes, ranks_per_node)
+        self._run, self._layout = run, rank_variables.Layout.of_this_node(nodes, ranks_per_node)
         self._number, self._host = self._layout.node, os.environ.get("SLURMD_NODENAME")
         self._pipe, self._keepalive = SupervisorPipe(self._number), Keepalive(self._number)
         self._has_lost_supervisor = False
@@ -82,11 +82,11 @@ class Launcher:
             while True:
                 self._await_start()
         while True:
-            with environment.reserve_port() as port:
+            with rank_variables.reserve_port() as port:
                 self._pipe.report(Ready(kind="ready", port=port))
                 start = self._await_start()
                 ranks = Ranks(self._run, self._layout, self._report_on_ranks, lambda: self._signalled)
-                ranks_env = environment.torchrun_variables(self._run, self._spec, self._layout, start)
+                ranks_env = rank_variables.torchrun_variables(self._run, self._spec, self._layout, start)
                 config = RankConfig(
                     run_dir=str(self._run.path),
                     attempt=start["attempt"],
@@ -111,12 +111,12 @@ class Launcher:
         self._pipe.report(self._memory.judge(report))
 
     def _prepare(self) -> None:
-        checks.check_folder(self._run)
+        node_checks.check_folder(self._run)
         self._spec = spec = self._run.read_spec()
         self._disk = LocalDisk(self._run, spec, self._layout, self._still_busy)
         self._disk.stage_in()
         code = CodeSnapshot(self._run, spec)
-        environment.prepare_for_torch(self._run, spec, self._layout, code, self._disk.path)
+        rank_variables.prepare_for_torch(self._run, spec, self._layout, code, self._disk.path)
         self._frameworks = code.frameworks
         fork = forking.may_fork(spec.start_method, code.script)
         if fork:
@@ -172,7 +172,7 @@ class Launcher:
 
     def _check(self, command: Check) -> None:
         is_needed = self._frameworks and not self._layout.emulated
-        if is_needed and (failure := checks.check_collective(self._layout, command["host"], command["port"])):
+        if is_needed and (failure := node_checks.check_collective(self._layout, command["host"], command["port"])):
             fault = Fault(kind="fault", fault=FaultKind.NODE, detail=failure["detail"], time=time.time())
             fault["stage"], fault["code"] = failure["stage"], ErrorCode.NETWORK
             self._pipe.report(fault)

@@ -13,7 +13,7 @@ from pathlib import Path
 from hpcjobs import files, words
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, NodeFault
-from hpcjobs.launcher.environment import Layout
+from hpcjobs.launcher.rank_variables import Layout
 from hpcjobs.node.copying import Copier, size_unpacked
 from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.events import EventWriter

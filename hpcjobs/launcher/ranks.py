@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode
-from hpcjobs.launcher import environment, stack_dumps
+from hpcjobs.launcher import rank_variables, stack_dumps
 from hpcjobs.node import processes
 from hpcjobs.node.cgroups import kills_for_memory
 from hpcjobs.node.error_kinds import is_transient, judge_signal
@@ -60,7 +60,7 @@ class Ranks:
     def __init__(
         self,
         run: RunFolder,
-        layout: environment.Layout,
+        layout: rank_variables.Layout,
         report: Callable[[Report], None],
         is_signalled: Callable[[], bool],
     ) -> None:
@@ -90,7 +90,7 @@ class Ranks:
             pid = os.fork()
             if pid == 0:
                 os.close(reader)
-                self._become_rank(writer, {**shared_env, **environment.rank_variables(self._layout, local_rank)})
+                self._become_rank(writer, {**shared_env, **rank_variables.of_rank(self._layout, local_rank)})
                 if cores:
                     os.sched_setaffinity(0, cores[local_rank])
                 if fork:

@@ -9,7 +9,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import State
-from hpcjobs.spec import variables
+from hpcjobs.spec import expansion
 
 TIMEOUT_SECONDS = 60
 
@@ -42,7 +42,7 @@ def notify(run: RunFolder, generation: int, state: State, reason: str, wait: boo
             env = os.environ | {f"HPCJOBS_{name}": text for name, text in told.items()}
             try:
                 process = subprocess.Popen(
-                    [variables.in_the_job(word, env) for word in spec.on_end],
+                    [expansion.in_the_job(word, env) for word in spec.on_end],
                     cwd=spec.workdir,
                     env=env,
                     stdin=subprocess.DEVNULL,

@@ -77,6 +77,7 @@ class Copier:
                     self._write(content, _inside(target, member.filename, source))
 
     def _untar(self, source: Path, target: Path) -> None:
+        """Debian 12's Python lacks the filter that makes `extractall` safe."""
         links = []
         with tarfile.open(source) as archive:
             for member in archive:

@@ -16,7 +16,7 @@ from hpcjobs.runs import index
 from hpcjobs.spec import places
 
 if TYPE_CHECKING:
-    from hpcjobs.remote.protocol import Request
+    from hpcjobs.remote.messages import Request
 
 REQUEST = "hpcjobs.request"  # a key of click's `Context.meta`
 RECEIPT_SECONDS = 30 * 86400
@@ -97,7 +97,7 @@ def only_watching() -> None:
     if not (request := _request()):
         return
     if request.token:
-        from hpcjobs.remote.protocol import reply
+        from hpcjobs.remote.messages import reply
 
         reply(is_done=True)
 

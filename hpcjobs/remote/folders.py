@@ -10,7 +10,7 @@ from typing import Any
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.remote.protocol import outside_of
+from hpcjobs.remote.messages import outside_of
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.provenance import COPY_RECORD
 from hpcjobs.runs.script_files import claims

@@ -17,11 +17,12 @@ import click
 
 from hpcjobs import words
 from hpcjobs.errors import HpcjobsError, InputError
-from hpcjobs.remote import protocol, ssh, working_tree
-from hpcjobs.remote.protocol import Request
+from hpcjobs.remote import messages, ssh, working_tree
+from hpcjobs.remote.messages import Request
 from hpcjobs.remote.tokens import held_token
 from hpcjobs.runs.provenance import commit_and_diff
 from hpcjobs.spec import places
+from hpcjobs.spec.places import project_around
 
 _SUBMIT = ("submit", "rehearse")
 _READ_STDIN = ("shell", "clean")
@@ -67,13 +68,13 @@ def _dropped(connection: ssh.Connection, advice: str) -> HpcjobsError:
 def _stream(connection: ssh.Connection, request: Request) -> tuple[int, dict[str, Any]]:
     """Run the command with our own stdout. Return its status, and its replies."""
     terminal = request.command in _USE_A_TERMINAL and all(map(os.isatty, (0, 1, 2)))
-    command = connection.command(protocol.command_line(connection.host, request), terminal)
+    command = connection.command(messages.command_line(connection.host, request), terminal)
     stdin = None if terminal or request.command in _READ_STDIN else subprocess.DEVNULL
     replies: dict[str, Any] = {}
     with subprocess.Popen(command, stdin=stdin, stderr=None if terminal else subprocess.PIPE) as process:
         try:
             for line in process.stderr or ():
-                text, fields = protocol.split_reply(line)
+                text, fields = messages.split_reply(line)
                 click.echo(text, nl=False, err=True)
                 replies |= fields
             return process.wait(), replies
@@ -85,11 +86,11 @@ def _stream(connection: ssh.Connection, request: Request) -> tuple[int, dict[str
 
 def _ask(connection: ssh.Connection, request: Request, sent: object = None) -> tuple[int, bytes, bytes, dict[str, Any]]:
     """Return the status, stdout, stderr and replies of a short command."""
-    command = connection.command(protocol.command_line(connection.host, request))
+    command = connection.command(messages.command_line(connection.host, request))
     result = subprocess.run(command, input=json.dumps(sent).encode(), capture_output=True)
     if result.returncode == ssh.FAILED:
         raise _dropped(connection, "It is safe to give the command again.")
-    lines = [protocol.split_reply(line) for line in result.stderr.splitlines(keepends=True)]
+    lines = [messages.split_reply(line) for line in result.stderr.splitlines(keepends=True)]
     replies = {key: value for _, fields in lines for key, value in fields.items()}
     return result.returncode, result.stdout, b"".join(text for text, _ in lines), replies
 
@@ -109,7 +110,7 @@ def _submit(connection: ssh.Connection, request: Request, code: str) -> int:
 def _tree_to_send(request: Request, given: dict[str, Any]) -> working_tree.WorkingTree | None:
     if not (request.command in _SUBMIT or given.get("current_code")):
         return None
-    root, target = working_tree.project_root(), given.get("target")
+    root, target = project_around(Path.cwd()), given.get("target")
     is_here = bool(target and target.lower().endswith((".py", ".yaml", ".yml")) and os.path.isfile(target))
     if (is_here or given.get("current_code")) and not root:
         raise InputError("Your whole home folder would be copied. Put the project in a folder, and go there with cd.")
@@ -145,7 +146,7 @@ def _in_copy_of(
     if status:
         click.echo(errors, nl=False, err=True)
         raise click.exceptions.Exit(status)
-    project, names = replies["project"], protocol.outside_of(replies["links"], [*tree.files, *tree.named])
+    project, names = replies["project"], messages.outside_of(replies["links"], [*tree.files, *tree.named])
     connection.send(tree.root, names, project)
     click.echo(words.plain(f"Copied {words.count(len(names), 'file')} to {connection.host}:{project}"), err=True)
     reasons = {name: tree.left_out[name] for name in replies["missing"]}

@@ -34,13 +34,6 @@ class WorkingTree:
         return digest.hexdigest()
 
 
-def project_root() -> Path | None:
-    """Return the git checkout around the current folder, or else that folder. A home folder is no project."""
-    here, home = Path.cwd(), Path.home().resolve()
-    checkouts = [folder for folder in (here, *here.parents) if (folder / ".git").exists()]
-    return next((folder for folder in (*checkouts[:1], here) if folder not in (home, *home.parents)), None)
-
-
 def named_paths(root: Path, args: Sequence[str]) -> list[str]:
     """Return the project's files and folders that the arguments name, alone or after `=`."""
     parts = (part for word in args for part in (word, word.partition("=")[2]) if part and os.path.exists(part))

@@ -277,7 +277,7 @@ class History:
 
     @cached_property
     def has_fits(self) -> bool:
-        """Return whether any training has run through a session, of whichever framework."""
+        """Return whether any training has run as a fit, under whichever framework."""
         return bool(self.all(FitCalled) or self.all(FitStarted))
 
     @property

@@ -18,7 +18,7 @@ from hpcjobs import files
 from hpcjobs.errors import InputError
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.schedulers.directives import read_directives
-from hpcjobs.spec import places, variables
+from hpcjobs.spec import expansion, places
 from hpcjobs.spec.job import JobSpec, with_folder_moved
 from hpcjobs.spec.options import OUR_SBATCH_OPTIONS
 from hpcjobs.spec.values import format_walltime
@@ -31,7 +31,7 @@ _FOR_EITHER = ("partition", "account", "qos", "constraint", "mail-user")
 def in_job_environment(spec: JobSpec, command: Sequence[str]) -> list[str]:
     """Return a command that runs `command` here, after the job's set-up lines and with its variables."""
     # Here, a variable that only a job has is not set.
-    spec = dataclasses.replace(spec, env={k: v for k, v in spec.env.items() if not variables.needs_a_job(v)})
+    spec = dataclasses.replace(spec, env={k: v for k, v in spec.env.items() if not expansion.needs_a_job(v)})
     own = spec.batch_script if spec.batch_script and os.path.isfile(spec.batch_script) else None
     with _explained(own):
         context = _template(own).new_context(
@@ -181,8 +181,8 @@ def _exported(text: str, name: str) -> str:
 
 def _shell_word(value: object) -> str:
     """Quote for bash. The job file's variables are expanded, and one that is unset ends the script."""
-    parts = enumerate(variables.DEFERRED.split(str(value)))
-    words = (f'"${{{part}?{variables.UNSET}}}"' if place % 2 else _quoted(part) for place, part in parts if part)
+    parts = enumerate(expansion.DEFERRED.split(str(value)))
+    words = (f'"${{{part}?{expansion.UNSET}}}"' if place % 2 else _quoted(part) for place, part in parts if part)
     return "".join(words) or "''"
 
 

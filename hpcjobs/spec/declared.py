@@ -22,6 +22,7 @@ class Declared(NamedTuple):
     default: bool | None = None  # of a switch; None if the script computes it
     adds_up: bool = False  # it may be given several times
     spellings: Mapping[str, str] = {}  # of values that it would misread as they are typed
+    as_default: str | None = None  # a value that changes nothing; only argparse's, where the source shows one
 
 
 def dest_of(flag: str) -> str:
@@ -68,8 +69,13 @@ def _of_call(call: ast.Call, texts: list[str], defaults: dict[str | None, ast.ex
         opposites = [f"--no-{flag[2:]}" for flag in flags if flag.startswith("--")]
     if not (opposites or action in ("store_true", "store_false", "store_const") or given.get("is_flag") == "True"):
         adds_up = action in ("append", "extend") or given.get("multiple") == "True"
-        is_type_bool = given.get("type") == "bool" and ast.unparse(call.func).endswith(".add_argument")
-        return dict.fromkeys(flags, Declared(dest, adds_up=adds_up, spellings=_FOR_TYPE_BOOL if is_type_bool else {}))
+        is_argparse = ast.unparse(call.func).endswith(".add_argument")
+        spellings = _FOR_TYPE_BOOL if is_argparse and given.get("type") == "bool" else {}
+        node = next((each.value for each in call.keywords if each.arg == "default"), None)
+        value = node.value if isinstance(node, ast.Constant) and dest not in defaults else None
+        is_typed = isinstance(value, str) or (type(value) in (int, float) and "type" in given)
+        as_default = str(value) if is_argparse and is_typed and not given.keys() & {"action", "nargs"} else None
+        return dict.fromkeys(flags, Declared(dest, adds_up=adds_up, spellings=spellings, as_default=as_default))
     sets = action != "store_false"
     written = ast.unparse(defaults[dest]) if dest in defaults else given.get("default", str(not sets))
     default = (

@@ -15,7 +15,7 @@ from hpcjobs.spec.arguments import split_values, values_in, with_values
 from hpcjobs.spec.declared import options_in
 from hpcjobs.spec.job import MAX_RUNS, import_root
 from hpcjobs.spec.options import OPTIONS, canonical
-from hpcjobs.spec.resolve import project_root
+from hpcjobs.spec.places import project_root
 from hpcjobs.spec.seed import seed_argument
 from hpcjobs.spec.settings import Gathered, Settings, gather
 from hpcjobs.spec.sources import program_sources, trains_without_arguments

@@ -115,3 +115,15 @@ def index_folder() -> Path:
     """Return the folder of the run index, which is off scratch so that it outlasts a purge."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return (_chosen_home() or state / "hpcjobs") / "index"
+
+
+def project_around(folder: Path) -> Path | None:
+    """Return its git checkout, or else the current folder if it is in that. A home folder is no project."""
+    too_wide = {each for home in (Path.home(), Path.home().resolve()) for each in (home, *home.parents)}
+    checkouts = [each for each in (folder, *folder.parents) if (each / ".git").exists()]
+    fitting = (each for each in (*checkouts[:1], Path.cwd()) if each not in too_wide and folder.is_relative_to(each))
+    return next(fitting, None)
+
+
+def project_root(script: Path) -> Path:
+    return project_around(script.parent) or script.parent

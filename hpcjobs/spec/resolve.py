@@ -13,7 +13,7 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.redaction import Redactor
-from hpcjobs.spec import arguments, interpreter, places, staging, variables
+from hpcjobs.spec import arguments, expansion, interpreter, places, staging
 from hpcjobs.spec.filling import PLAIN, TAG, fill, names_in
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 from hpcjobs.spec.resources import RESOURCES
@@ -62,7 +62,9 @@ def resolve(
     given["python"] = _python(given)
     given["borrowed_packages"] = interpreter.borrowed_packages(given["python"], paths["cache"])
 
-    given["code"] = given.get("code") or str(project_root(import_root(script, given.get("module")) / script.name))
+    given["code"] = given.get("code") or str(
+        places.project_root(import_root(script, given.get("module")) / script.name)
+    )
     given["defaulted"] = [name for name in RESOURCES if name not in given]
     given |= {"workdir": os.getcwd(), "linked": places.linked_folder(), "umask": files.umask()}
     spec = fit(JobSpec(**given, user=places.user_name()))
@@ -184,16 +186,6 @@ def _python(given: Mapping[str, Any]) -> str:
     return interpreter.uv_python(project) if project and (named or not given.get("container")) else sys.executable
 
 
-def project_root(script: Path) -> Path:
-    """Return the script's git checkout, else the current folder if the script is in it, else its own."""
-    too_wide = (Path.home(), *Path.home().parents)
-    checkouts = [folder for folder in script.parents if (folder / ".git").exists()]
-    for folder in (*checkouts[:1], Path.cwd()):
-        if folder not in too_wide and script.is_relative_to(folder):
-            return folder
-    return script.parent
-
-
 class _Filler:
     """Fills in one run's values: placeholders and variables. What either puts in is text to the other."""
 
@@ -209,16 +201,16 @@ class _Filler:
         where = text.where if isinstance(text, Located) else self._settings.where[setting]
         tags = " ".join(TAG.findall(PLAIN.sub("", text)))
         if not where.startswith("--"):
-            if variables.DEFERRED.search(variables.marked(tags)):
+            if expansion.DEFERRED.search(expansion.marked(tags)):
                 raise InputError(f"{where}: Jinja cannot see variables; make it a parameter, and use that.")
-            text = variables.marked(text)
-        for name in (name for name in names_in(tags) if variables.DEFERRED.search(self.known.get(name, ""))):
+            text = expansion.marked(text)
+        for name in (name for name in names_in(tags) if expansion.DEFERRED.search(self.known.get(name, ""))):
             raise InputError(f"{where}: {name} holds a variable that only the job knows, so no expression can use it.")
         filled, setup = fill(text, self.known, where), self._spec.setup
         if setting == "env" and self._spec.has_setup:
             return filled
-        done = variables.at_submit(filled, lambda name: name in self._spec.env or variables.may_set(setup, name))
-        expanded = {*variables.DEFERRED.findall(filled)} - {*variables.DEFERRED.findall(done)}
+        done = expansion.at_submit(filled, lambda name: name in self._spec.env or expansion.may_set(setup, name))
+        expanded = {*expansion.DEFERRED.findall(filled)} - {*expansion.DEFERRED.findall(done)}
         self.expanded |= {name: os.environ[name] for name in sorted(expanded) if self._spec.has_setup}
         return done
 
@@ -230,7 +222,7 @@ class _Filler:
     def for_sbatch(self, text: str) -> str:
         if not isinstance(text, Located):
             return text
-        if later := variables.DEFERRED.findall(filled := self._fill(text, "sbatch")):
+        if later := expansion.DEFERRED.findall(filled := self._fill(text, "sbatch")):
             raise InputError(f"{text.where}: sbatch needs ${later[0]} when you submit; export it, or write it out.")
         return filled
 
@@ -257,13 +249,13 @@ class _Filler:
 
     def paths(self, setting: str) -> list[str]:
         try:
-            written = [variables.in_a_path(text) for text in self._settings.values.get(setting, [])]
+            written = [expansion.in_a_path(text) for text in self._settings.values.get(setting, [])]
         except ValueError as error:
             raise InputError(f"{self._settings.where[setting]}: {setting} {error}.") from None
         filled = [fill(text, self.known, self._settings.where[setting]) for text in written]
-        for name in (name for text in filled for name in variables.DEFERRED.findall(text) if name not in os.environ):
+        for name in (name for text in filled for name in expansion.DEFERRED.findall(text) if name not in os.environ):
             raise InputError(f"{self._settings.where[setting]}: {setting} needs ${name}, which is not set; export it.")
-        filled = list(map(variables.in_the_job, filled))
+        filled = list(map(expansion.in_the_job, filled))
         # A parameter that is left empty stages nothing.
         paths = [text.removeprefix(f"{self.known['local_dir']}/") for text in filled if text]
         return paths if setting == "stage_out" else [os.path.abspath(path) for path in paths]
@@ -285,7 +277,7 @@ class _Filler:
 
 def _shell_word(text: str) -> str:
     """The odd parts are the names of variables."""
-    parts = enumerate(variables.DEFERRED.split(text))
+    parts = enumerate(expansion.DEFERRED.split(text))
     return "".join(f'"${{{part}?}}"' if place % 2 else shlex.quote(part) for place, part in parts if part) or "''"
 
 
@@ -295,7 +287,7 @@ def _existing_path(name: str, text: str) -> str:
         return text
     import braceexpand
 
-    expanded = os.path.expanduser(os.path.expandvars(variables.DEFERRED.sub(r"${\1}", text)))
+    expanded = os.path.expanduser(os.path.expandvars(expansion.DEFERRED.sub(r"${\1}", text)))
     try:
         missing = next((path for path in braceexpand.braceexpand(expanded) if not os.path.exists(path)), None)
     except ValueError:

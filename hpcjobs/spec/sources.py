@@ -9,6 +9,7 @@ from pathlib import Path
 from hpcjobs.spec import programs
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 
+# Parsing takes 16 times as long, and fails on the syntax of a Python that is newer than the login node's.
 _IMPORT = re.compile(r"^\s*(?:from\s+(\.*)([\w.]*)\s+)?import\s+(\([^)]*|.*)", re.MULTILINE)
 _MAY_READ_ARGUMENTS = re.compile(r"argv|argparse|optparse|getopt|CLI|cmdline|importlib|__import__|runpy|\bexec\(")
 _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning"}

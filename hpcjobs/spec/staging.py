@@ -4,7 +4,7 @@ import os
 from pathlib import PurePath
 
 from hpcjobs.errors import InputError
-from hpcjobs.spec import variables
+from hpcjobs.spec import expansion
 from hpcjobs.spec.job import JobSpec
 
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
@@ -22,7 +22,7 @@ def staged_name(source: str) -> str:
 
 def on_this_node(text: str, spec: JobSpec, run_id: str, local_dir: str) -> str:
     """Point an argument or variable that names staged data, alone or after `=`, at this node's copy."""
-    key, equals, value = (text := variables.in_the_job(text)).partition("=")
+    key, equals, value = (text := expansion.in_the_job(text)).partition("=")
     for prefix, written in (("", text), (key + equals, value)):
         # A bare word may be a folder's name by chance, as `train` is in `--split train`.
         is_path = os.sep in written or written.endswith(ARCHIVES) or written in spec.params.values()

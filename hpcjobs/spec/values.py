@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hpcjobs.debug import ignoring
-from hpcjobs.spec import variables
+from hpcjobs.spec import expansion
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNIT = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
@@ -66,7 +66,7 @@ def boolean(text: str) -> bool:
 
 
 def path(text: str) -> str:
-    return variables.in_a_path(line(text))
+    return expansion.in_a_path(line(text))
 
 
 def gpus(text: str) -> Gpus:

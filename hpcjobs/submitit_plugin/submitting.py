@@ -13,14 +13,14 @@ from submitit.core.utils import DelayedSubmission
 
 from hpcjobs import files
 from hpcjobs.control.plan import Plan, plan
-from hpcjobs.control.submit import submit
+from hpcjobs.control.submission import submit
 from hpcjobs.package import INSTALLED
 from hpcjobs.runs.index import Group
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec.options import OPTIONS, canonical
-from hpcjobs.spec.resolve import project_root
+from hpcjobs.spec.places import project_root
 from hpcjobs.spec.settings import as_assignments
-from hpcjobs.submitit_plugin.job import HpcjobsJob
+from hpcjobs.submitit_plugin.run_as_job import HpcjobsJob
 
 TASK = INSTALLED / "submitit_plugin" / "task.py"
 # submitit's ways of doing what the supervisor does.

@@ -21,11 +21,11 @@ from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.values import duration
 from hpcjobs.supervisor import script_files
 from hpcjobs.supervisor.causes import RootCause, find_cause, from_start_check, with_usual_detail
-from hpcjobs.supervisor.checkpoint_search import written_so_far
+from hpcjobs.supervisor.checkpoint_copies import written_so_far
 from hpcjobs.supervisor.decisions import RULES, adds_restart_args, budget_seconds, hang_timeout_multiplier
 from hpcjobs.supervisor.launchers import LauncherGroup
 from hpcjobs.supervisor.monitor import MetricsWriter, Monitor
-from hpcjobs.supervisor.rehearsal import Rehearsal
+from hpcjobs.supervisor.rehearsal_passes import Rehearsal
 from hpcjobs.supervisor.signals import Signals
 from hpcjobs.supervisor.spares import Nodes
 from hpcjobs.supervisor.watch import SLOW_NODE_SECONDS, AttemptLimits, AttemptWatcher, Outcome

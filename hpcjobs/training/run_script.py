@@ -45,10 +45,10 @@ from hpcjobs.training.script_files.watcher import Watcher
 _ADAPTERS = {
     **dict.fromkeys(
         ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"),
-        "frameworks.lightning.install:adapt",
+        "frameworks.lightning.fit_patches:adapt",
     ),
-    "transformers.training_args": "frameworks.huggingface.install:adapt_arguments",
-    "transformers.trainer": "frameworks.huggingface.install:adapt_trainer",
+    "transformers.training_args": "frameworks.huggingface.trainer_patches:adapt_arguments",
+    "transformers.trainer": "frameworks.huggingface.trainer_patches:adapt_trainer",
     "accelerate": "frameworks.accelerate:adapt_accelerate",
     "torch.utils.tensorboard": "resume.curves:note_summary_writers",
 }

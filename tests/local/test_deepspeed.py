@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from hpcjobs.training.checkpoints import export
+from hpcjobs.training.checkpoints import plain_weights
 from hpcjobs.training.checkpoints.integrity import is_intact
 from support.user import Run, assert_identical, with_transformers
 
@@ -76,7 +76,7 @@ def test_a_failed_sharded_run_keeps_its_strategy_and_exports_its_best(user, deep
     for out, reason in ((".", "is a folder"), ("no/w.pt", "does not exist"), (run.folder / "final.ckpt", "among")):
         assert reason in user.run("export", run.id, "--out", out, status=2).stderr
     best = (run.folder / "best.ckpt").resolve()
-    export.export(user.project / "best.pt", [best])
+    plain_weights.export(user.project / "best.pt", [best])
     state = torch.load(user.project / "best.pt", weights_only=True)
     assert state["batches"] == 5 and state["frozen.weight"].shape == (9, 4)
     shutil.rmtree(best)
@@ -243,7 +243,7 @@ def test_export_passes_over_damaged_files_and_keeps_only_plain_values(tmp_path):
     torch.save({"state_dict": state, "hyper_parameters": settings}, old)
     new.write_bytes(old.read_bytes().replace(b"extra", b"extrb"))
 
-    outcome = export.export(out, [tmp_path / "dropped.ckpt", new, old])
+    outcome = plain_weights.export(out, [tmp_path / "dropped.ckpt", new, old])
     assert outcome == {"source": str(old), "entries": 4, "left_out": ["odd"], "frozen": 0}
     plain = torch.load(out, weights_only=True)
     assert plain["one"].data_ptr() == plain["other"].data_ptr() and plain["part"].untyped_storage().nbytes() == 8

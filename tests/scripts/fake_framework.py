@@ -8,7 +8,7 @@ import probe
 import torch
 
 from hpcjobs.training.rank.rank import Rank
-from hpcjobs.training.resume import wrappers
+from hpcjobs.training.resume import unwrapping
 from hpcjobs.training.resume.adapter import Adapter, Layout
 from hpcjobs.training.resume.engine import Engine, Point
 from hpcjobs.training.resume.fits import fits_of
@@ -45,10 +45,10 @@ class Fake(Adapter):
         self.engine = Engine(fits_of(Rank.current), self)
 
     def parts(self):
-        return wrappers.parts_among(self.objects, self.layout)
+        return unwrapping.parts_among(self.objects, self.layout)
 
     def roots(self):
-        return [*wrappers.roots_among(self.parts()), Root("own", self.own, Area.MODEL)]
+        return [*unwrapping.roots_among(self.parts()), Root("own", self.own, Area.MODEL)]
 
     def counters(self):
         return self.observed()

@@ -27,7 +27,7 @@ from hpcjobs.runs.snapshot import take_snapshot
 
 SERVER = multiprocessing.get_context("forkserver")
 ALWAYS = ["torch._dynamo", __name__, "hpcjobs.training.run_script", "support.like_a_launcher"]
-SERVER.set_forkserver_preload(["lightning.pytorch", "hpcjobs.training.frameworks.lightning.install", *ALWAYS])
+SERVER.set_forkserver_preload(["lightning.pytorch", "hpcjobs.training.frameworks.lightning.fit_patches", *ALWAYS])
 FAILED, FINISHED, STOPPED = 1, 2, 3
 
 

@@ -11,7 +11,7 @@ import torch
 from hpcjobs import files
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import InputError
-from hpcjobs.launcher.memory import NodeMemory
+from hpcjobs.launcher.node_memory import NodeMemory
 from hpcjobs.node.memory_slots import Slot
 from hpcjobs.node.protocol import FaultKind
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
@@ -180,7 +180,7 @@ def test_short_memory_is_said_and_the_disk_still_gets_its_checkpoints(rank, back
 
 def test_memory_that_runs_out_beside_large_copies_is_not_blamed_on_the_script(rank, monkeypatch):
     node, fault = NodeMemory(rank.run, 1, lambda: None), {"kind": "fault", "fault": FaultKind.MEMORY, "detail": "x"}
-    monkeypatch.setattr("hpcjobs.launcher.memory.available_bytes", lambda: 100 << 20)
+    monkeypatch.setattr("hpcjobs.launcher.node_memory.available_bytes", lambda: 100 << 20)
     assert node.judge(fault) == fault and not node.ran_out
     os.ftruncate(node.descriptors[0][0], 2 << 20)
     assert node.judge(fault)["fault"] == FaultKind.KILLED and node.ran_out

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from hpcjobs import files
 from hpcjobs.cli.main import main
 from hpcjobs.control.plan import plan
-from hpcjobs.control.resume import resume
+from hpcjobs.control.resuming import resume
 from hpcjobs.errors import InputError
 from hpcjobs.explain.comparison import compare
 from hpcjobs.explain.diagnosis import diagnose, match
@@ -166,7 +166,7 @@ def test_a_resume_that_comes_second_loses_however_late_it_reads_on(recorded):
     files.claim(recorded.run.generation(1), {"time": time.time()})
     assert observe(index.entries())[0].state == "pending"
     with (
-        mock.patch("hpcjobs.control.resume.observe_and_repair", return_value=seen),
+        mock.patch("hpcjobs.control.resuming.observe_and_repair", return_value=seen),
         pytest.raises(InputError, match="just been"),
     ):
         resume(index.entries(), {}, [], current_code=False)

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from hpcjobs.training.checkpoints.export import export
+from hpcjobs.training.checkpoints.plain_weights import export
 
 
 def test_a_safetensors_file_is_one(tmp_path):

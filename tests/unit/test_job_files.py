@@ -16,7 +16,7 @@ from hpcjobs.lifecycle.job_chain import _changed_by_hand
 from hpcjobs.runs import index
 from hpcjobs.runs.history import History
 from hpcjobs.schedulers.render import in_job_environment
-from hpcjobs.spec import places, variables
+from hpcjobs.spec import expansion, places
 from hpcjobs.spec.resolve import amended
 from hpcjobs.spec.settings import Settings
 
@@ -110,9 +110,9 @@ def test_what_only_the_job_knows_is_expanded_there_and_no_token_is_stored(monkey
     assert token not in run.script + repr(run.spec)
     shown = subprocess.check_output(in_job_environment(run.spec, ["printenv", "PYTHONPATH", "HEADER", "D"]), text=True)
     assert shown.splitlines() == ["src", f"Bearer {token}", "in-job/x"]
-    assert variables.in_the_job(run.spec.args[0], {"SLURM_TMPDIR": "/local"}) == "--out=/local/o"
+    assert expansion.in_the_job(run.spec.args[0], {"SLURM_TMPDIR": "/local"}) == "--out=/local/o"
     with pytest.raises(HpcjobsError, match=r"SLURM_TMPDIR: .* not set in the job"):
-        variables.in_the_job(run.spec.args[0], {})
+        expansion.in_the_job(run.spec.args[0], {})
 
 
 def test_placeholders_in_shell_lines_and_arguments_that_an_if_leaves_out():

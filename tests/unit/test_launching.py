@@ -7,13 +7,13 @@ import torch
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.launcher.devices import Devices, choose_devices, judge
-from hpcjobs.launcher.environment import reserve_port, threads_per_rank
 from hpcjobs.launcher.forking import sets_variables_before_torch
+from hpcjobs.launcher.rank_variables import reserve_port, threads_per_rank
 from hpcjobs.node.binding import cores_near, share_out
 from hpcjobs.node.cgroups import available_bytes
 from hpcjobs.node.protocol import decode, encode
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.training.frameworks.lightning.devices import requested_devices, usable_precision
+from hpcjobs.training.frameworks.lightning.accelerators import requested_devices, usable_precision
 
 
 def spec(scheduler="slurm", device="auto"):

@@ -6,7 +6,7 @@ import pytest
 
 from hpcjobs import files
 from hpcjobs.control.plan import plan
-from hpcjobs.control.submit import snapshot_code
+from hpcjobs.control.submission import snapshot_code
 from hpcjobs.errors import InputError
 from hpcjobs.runs import index
 from hpcjobs.runs.event_types import AttemptEnded, FitStarted, Notice, Submitted

@@ -6,6 +6,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from hpcjobs.stand_in import StandIn
+
 TAG = "checkpoint"  # the folder that holds DeepSpeed's files, in a checkpoint of ours
 _MOMENTS = {"exp_avg", "exp_avg_sq"}
 
@@ -44,18 +46,9 @@ def why_not_convertible(path: Path) -> str | None:
     return None
 
 
-class _Placeholder:
-    """Stands for every class and function in a pickle, so that reading it imports and runs nothing."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    __setstate__ = __setitem__ = append = extend = __init__
-
-
 class _Outline(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return collections.OrderedDict if (module, name) == ("collections", "OrderedDict") else _Placeholder
+        return collections.OrderedDict if (module, name) == ("collections", "OrderedDict") else StandIn
 
     def persistent_load(self, _: Any) -> None:
         return None

@@ -1,12 +1,15 @@
-"""Read a log file from either end, a block at a time, so that its size does not matter."""
+"""Read a log file from either end, a block at a time, so that its size does not matter, and merge ranks' logs."""
 
+import heapq
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcjobs import files
+from hpcjobs import files, words
 
 _STAMP = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z ")
 _LONGEST_LINE = 1 << 20
@@ -74,3 +77,38 @@ def last_lines(path: Path, count: int) -> list[str]:
     file = LogFile(path)
     file.skip_to_end()
     return [line.text for _, line in zip(range(count), file.lines_passed(), strict=False)][::-1]
+
+
+# How many later lines a line waits for its twins on other ranks.
+WINDOW = 2000
+
+
+def merge(lines_by_rank: Mapping[int, Iterable[Line]], backwards: bool = False) -> Iterator[str]:
+    streams = (zip(lines, itertools.repeat(rank)) for rank, lines in lines_by_rank.items())
+    waiting: deque[tuple[str, set[int]]] = deque()
+    by_text: dict[str, deque[set[int]]] = {}
+
+    def oldest() -> str:
+        text, ranks = waiting.popleft()
+        by_text[text].popleft()
+        if not by_text[text]:
+            del by_text[text]
+        label = "all" if len(ranks) == len(lines_by_rank) else words.some(words.ranges(ranks).split(","), 6)
+        return f"[{label.replace(', ', ',')}] {text}"
+
+    for line, rank in heapq.merge(*streams, key=lambda pair: pair[0].stamp, reverse=backwards):
+        repeats = by_text.setdefault(line.text, deque())
+        # A rank that says the same thing twice has said two things.
+        ranks = (
+            next((ranks for ranks in repeats if rank not in ranks), None)
+            if repeats and rank not in repeats[-1]
+            else None
+        )
+        if ranks is None:
+            repeats.append(ranks := set())
+            waiting.append((line.text, ranks))
+        ranks.add(rank)
+        while waiting and (len(waiting) > WINDOW or len(waiting[0][1]) == len(lines_by_rank)):
+            yield oldest()
+    while waiting:
+        yield oldest()

@@ -9,8 +9,7 @@ from typing import Protocol
 from hpcjobs import words
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Attempt, History
-from hpcjobs.runs.logs.merging import merge
-from hpcjobs.runs.logs.reading import LogFile, last_lines
+from hpcjobs.runs.logs.reading import LogFile, last_lines, merge
 
 ERROR_LINES = 200
 

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.loaders.resumable import FIRST_INDEX, Pass, Replay, ResumableLoader, dropping
-from hpcjobs.training.loaders.sampler_proxy import SamplerProxy, Seeded, generators_of, seed_batch
+from hpcjobs.training.loaders.seeding import SamplerProxy, Seeded, generators_of, seed_batch
 from hpcjobs.training.rank.seeds import derive
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.values import rng

@@ -12,8 +12,7 @@ from typing import Any, Protocol
 from torch.utils.data import DataLoader
 
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.loaders.sampler_proxy import NotForWorkers
-from hpcjobs.training.loaders.shard_seeds import seed_webdataset
+from hpcjobs.training.loaders.seeding import NotForWorkers, seed_webdataset
 from hpcjobs.training.rank.seeds import Seeds, derive
 from hpcjobs.training.script_state.capture import Snapshot
 from hpcjobs.training.script_state.digests import digest

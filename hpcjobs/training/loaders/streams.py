@@ -10,7 +10,7 @@ from typing import Any
 from hpcjobs.debug import debug, ignoring
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.loaders.resumable import Pass, Position, Replay, ResumableLoader, dropping
-from hpcjobs.training.loaders.sampler_proxy import SamplerProxy, Seeded
+from hpcjobs.training.loaders.seeding import SamplerProxy, Seeded
 from hpcjobs.training.script_state.capture import Snapshot
 from hpcjobs.training.values import rng
 

@@ -35,6 +35,7 @@ def identify_call(code: Path) -> str:
 
 
 def _place(frame: FrameType) -> list[Any]:
+    """Run folders hold digests of this, so it goes by lines."""
     line = frame.f_lineno
     around = list(_statements_around(parsed(frame.f_code.co_filename), line))
     # `if resuming: fit(ckpt_path=…) else: fit()` is one fit, whichever branch an attempt takes.

@@ -1,4 +1,7 @@
-"""Run code right after a module is imported, without importing it ourselves."""
+"""Run code right after a module is imported, without importing it ourselves.
+
+wrapt has such hooks, but takes 30 ms to import, which every Python child of the script would pay.
+"""
 
 import importlib.abc
 import importlib.util

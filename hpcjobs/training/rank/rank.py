@@ -116,7 +116,7 @@ class Rank:
             os.kill(self.pid, signal.SIGKILL)
 
     def decline(self, what: str, why: str) -> None:
-        """For an adapter that leaves a trainer or a loop to run without a session."""
+        """For an adapter that leaves a trainer or a loop to run without the engine."""
         self.has_declined = True
         self.lower(Reason.DECLINED, what=what, why=why.rstrip("."))
 

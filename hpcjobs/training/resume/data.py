@@ -8,7 +8,7 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.loaders.choosing import resumable_type
 from hpcjobs.training.loaders.resumable import Position, ResumableLoader
-from hpcjobs.training.loaders.sampler_proxy import NotForWorkers
+from hpcjobs.training.loaders.seeding import NotForWorkers
 from hpcjobs.training.loaders.streams import StatefulLoader
 from hpcjobs.training.rank.seeds import Seeds
 from hpcjobs.training.resume.fits import Fit

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import torch
 
+from hpcjobs.debug import debug
 from hpcjobs.errors import HpcjobsError
-from hpcjobs.migrations import checkpoints as migrations
+from hpcjobs.migrations import checkpoint_formats
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.runs.event_types import FitStarted
@@ -195,7 +196,7 @@ class Engine:
     def _read(self, path: Path) -> State:
         content = secrets.put_into(self._storage.backend.load(path))
         check_readable(content, path)
-        return migrations.current_content(content, KEY)
+        return checkpoint_formats.current_content(content, KEY)
 
     def _resume_from(self, checkpoint: Checkpoint, from_memory: bool) -> None:
         fit, rank, content = self.fit, self._rank, self._read(path := checkpoint.path(self._rank.state))
@@ -205,7 +206,7 @@ class Engine:
             raise HpcjobsError(f"{path} is sharded over {world_size} ranks; resume the run on as many.")
         packed, large = ours.pop("ranks")[0 if resized else rank.number], ours.pop("tensors")
         states = unpack(packed, self._adapter.live_objects(), self._adapter.device, large)
-        states = migrations.current_states(states, ours["format"])
+        states = checkpoint_formats.current_states(states, ours["format"])
         fit.resumed = ResumePoint(path, checkpoint.final, ours["step"], world_size, resized, from_memory, states)
         fit.is_restoring, self._script_state.is_resized = True, resized
         self._script_state.code_is_new = states["fit"]["code_version"] != fit.code_version
@@ -347,6 +348,7 @@ class Engine:
 
     def _go_on(self) -> None:
         while self.fit.is_restoring and self._awaited <= self._point:
+            debug("restoring from %s", self._awaited.name)
             self._awaited = next(self._restoring, Point.READY)
 
     @contextlib.contextmanager

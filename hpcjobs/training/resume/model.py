@@ -13,7 +13,7 @@ from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.storage import Tensors
-from hpcjobs.training.resume.wrappers import as_one, of_class
+from hpcjobs.training.resume.unwrapping import as_one, of_class
 from hpcjobs.training.values.in_place import load_gradient
 from hpcjobs.training.values.rng import has_cudnn_dropout
 from hpcjobs.training.values.tensors import local_part, statistics_of

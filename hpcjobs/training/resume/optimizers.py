@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.fits import Fit
-from hpcjobs.training.resume.wrappers import as_one, class_names
+from hpcjobs.training.resume.unwrapping import as_one, class_names
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.walk import Area, Root
 from hpcjobs.training.values.in_place import OptimizerTensors, keeping_groups

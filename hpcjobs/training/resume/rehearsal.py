@@ -9,7 +9,7 @@ from hpcjobs.training.resume.adapter import Adapter
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.storage import tensors_of
 from hpcjobs.training.resume.structure import stepping_part
-from hpcjobs.training.resume.wrappers import as_one
+from hpcjobs.training.resume.unwrapping import as_one
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.values import rng
 from hpcjobs.training.values.tensors import local_part, replace_leaves

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.training.resume.adapter import Parts, State
-from hpcjobs.training.resume.wrappers import FSDP, as_one, of_class, unwrapped
+from hpcjobs.training.resume.unwrapping import FSDP, as_one, of_class, unwrapped
 from hpcjobs.training.values.tensors import replace_leaves
 
 Fill = Callable[[State], None]  # it sets a state's leaves from the checkpoint

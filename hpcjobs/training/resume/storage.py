@@ -22,7 +22,7 @@ from hpcjobs.training.checkpoints.single_file import SingleFile
 from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.shards import FlatShards, Shards, forms_of, plain
-from hpcjobs.training.resume.wrappers import as_one, of_class
+from hpcjobs.training.resume.unwrapping import as_one, of_class
 from hpcjobs.training.script_state.packing import pack, unpack
 from hpcjobs.training.values.tensors import is_dense, local_part, statistics_of
 

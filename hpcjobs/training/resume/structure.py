@@ -12,7 +12,7 @@ import torch
 from hpcjobs.training.resume.adapter import Adapter, Layout
 from hpcjobs.training.resume.model import Model
 from hpcjobs.training.resume.storage import tensors_of
-from hpcjobs.training.resume.wrappers import FSDP, of_class
+from hpcjobs.training.resume.unwrapping import FSDP, of_class
 from hpcjobs.training.values.tensors import is_dense, local_part, samples_of
 
 

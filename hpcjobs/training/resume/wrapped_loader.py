@@ -15,7 +15,7 @@ from hpcjobs.training.loaders.resumable import Position, problem_with
 from hpcjobs.training.loaders.streams import StatefulLoader
 from hpcjobs.training.resume.data import Load, Problems, TrainingData, Try, loader_name
 from hpcjobs.training.resume.fits import Fit
-from hpcjobs.training.resume.wrappers import class_names
+from hpcjobs.training.resume.unwrapping import class_names
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.packing import pack
 from hpcjobs.training.script_state.walk import Area, Root

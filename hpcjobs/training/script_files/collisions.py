@@ -24,7 +24,7 @@ from hpcjobs.runs.script_files import claims, moving, separation
 from hpcjobs.runs.script_files.claims import Claim, Owner, Use
 from hpcjobs.runs.script_files.record import Argument, Record, is_below
 from hpcjobs.training.rank.rank import Place, Rank
-from hpcjobs.training.script_files.arguments import Arguments
+from hpcjobs.training.script_files.path_arguments import Arguments
 
 LOOK_SECONDS = 0.5
 # How long a script waits at a write before it is stopped: for a file to turn out to be a lock; where a stop would

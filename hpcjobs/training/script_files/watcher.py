@@ -21,10 +21,10 @@ from hpcjobs.runs.script_files.record import Record, is_below, note
 from hpcjobs.training.rank.own_training import OwnTraining
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.script_files import wrappers
-from hpcjobs.training.script_files.arguments import Arguments
 from hpcjobs.training.script_files.collisions import Collisions
 from hpcjobs.training.script_files.inputs import Inputs
-from hpcjobs.training.script_files.outputs import BURST, Outputs
+from hpcjobs.training.script_files.own_paths import BURST, Outputs
+from hpcjobs.training.script_files.path_arguments import Arguments
 from hpcjobs.training.script_files.wrappers import Access
 
 # Looking at a file takes calls to the file system, which a data set must be spared. So only this many files of one

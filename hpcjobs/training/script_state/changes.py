@@ -109,18 +109,19 @@ def _in_memory_order(array: Any) -> Any:
 
 def _checksum(array: Any) -> int:
     array = array if (ordered := _in_memory_order(array)) is None else ordered
-    # Sums run at the speed of memory, several times quicker than a hash. They miss only swaps within a block.
+    # Sums along both sides of a block also show swaps. They take half of a CRC's time.
+    # xxhash is quicker, but a compiled library cannot be lent to another Python.
     if getattr(array, "is_cuda", False) and array.nbytes > _MOST_HASHED:
         raw = array.as_subclass(torch.Tensor).resolve_conj().reshape(-1).view(torch.uint8)
         start = -raw.storage_offset() % 8
         end = start + (len(raw) - start) // (8 * _BLOCK) * 8 * _BLOCK
         blocks = raw[start:end].view(torch.int64).view(-1, _BLOCK)
-        both_ways = (blocks.sum(dim=way).view(torch.uint8) for way in (0, 1))  # a GPU has time to see those too
+        both_ways = (blocks.sum(dim=way).view(torch.uint8) for way in (0, 1))
         return zlib.crc32(bytes_of(torch.cat([raw[:start], *both_ways, raw[end:]])).data)
     data = bytes_of(array) if isinstance(array, torch.Tensor | np.ndarray) else np.frombuffer(array, np.uint8)
     summed = len(data) // (8 * _BLOCK) * 8 * _BLOCK if len(data) > _MOST_HASHED else 0
-    sums = data[:summed].view(np.uint64).reshape(-1, _BLOCK).sum(axis=1)
-    return zlib.crc32(data[summed:].data, zlib.crc32(sums.data))
+    words = data[:summed].view(np.uint64).reshape(-1, _BLOCK)
+    return zlib.crc32(data[summed:].data, zlib.crc32(np.concatenate([words.sum(axis=0), words.sum(axis=1)]).data))
 
 
 def _marshalled(value: Any) -> Any:

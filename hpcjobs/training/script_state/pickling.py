@@ -17,8 +17,9 @@ import numpy as np
 import torch
 
 from hpcjobs.debug import ignoring
-from hpcjobs.migrations.checkpoints import current_name
+from hpcjobs.migrations.checkpoint_formats import current_name
 from hpcjobs.redaction import SECRETS
+from hpcjobs.stand_in import StandIn
 from hpcjobs.tags import tagged
 from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.digests import PLAIN, Reading
@@ -257,13 +258,6 @@ def _view_of(whole: Any, shape: Any, strides: Any, place: int, dtype: Any = None
     return whole if whole is MISSING else np.ndarray(shape, dtype, whole, place, strides)
 
 
-class _Gone:
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    __setstate__ = __setitem__ = append = extend = __init__
-
-
 class Reader(pickle.Unpickler):
     """`objects` are this process's, by name. It adds those that it has to make."""
 
@@ -278,7 +272,7 @@ class Reader(pickle.Unpickler):
             return super().find_class(*current_name(module, name))
         except (ImportError, AttributeError):  # the code has changed
             self.missing += 1
-            return _Gone
+            return StandIn
 
     def persistent_load(self, reference: Any) -> Any:
         what, *details = reference

@@ -19,9 +19,9 @@ from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.huggingface.loop_state import LoopState
-from hpcjobs.training.frameworks.huggingface.roots import roots_of
 from hpcjobs.training.frameworks.huggingface.script_checkpoints import STATE_FILE, ScriptCheckpoints
-from hpcjobs.training.resume import rehearsal, wrappers
+from hpcjobs.training.frameworks.huggingface.trainer_roots import roots_of
+from hpcjobs.training.resume import rehearsal, unwrapping
 from hpcjobs.training.resume.adapter import Adapter, Layout, Parts, State
 from hpcjobs.training.resume.data import count_shares
 from hpcjobs.training.resume.engine import Engine, Point
@@ -40,13 +40,13 @@ def _layout_of(trainer: Any) -> Layout:
         return Layout.DEEPSPEED
     if trainer.is_fsdp_enabled:
         return Layout.DISTRIBUTED if getattr(trainer.accelerator, "is_fsdp2", False) else Layout.FLAT
-    return wrappers.layout_of({"model": trainer.model})
+    return unwrapping.layout_of({"model": trainer.model})
 
 
 def why_unsupported(trainer: Any, world_size: int) -> str | None:
     if getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
         return "it uses tensor or context parallelism"
-    return wrappers.why_unsupported({"model": trainer.model}, _layout_of(trainer), world_size)
+    return unwrapping.why_unsupported({"model": trainer.model}, _layout_of(trainer), world_size)
 
 
 class TrainerAdapter(Adapter):
@@ -82,12 +82,12 @@ class TrainerAdapter(Adapter):
         return self._layout
 
     def parts(self) -> Parts:
-        return wrappers.parts_among(
+        return unwrapping.parts_among(
             {"model": self.trainer.model_wrapped, "optimizer": self.trainer.optimizer}, self._layout
         )
 
     def roots(self) -> list[Root]:
-        return [*self.data.roots(), *wrappers.roots_among(self.parts()), *roots_of(self.trainer)]
+        return [*self.data.roots(), *unwrapping.roots_among(self.parts()), *roots_of(self.trainer)]
 
     def kept_files(self, fit: Fit) -> ScriptCheckpoints:
         self._checkpoints = ScriptCheckpoints(fit, self.trainer)
@@ -209,7 +209,7 @@ class TrainerAdapter(Adapter):
         engine.start()
         if self._fit.was_finished:
             for callback in trainer.callback_handler.callbacks:
-                if "TensorBoardCallback" in wrappers.class_names(
+                if "TensorBoardCallback" in unwrapping.class_names(
                     callback
                 ):  # it finds its folder, for a later evaluation
                     callback.on_train_begin(trainer.args, trainer.state, control)

@@ -15,8 +15,7 @@ from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.loaders.map_style import MapLoader
 from hpcjobs.training.loaders.resumable import Position, ResumableLoader, persistent_loaders, problem_with
-from hpcjobs.training.loaders.sampler_proxy import NotForWorkers
-from hpcjobs.training.loaders.shard_seeds import seed_webdataset
+from hpcjobs.training.loaders.seeding import NotForWorkers, seed_webdataset
 from hpcjobs.training.loaders.streams import StreamLoader
 from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.rank.seeds import Seeds, derive

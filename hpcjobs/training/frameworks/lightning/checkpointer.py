@@ -17,7 +17,7 @@ from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume.adapter import Layout, State
 from hpcjobs.training.resume.kept_files import written_by_this_run
-from hpcjobs.training.resume.wrappers import can_save_shards
+from hpcjobs.training.resume.unwrapping import can_save_shards
 from hpcjobs.training.script_state.kinds import is_scripts_module
 
 _SPLITTING = {"ModelParallelStrategy": Layout.DISTRIBUTED, "FSDPStrategy": Layout.FLAT}

@@ -19,10 +19,10 @@ from hpcjobs.migrations.lightning_1 import Format1
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.checkpoints.formats import KEY
-from hpcjobs.training.frameworks.lightning import deepspeed, devices, loggers, loops, rehearsing, roots
+from hpcjobs.training.frameworks.lightning import accelerators, deepspeed, fit_roots, loggers, loops, rehearsing
 from hpcjobs.training.frameworks.lightning.batches import TrainingBatches, ValidationBatches
-from hpcjobs.training.frameworks.lightning.callback import callback
 from hpcjobs.training.frameworks.lightning.checkpointer import LightningCheckpointer, as_in_first_attempt
+from hpcjobs.training.frameworks.lightning.loops import callback
 from hpcjobs.training.frameworks.lightning.model_checkpoint import ModelCheckpointFiles
 from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.loaders.resumable import ResumableLoader
@@ -39,7 +39,7 @@ Call = Callable[..., Any]
 
 
 class FitAdapter(Adapter):
-    """A method that takes a `Call` runs in place of a method of Lightning's, which it is given. See `install.py`."""
+    """A method that takes a `Call` runs in place of Lightning's, which it is given. See `fit_patches.py`."""
 
     current: ClassVar["FitAdapter | None"] = None
     checkpointer: LightningCheckpointer
@@ -80,10 +80,10 @@ class FitAdapter(Adapter):
         return strategy.distributed_sampler_kwargs["rank"] if is_a(strategy, "ModelParallelStrategy") else None
 
     def parts(self) -> Parts:
-        return roots.parts_of(self.trainer)
+        return fit_roots.parts_of(self.trainer)
 
     def roots(self) -> list[Root]:
-        return roots.roots_of(self.trainer)
+        return fit_roots.roots_of(self.trainer)
 
     def live_objects(self) -> State:
         """Logged values refer to the strategy that reduces them, and to metrics."""
@@ -122,7 +122,7 @@ class FitAdapter(Adapter):
         trainer, resumed = self.trainer, self._fit.resume_point
         loops.set_counters(trainer, saved, resumed.resized)
         if older := self._format_1:
-            training, validation = roots.loaders_of(trainer, "train"), roots.loaders_of(trainer, "val")
+            training, validation = fit_roots.loaders_of(trainer, "train"), fit_roots.loaders_of(trainer, "val")
             older.before_the_data(
                 training, [] if resumed.resized else validation, loops.metrics_of(trainer), resumed.final
             )
@@ -160,7 +160,7 @@ class FitAdapter(Adapter):
         if self._fit.resume_point.resized and self._rank.number:  # rank 0's share must not count again on each rank
             for metric in loops.metrics_of(self.trainer).values():
                 metric.reset()
-        if roots.is_pruned(self.trainer):
+        if fit_roots.is_pruned(self.trainer):
             self._rank.lower(Reason.PRUNED)
         loggers.announce_checkpoints(self._rank, self.trainer, self._fit.was_finished)
         self._fits.progress.note_recorded(self.trainer._logger_connector._callback_metrics)
@@ -238,7 +238,7 @@ class FitAdapter(Adapter):
         if not loops.will_make_loader(trainer, stage):
             return set_up()
         before, epoch = loop._combined_loader, trainer.reload_dataloaders_every_n_epochs and trainer.current_epoch
-        with self.engine.making_loaders(stage, lambda: roots.loader_roots(trainer, stage), epoch):
+        with self.engine.making_loaders(stage, lambda: fit_roots.loader_roots(trainer, stage), epoch):
             set_up()
             if stage == "val" and loop._combined_loader is not before:
                 self._validation = ValidationBatches(self._fit, loop._combined_loader)
@@ -294,7 +294,7 @@ class FitAdapter(Adapter):
             size = self.data.batch_size or 0
             shares = count_shares(self._fit, self.data.first_batch)
             self._fits.progress.batch_size = size * shares * self.trainer.accumulate_grad_batches
-            devices.describe(self._rank, self.trainer, self._fits.progress.batch_size)
+            accelerators.describe(self._rank, self.trainer, self._fits.progress.batch_size)
         if self._is_between_steps(step_before):
             self._step_end(fetcher)
 

@@ -1,6 +1,7 @@
-"""Lightning's loops: what they hold that its checkpoint leaves out, and how to enter them just after a batch."""
+"""Lightning's loops: their hooks, what they hold beside its checkpoint, and how to enter them just after a batch."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,27 @@ import torchmetrics
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import holders_of, is_a, package_of, scripts_callbacks
 from hpcjobs.training.frameworks.lightning.types import Trainer
+
+
+@contextlib.contextmanager
+def callback(trainer: Trainer, **hooks: Callable[..., None]) -> Iterator[None]:
+    """Call each function as the hook of that name, without the arguments `trainer` and `pl_module`."""
+
+    def as_method(hook: Callable[..., None]) -> Callable[..., None]:
+        return lambda _self, _trainer, _module, *args, **kwargs: hook(*args, **kwargs)
+
+    base = resolve(package_of(trainer), "Callback")
+    members: dict[str, Any] = {name: as_method(hook) for name, hook in hooks.items()}
+    # A script may copy or pickle the Trainer's callbacks.
+    members |= {"__module__": __name__, "__reduce__": lambda _: (base, ())}
+    ours = type("Hpcjobs", (base,), members)()
+    # Scripts look for their own callback at the start of the list, and for ModelCheckpoint at its end.
+    trainer.callbacks.insert(max(len(trainer.callbacks) - 1, 1), ours)
+    try:
+        yield
+    finally:
+        trainer.callbacks[:] = [each for each in trainer.callbacks if each is not ours]
+
 
 _LOGGED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 

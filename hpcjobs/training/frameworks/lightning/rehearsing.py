@@ -11,7 +11,7 @@ from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a
 from hpcjobs.libraries.patching import around
 from hpcjobs.runs.choices import Choice, choose_once
-from hpcjobs.training.frameworks.lightning.callback import callback
+from hpcjobs.training.frameworks.lightning.loops import callback
 from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.loaders.choosing import resumable_type
 from hpcjobs.training.loaders.map_style import MapLoader

@@ -24,7 +24,7 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import breaks, callers
 from hpcjobs.training.rank.rank import Rank
-from hpcjobs.training.resume import rehearsal, wrappers
+from hpcjobs.training.resume import rehearsal, unwrapping
 from hpcjobs.training.resume.adapter import MOST_BATCHES_A_STEP, Adapter, Layout, Parts, State
 from hpcjobs.training.resume.data import count_shares
 from hpcjobs.training.resume.engine import Engine, Point
@@ -49,7 +49,9 @@ def new_fit(rank: Rank, objects: dict[str, Any]) -> "LoopAdapter | None":
             f"The job has {rank.world_size} ranks, but the script has not joined them before its loop. Call "
             "torch.distributed.init_process_group and wrap the model in DistributedDataParallel, or use --gpus 1."
         )
-    if problem := wrappers.why_unsupported(objects, wrappers.layout_of(objects), rank.world_size) or mismatch("torch"):
+    if problem := unwrapping.why_unsupported(objects, unwrapping.layout_of(objects), rank.world_size) or mismatch(
+        "torch"
+    ):
         rank.decline("loop", problem)
         return None
     if (
@@ -68,7 +70,7 @@ class LoopAdapter(Adapter):
 
     def __init__(self, fits: FitSequence, objects: dict[str, Any]) -> None:
         self._fits, self._rank, self._timer, self._objects = fits, fits.rank, fits.rank.timer, objects
-        self._step, self._layout = 0, wrappers.layout_of(objects)
+        self._step, self._layout = 0, unwrapping.layout_of(objects)
         self._engine = Engine(fits, self)
         self._fit, self._rehearser = self._engine.fit, self._engine.rehearser
         kinds.leave_to_framework(*(f"lightning{dot}fabric.{part}" for dot in "._" for part in _OF_FABRIC))
@@ -105,13 +107,13 @@ class LoopAdapter(Adapter):
         return self._layout
 
     def parts(self) -> Parts:
-        parts = wrappers.parts_among(self._objects, self._layout)
+        parts = unwrapping.parts_among(self._objects, self._layout)
         parts.saved_elsewhere += self._variables.modules()
         return parts
 
     def roots(self) -> list[Root]:
         rest = [Root("loop", self._others, Area.MODEL), Root("__main__", self._variables, Area.MODEL)]
-        return [*(self.data.roots() if self.data else ()), *wrappers.roots_among(self.parts()), *rest]
+        return [*(self.data.roots() if self.data else ()), *unwrapping.roots_among(self.parts()), *rest]
 
     def traced(self) -> State:
         return {"metrics": {name: digest(value) for name, value in self._metrics.items()}}

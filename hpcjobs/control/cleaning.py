@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.control.cancel import cancel_unrecorded_jobs
+from hpcjobs.control.cancelling import cancel_unrecorded_jobs
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpcjobs.libraries.internals import resolve
-from hpcjobs.training.resume.wrappers import class_names
+from hpcjobs.training.resume.unwrapping import class_names
 from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.walk import Area, Root
 

@@ -18,34 +18,16 @@ import torch
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.patching import temporarily
+from hpcjobs.stand_in import StandIn
 from hpcjobs.training.checkpoints.formats import KEY
 from hpcjobs.training.checkpoints.integrity import MANIFEST, is_intact
 
 _NEEDED = {"torch", "deepspeed", "numpy", "collections", "builtins", "__builtin__", "copyreg", "copy_reg", "_codecs"}
 
 
-class _Anything(type):
-    def __getattr__(cls, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return cls
-
-
-class _Stub(metaclass=_Anything):
-    """Stands for whatever else a checkpoint holds, such as the script's own classes among its hyper-parameters."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(_Stub, name)
-
-    __call__ = __setstate__ = __setitem__ = __init__
-
-
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module, name) if module.partition(".")[0] in _NEEDED else _Stub
+        return super().find_class(module, name) if module.partition(".")[0] in _NEEDED else StandIn
 
 
 _PICKLE = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=pickle.load)

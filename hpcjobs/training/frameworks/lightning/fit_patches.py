@@ -14,13 +14,13 @@ from hpcjobs.libraries.internals import require, resolve
 from hpcjobs.libraries.patching import around, assign
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.training.frameworks.lightning import (
+    accelerators,
     deepspeed,
-    devices,
+    fit_roots,
     loggers,
     model_checkpoint,
     prepare_data,
     rehearsing,
-    roots,
 )
 from hpcjobs.training.frameworks.lightning.fit_adapter import FitAdapter
 from hpcjobs.training.frameworks.lightning.types import Trainer
@@ -53,7 +53,7 @@ def adapt(rank: Rank, package: ModuleType) -> None:
     warnings.filterwarnings("ignore", "The `srun` command is available on your system but is not used")
     if "fabric" in package.__name__:
         require(package.__name__)
-        devices.install_in_fabric(rank, package.Fabric)
+        accelerators.install_in_fabric(rank, package.Fabric)
     else:
         _adapt_trainer(rank, package.__name__, package.__version__)
 
@@ -64,9 +64,9 @@ def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
     require(package, "torch")
     fits, trainer_class = fits_of(rank), resolve(package, "Trainer")
     _leave_stopping_to_us(package)
-    devices.install(rank, trainer_class)
+    accelerators.install(rank, trainer_class)
     prepare_data.install(rank, package)
-    roots.install(package)
+    fit_roots.install(package)
     loggers.install(rank, package)
     model_checkpoint.install(fits, package)
     deepspeed.install(rank, package)

@@ -56,7 +56,7 @@ def export_weights(run: RunFolder, out: Path, best: bool) -> Exported:
 
 
 def _convert(run: RunFolder, spec: JobSpec, is_ours: bool, paths: list[Path]) -> Any:
-    arguments = [spec.python, "-m", "hpcjobs.training.checkpoints.export", *map(str, paths)]
+    arguments = [spec.python, "-m", "hpcjobs.training.checkpoints.plain_weights", *map(str, paths)]
     result = subprocess.run(
         in_job_environment(spec, arguments),
         cwd=run.path if is_ours else sys.prefix,

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcjobs import files
-from hpcjobs.control.environment import ready_interpreter
+from hpcjobs.control.job_python import ready_interpreter
 from hpcjobs.control.plan import fitted_to_cluster
 from hpcjobs.control.prepare import check_modules
 from hpcjobs.control.resharding import check_resumable
-from hpcjobs.control.submit import note_submitter, queue, restore_snapshot, snapshot_code
+from hpcjobs.control.submission import note_submitter, queue, restore_snapshot, snapshot_code
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.lifecycle.release import release_ready, unfinished_before

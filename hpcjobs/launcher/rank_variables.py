@@ -125,7 +125,7 @@ def node_variables(layout: Layout, hosts: Sequence[str]) -> dict[str, str]:
     return variables | {"SLURM_NODEID": str(layout.node)}
 
 
-def rank_variables(layout: Layout, local_rank: int) -> dict[str, str]:
+def of_rank(layout: Layout, local_rank: int) -> dict[str, str]:
     rank = layout.rank(local_rank)
     variables: dict[str, object] = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
     if not layout.emulated:

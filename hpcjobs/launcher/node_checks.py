@@ -9,7 +9,7 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, NodeFault
-from hpcjobs.launcher.environment import Layout
+from hpcjobs.launcher.rank_variables import Layout
 from hpcjobs.node.processes import in_throwaway
 from hpcjobs.runs.folder import RunFolder
 

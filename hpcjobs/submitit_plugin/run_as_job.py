@@ -5,7 +5,7 @@ from typing import Any
 
 from submitit.core.core import InfoWatcher, Job
 
-from hpcjobs.control.cancel import cancel
+from hpcjobs.control.cancelling import cancel
 from hpcjobs.runs import index
 from hpcjobs.runs.logs.reading import LogFile
 from hpcjobs.status.observe import observe, observe_and_repair

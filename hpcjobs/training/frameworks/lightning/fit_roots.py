@@ -11,7 +11,7 @@ from hpcjobs.training.frameworks.lightning.loops import loader_loop
 from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.resume.adapter import Parts
 from hpcjobs.training.resume.data import loader_name
-from hpcjobs.training.resume.wrappers import optimizer_roots
+from hpcjobs.training.resume.unwrapping import optimizer_roots
 from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.walk import Area, Root
 

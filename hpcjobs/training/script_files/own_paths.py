@@ -19,8 +19,8 @@ from hpcjobs.runs.script_files import claims, moving
 from hpcjobs.runs.script_files.claims import Claim, Owner, Use
 from hpcjobs.runs.script_files.record import Record, is_below, place_in
 from hpcjobs.training.rank.rank import Rank
-from hpcjobs.training.script_files.arguments import Arguments
 from hpcjobs.training.script_files.collisions import LOCK_SECONDS, LOOK_SECONDS, Collisions, pattern_of, series_of
+from hpcjobs.training.script_files.path_arguments import Arguments
 from hpcjobs.training.script_files.wrappers import Access
 
 # After this many new files, one more is claimed each second: such a script is writing a data set.

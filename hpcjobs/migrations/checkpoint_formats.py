@@ -42,6 +42,8 @@ def _format_5_from_4(states: State) -> State:
         for name, value in list(structure.items()):
             if isinstance(value, tuple) and isinstance(value[0], tuple):  # an optimizer's
                 structure[name], structure[f"{name}.state"] = value
+            elif value == []:  # no gradients, of which DeepSpeed has no fingerprint now
+                del structure[name]
     return {
         **{name: states.get(name) for name in ("script_state", "training_data", "rng", "format_1")},
         "fit": {"lowered": {}, **states["session"]},

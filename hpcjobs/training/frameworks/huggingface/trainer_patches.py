@@ -13,7 +13,7 @@ from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around
 from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.frameworks.huggingface import roots
+from hpcjobs.training.frameworks.huggingface import trainer_roots
 from hpcjobs.training.frameworks.huggingface.trainer_adapter import TrainerAdapter, metrics_in, why_unsupported
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.rank.seeds import derive
@@ -63,7 +63,7 @@ def adapt_trainer(rank: Rank, module: ModuleType) -> None:
         return
     fits, trainer_class = fits_of(rank), module.Trainer
     _keep_log_folder(rank, resolve("transformers", "integrations.integration_utils"))
-    roots.install()
+    trainer_roots.install()
     held_back: dict[int, Any] = {}  # the script's `resume_from_checkpoint`, by its trainer
 
     def problem_with(trainer: Any) -> str | None:
