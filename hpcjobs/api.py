@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpcjobs.control import cancelling
-from hpcjobs.control import submit as submitting
+from hpcjobs.control import cancelling, submission
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import InputError
 from hpcjobs.runs import index
@@ -108,4 +107,4 @@ def submit(
     ]
     assignments = as_assignments({**(params or {}), **settings})
     plans = plan(os.fspath(target), {}, assignments, list(map(str, args)), local=local, sweeps=sweeps, after=earlier)
-    return Run(submitting.submit(plans))
+    return Run(submission.submit(plans))

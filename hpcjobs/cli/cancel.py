@@ -2,7 +2,7 @@ import click
 
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import report_ending
-from hpcjobs.control import cancel as control
+from hpcjobs.control import cancelling
 from hpcjobs.runs import index
 
 
@@ -16,4 +16,4 @@ def cancel(runs: tuple[str, ...]) -> None:
     \b
       hpcjobs cancel last
     """
-    report_ending(control.cancel(index.find_each(runs)))
+    report_ending(cancelling.cancel(index.find_each(runs)))

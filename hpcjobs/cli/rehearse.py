@@ -5,7 +5,7 @@ import click
 
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import print_log, wait_for
-from hpcjobs.control import submit as control
+from hpcjobs.control import submission
 from hpcjobs.control.cancelling import cancel
 from hpcjobs.control.plan import plan
 from hpcjobs.remote.cluster import submit_once
@@ -48,7 +48,7 @@ def rehearse(
       hpcjobs rehearse train.py --gpus 4 -- --lr 3e-4
     """
     plans = plan(target, flags.given(settings), assignments, script_args, local=local, sweeps=sweeps, rehearsal=True)
-    entries = submit_once(lambda: control.submit(plans))
+    entries = submit_once(lambda: submission.submit(plans))
     name = entries[0].group.id if entries[0].group else entries[0].id
     click.echo(f"Rehearsing as {name}; `hpcjobs logs {name}` shows the script's output.", err=True)
     statuses = wait_for(entries)

@@ -4,7 +4,7 @@ import click
 
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import report_queued
-from hpcjobs.control import resume as control
+from hpcjobs.control import resuming
 from hpcjobs.control.adopt import own_runs
 from hpcjobs.runs import index
 from hpcjobs.words import plain
@@ -13,7 +13,7 @@ from hpcjobs.words import plain
 @click.command()
 @flags.run
 @click.argument("script_args", nargs=-1, metavar="[-- SCRIPT ARGS]")
-@flags.setting_flags(leave_out=control.FIXED)
+@flags.setting_flags(leave_out=resuming.FIXED)
 @click.option("--current-code", is_flag=True, help="Take a new snapshot of the code, instead of keeping the run's.")
 @flags.after_queueing
 def resume(
@@ -38,7 +38,7 @@ def resume(
       hpcjobs resume onset --nodes 4 --time 1-00:00:00
     """
     entries = own_runs(run)
-    changes = control.resume(entries, flags.given(settings), assignments, current_code, script_args)
+    changes = resuming.resume(entries, flags.given(settings), assignments, current_code, script_args)
     for change in dict.fromkeys(change for each in changes.values() for change in each):
         click.echo(f"Changed {plain(change)}", err=as_json)
     entries = [index.by_id(entry.id) or entry for entry in entries]

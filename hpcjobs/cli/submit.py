@@ -91,8 +91,8 @@ def submit(
         click.echo("\n".join(planned.script for planned in make_plans()).encode(errors="surrogateescape"), nl=False)
         return
     from hpcjobs.cli.output import report_queued
-    from hpcjobs.control import submit as control
+    from hpcjobs.control import submission
     from hpcjobs.remote.cluster import submit_once
 
-    entries = submit_once(lambda: control.submit(make_plans()))
+    entries = submit_once(lambda: submission.submit(make_plans()))
     report_queued(entries, entries, "Submitted", wait=wait, follow=follow, as_json=as_json)

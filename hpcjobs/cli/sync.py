@@ -3,7 +3,7 @@ import click
 from hpcjobs.cli import flags
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs import index
-from hpcjobs.wandb_sync import sync as control
+from hpcjobs.wandb_sync import pending
 from hpcjobs.words import plain
 
 
@@ -21,7 +21,7 @@ def sync(context: click.Context, runs: tuple[str, ...]) -> None:
     said = failed = False
     for entry in index.find_each(runs) if runs else index.entries():
         try:
-            for line in control.sync(entry):
+            for line in pending.sync(entry):
                 click.echo(plain(f"{entry.id}: {line}"))
                 said = True
         except HpcjobsError as error:

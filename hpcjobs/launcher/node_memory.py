@@ -11,7 +11,8 @@ from hpcjobs.debug import ignoring
 from hpcjobs.node.cgroups import available_bytes
 from hpcjobs.node.memory_slots import Label, Slot, write_archives
 from hpcjobs.node.protocol import FaultKind, Report
-from hpcjobs.runs.checkpointing.checkpoints import drop_older, list_checkpoints, publish
+from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
+from hpcjobs.runs.checkpointing.publishing import drop_older, publish
 from hpcjobs.runs.event_types import CheckpointSaved
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder

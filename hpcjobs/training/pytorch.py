@@ -106,7 +106,8 @@ def _fix_gradient_buckets() -> None:
     From three ranks up the layout decides the order of the additions, so a resumed step would
     differ in its last bits. The rebuild that we force takes the parameters as listed, so they are
     listed last to first: about the order in which their gradients arrive, which keeps
-    communication overlapping with the backward pass.
+    communication overlapping with the backward pass. So the indices in DDP's error about unused parameters count
+    from the last parameter.
     """
 
     @around(DistributedDataParallel, "_build_params_for_reducer")

@@ -12,7 +12,7 @@ from typing import Any
 
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries import versions
-from hpcjobs.runs.wandb import probe as wandb_probe
+from hpcjobs.runs.wandb import reachability
 from hpcjobs.runs.wandb import records as wandb_records
 from hpcjobs.runs.wandb.segments import Segment
 
@@ -138,7 +138,7 @@ class Server:
         # A job that named its own server must not be uploaded to the public one.
         named = os.environ.get("WANDB_BASE_URL") or (segment.base_url if segment.base_url != DEFAULT_URL else None)
         self._url = named or wandb.setup().settings.base_url
-        if not wandb_probe.answers(self._url, seconds=10):
+        if not reachability.answers(self._url, seconds=10):
             raise HpcjobsError(f"{self._url} does not answer; try again later, on a node with internet.")
 
     def next_step(self) -> int:

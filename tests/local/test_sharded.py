@@ -142,9 +142,9 @@ def test_the_example_learns_and_is_exact(user):
     "case", ["fsdp2", *(pytest.param(case, marks=thorough) for case in ("fsdp", "fsdp_views", "zero"))]
 )
 def test_a_plain_loop_resumes_from_the_disk_and_from_memory(user, case):
-    command = ["loop_cases.py", "--gpus", 2, "--seed", 7, "--checkpoint-every", "7steps"]
+    command = ["loop_cases.py", "--gpus", 2, "--seed", 7, "--checkpoint-every", "1h"]
     command += ["--set", "memory_checkpoints=3steps"]
-    run = user.submit(*command, args=[case], faults=f"term@{case}:2,kill@{case}:17,kill@{case}:end")
+    run = user.submit(*command, args=[case], faults=f"term@{case}:2,kill@{case}:11,kill@{case}:end")
     straight = user.submit(*command, args=[case])
     status = run.wait()
     straight.wait()

@@ -45,6 +45,12 @@ def test_large_data_is_saved_only_once_one_item_has_changed(make):
     assert resume(earlier, later) == [] and after.data is data and data[12_345] == 7
 
 
+def test_a_swap_of_neighbours_in_a_large_array_is_saved():
+    (before, earlier), (after, later) = (attempt(Area.DATA, order=np.arange(1_000_000)) for _ in range(2))
+    before.order[[12_345, 12_346]] = 12_346, 12_345
+    assert resume(earlier, later) == [] and after.order[12_345] == 12_346
+
+
 def test_what_is_only_sampled_is_named():
     _, state = attempt(Area.DATA, images=np.zeros(1 << 30, np.uint8), labels=np.zeros(1000))
     assert state.seen_in_part() == ["script.images"]

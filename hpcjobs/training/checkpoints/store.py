@@ -7,7 +7,8 @@ from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, drop_older, list_checkpoints, publish
+from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, list_checkpoints
+from hpcjobs.runs.checkpointing.publishing import drop_older, publish
 from hpcjobs.runs.event_types import CheckpointSaved
 from hpcjobs.training.checkpoints.integrity import is_intact
 from hpcjobs.training.rank.cpu_group import CpuGroup

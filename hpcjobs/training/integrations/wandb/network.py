@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.wandb import probe as wandb_probe
+from hpcjobs.runs.wandb import reachability
 from hpcjobs.training.rank.rank import Rank
 
 # Seconds. By default wandb waits 90 to start, and for ever to finish.
@@ -82,7 +82,7 @@ class Network:
         if time.monotonic() < self._silent_until:
             return False
         url = base_url if "://" in base_url else f"https://{base_url}"
-        if wandb_probe.answers(url, LONG_PROBE_SECONDS if self._rank.spec.internet else PROBE_SECONDS):
+        if reachability.answers(url, LONG_PROBE_SECONDS if self._rank.spec.internet else PROBE_SECONDS):
             return True
         self._silent_until = time.monotonic() + PROBE_HOLDS_SECONDS
         return False
