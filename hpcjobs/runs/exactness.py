@@ -106,6 +106,10 @@ class Reason(Enum):
         "Load the same base model at each start, for example with revision=.",
         of_one_rank=True,
     )
+    WEIGHT_NOT_DENSE = _inexact(
+        "The weight {name} is sparse, or of a class of its own. No checkpoint holds it, so it began again as built.",
+        "Train a plain tensor in its place.",
+    )
     SHARDS_OF_FORMAT_1 = _unverified(
         "An older hpcjobs saved this sharded checkpoint. It may lack rank 0's own buffers, such as batch norm's, and "
         "the attributes of sharded modules. The weights and optimizers are whole."

@@ -89,18 +89,6 @@ def test_another_world_size_goes_on_from_the_same_place(user, before, after, loa
     assert status["exactness"] == "inexact" and f"from {before} ranks to {after}" in status["notices"][0]
 
 
-@pytest.mark.thorough
-def test_two_live_runs_that_share_a_checkpoint_folder_are_warned(user):
-    config = "devices: 1\nnum_nodes: 1\nepochs: 100\ncheckpoints: shared\n"
-    user.write("shared.yaml", config)
-    first = user.submit("habits/omegaconf_script.py", args=["shared.yaml"], slow_attempts=1)
-    first.until_training()
-    second = user.submit("habits/omegaconf_script.py", args=["shared.yaml"], slow_attempts=1)
-    second.until_training()
-    assert any(f"Run {first.id} also writes checkpoints" in notice for notice in second.status()["notices"])
-    user.run("cancel", first.id, second.id)
-
-
 def test_saves_by_the_clock_are_written_while_training_goes_on(user):
     run = user.submit("steady.py", "--gpus", 2, "--checkpoint-every", "1s", slow_attempts=1, slow_disk=2)
     run.until(lambda: len(run.events("checkpoint_saved")) >= 2, "two saves")

@@ -32,7 +32,9 @@ def test_a_kill_goes_back_to_the_last_whole_copy(user, layout, traits):
     status = run.wait()
     straight.wait()
     # A second node with a copy may have finished the one in which the first lost a rank.
-    assert resumes(run) in [[(3, True), (9, True), (step, True)] for step in ((15,) if traits else (15, 18))]
+    # On three ranks an epoch ends at step 16, and an attempt's first such pause has a copy too.
+    last = (16,) if "large_buffer" in traits else (15,) if traits else (15, 18)
+    assert resumes(run) in [[(3, True), (9, True), (step, True)] for step in last]
     assert (status["exactness"], status["notices"]) == ("bitwise", [])
     assert_identical(run, straight, run.events("attempt_started")[0]["world_size"], every_batch=False)
 

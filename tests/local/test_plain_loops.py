@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from support import forked
-from support.user import ROOT, SCRIPTS
+from support.user import ROOT, SCRIPTS, assert_identical
 
 EXAMPLE = ROOT / "examples/gpt/train.py"
 
@@ -71,6 +71,7 @@ def test_an_error_in_the_loop_saves_no_final_checkpoint(tmp_path):
         ("zipped", "term@3", "zip()"),
         ("filtered", "term@3", "enumerate()"),
         ("asking", "term@3", "next()"),
+        ("sparse", "term@3", "The weight table is sparse"),
         ("returning", "kill@end", "with return"),
     ],
 )
@@ -92,6 +93,15 @@ def test_a_continued_run_equals_one_longer_run(tmp_path, limit):
     rest = forked.run(tmp_path / "rest", script, [f"{limit}=4"], continues=tmp_path / "first")
     whole = forked.run(tmp_path / "whole", script, ["extended", f"{limit}=4"])
     assert whole.digest and (rest.digest, rest.exactness) == (whole.digest, "unverified"), rest.log
+
+
+@pytest.mark.thorough
+def test_each_rank_keeps_the_buffers_that_ddp_does_not_send(user):
+    command = ["loop_cases.py", "--gpus", 2, "--seed", 1]
+    run = user.submit(*command, args=["own_buffer"], faults="term@own_buffer:3")
+    straight = user.submit(*command, args=["own_buffer"])
+    assert run.wait()["exactness"] == straight.wait()["exactness"] == "bitwise"
+    assert_identical(run, straight, 2, every_batch=False)
 
 
 def past_a_break(folder, style, first, total):

@@ -24,6 +24,7 @@ def resumes(run):
         (2, "fsdp2 late start_hook validates average"),
         pytest.param(4, "tensor_parallel manual", marks=thorough),
         pytest.param(2, "fsdp2 full sgd", marks=thorough),
+        pytest.param(2, "fsdp2 drops", marks=thorough),
     ],
 )
 def test_stops_and_kills_change_nothing(user, ranks, traits):

@@ -55,8 +55,8 @@ def bert():
     return T.BertForMaskedLM(T.BertConfig(vocab_size=32, max_position_embeddings=16, **sizes))
 
 
-def gpt():
-    tokens = {"bos_token_id": 3, "eos_token_id": 3, "pad_token_id": 0}
+def gpt(**more):
+    tokens = {"bos_token_id": 3, "eos_token_id": 3, "pad_token_id": 0, **more}
     return T.GPT2LMHeadModel(T.GPT2Config(vocab_size=32, n_positions=16, n_embd=16, n_layer=1, n_head=2, **tokens))
 
 
@@ -278,13 +278,15 @@ zero2, zero3 = functools.partial(zero, 2), functools.partial(zero, 3)
 def sharded(version):
     config = {
         "version": version,
-        "transformer_layer_cls_to_wrap": ["BertLayer"],
+        "transformer_layer_cls_to_wrap": ["GPT2Block"],
         "state_dict_type": "SHARDED_STATE_DICT",
     }
     os.environ["FSDP_VERSION"] = str(version)  # transformers 4 takes it only from there
-    return masked(
+    args = arguments(
         fsdp="full_shard auto_wrap", fsdp_config=config, eval_strategy="steps", eval_steps=3, save_strategy="no"
     )
+    collator = T.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    return T.Trainer(gpt(tie_word_embeddings=False), args, collator, Rows(22), Rows(6), callbacks=[Probe()])
 
 
 fsdp, fsdp2 = functools.partial(sharded, 1), functools.partial(sharded, 2)
@@ -295,6 +297,7 @@ def zero_redundancy():
         def create_optimizer(self, *_):
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
+            self.accelerator.device_placement = False  # or it would ask each rank for the whole state
             self.optimizer = ZeroRedundancyOptimizer(self.model.parameters(), torch.optim.AdamW, lr=0.01)
             return self.optimizer
 

@@ -139,6 +139,27 @@ def split(kind):
 fsdp2, fsdp, fsdp_views, zero = (functools.partial(split, kind) for kind in ("fsdp2", "fsdp", "fsdp_views", "zero"))
 
 
+def own_buffer():
+    """DDP does not wrap the module that has it."""
+    model, queue = together(network()), nn.Module()
+    queue.register_buffer("total", torch.zeros((), device=DEVICE))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    loader = DataLoader(Points(), 2, sampler=range(context.rank, 24, 2))
+    for step, batch in enumerate(context.loop(model=model, queue=queue, optimizer=optimizer).steps(loader), 1):
+        update(optimizer, loss_of(model, batch, step) * (1 + queue.total.add_(batch[1].sum()).abs().item()))
+    return model, optimizer
+
+
+def sparse():
+    model = network()
+    model.table = nn.Parameter(torch.eye(2).to_sparse())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step, batch in enumerate(context.loop(model=model, optimizer=optimizer).steps(DataLoader(Points(), 2)), 1):
+        update(optimizer, loss_of(model, batch, step))
+    del model.table
+    return model, optimizer
+
+
 def tensor_parallel():
     from torch.distributed.tensor import parallel
 

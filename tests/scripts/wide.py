@@ -41,7 +41,7 @@ class Model(L.LightningModule):
         # Ranks differ in one element of it, and DDP gives all of them rank 0's before each step.
         self.register_buffer("counts", torch.zeros(10_000 * (1000 if has("large_buffer") else 1)))
         self.automatic_optimization = not has("manual")
-        self.is_split = False
+        self.is_split, self.strict_loading = False, not has("drops")
 
     def configure_model(self):
         if self.is_split or not (has("fsdp2") or has("tensor_parallel")):
@@ -55,6 +55,12 @@ class Model(L.LightningModule):
         for part in filter(None, (self.first, self.block, self.head, self.late)):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
         self.is_split = True
+
+    def state_dict(self, *args, **kwargs):
+        state = super().state_dict(*args, **kwargs)
+        for name in ("head.weight", "head.bias") if has("drops") else ():
+            del state[name]
+        return state
 
     def on_train_start(self):
         if has("start_hook"):
@@ -107,6 +113,8 @@ class Model(L.LightningModule):
 
     def on_train_batch_start(self, batch, index):
         if "NO_ROOM_AFTER" in os.environ and self.global_step == int(os.environ["NO_ROOM_AFTER"]) - 1:
+            probe.await_saves()
+        if "copy:" in os.environ.get("FAULTS", ""):  # while the disk is written, a copy replaces the one before
             probe.await_saves()
         if has("states"):
             probe.record("state", step=self.global_step, shared=self.state()[1])

@@ -52,6 +52,7 @@ class Parts:
     callbacks: dict[str, Any] = field(default_factory=dict)  # by their keys in the checkpoint
     hyperparameters: dict[str, float] = field(default_factory=dict)
     is_strict: bool = True  # a checkpoint must name the same weights as the model
+    swaps_schedulers: bool = False  # by itself, and again in a resume, as for weight averaging
     clears_gradients: bool = False  # of what the optimizers step, before each backward pass
 
 

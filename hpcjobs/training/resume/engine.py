@@ -168,13 +168,14 @@ class Engine:
     def _reopen_for_epoch(self, resumed: ResumePoint) -> None:
         """If the epoch's first hooks opened a file, or made something else that cannot be saved, they run again."""
         unsaved = resumed.states["script_state"]["unsaved"].values() if resumed.states["script_state"] else ()
-        if (names := [each["label"] for each in unsaved if each["from_epoch_hook"]]) and not resumed.final:
+        names = [each["label"] for each in unsaved if each["from_epoch_hook"] and not resumed.final]
+        if self.fit.group.vote(bool(names)).result()[0]:  # on all ranks, as they may wait for each other in them
             before = self._optimizers.settings()
             self._load(Load())
             with self._script_state.in_epoch_hooks():
                 self._adapter.run_epoch_hooks()
             if self._optimizers.settings() != before:
-                self._rank.lower(Reason.EPOCH_HOOK_RAN_TWICE, name=names[0])
+                self._rank.lower(Reason.EPOCH_HOOK_RAN_TWICE, name=next(iter(names), "an object"))
 
     def _compare(self, resumed: ResumePoint) -> None:
         checks, script_state, snapshot = self.fit.checks, self._script_state, resumed.states["script_state"]

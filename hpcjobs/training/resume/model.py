@@ -16,7 +16,7 @@ from hpcjobs.training.resume.storage import Tensors
 from hpcjobs.training.resume.unwrapping import as_one, of_class
 from hpcjobs.training.values.in_place import load_gradient
 from hpcjobs.training.values.rng import has_cudnn_dropout
-from hpcjobs.training.values.tensors import local_part, statistics_of
+from hpcjobs.training.values.tensors import is_dense, local_part, statistics_of
 
 
 class Model:
@@ -64,13 +64,15 @@ class Model:
 
     def state_dict(self) -> State:
         wrappers = self._ddp()
-        are_synced = bool(wrappers) and all(each.will_sync_module_buffers() for each in wrappers)
-        has_own_buffers = self._rank.number != 0 and (self._fit.is_final or not are_synced)
-        has_own_buffers |= self._adapter.layout is not Layout.REPLICATED  # the checkpoint may have any rank's
+        buffers = statistics_of(self.module)
+        if self._adapter.layout is Layout.REPLICATED:  # the checkpoint has rank 0's, and DDP may send them to all
+            syncing = (each for each in wrappers if each.will_sync_module_buffers() and not self._fit.is_final)
+            synced = {id(buffer) for each in syncing for buffer in each.modules_buffers}
+            buffers = {name: each for name, each in buffers.items() if self._rank.number and id(each) not in synced}
         return {
             "in_eval_mode": [name for name, part in self.module.named_modules() if not part.training],
             "frozen": self._frozen(),
-            "buffers": statistics_of(self.module) if has_own_buffers else {},
+            "buffers": buffers,
             "shards": self.own_shards(),
             "syncs_next": [each.require_forward_param_sync for each in wrappers],
             "hparams": self._as_built["hparams"],
@@ -106,5 +108,9 @@ class Model:
         is_wrapped_as_built = self._adapter.checkpointer and rank.world_size > 1 and self._ddp()
         if is_wrapped_as_built and (unfrozen := sorted(set(built["frozen"]) - set(self._frozen()))):
             rank.lower(Reason.UNFROZEN_UNDER_DDP, name=unfrozen[0])
+        if self._adapter.layout is Layout.REPLICATED and not self._adapter.checkpointer:
+            for name, each in self.module.named_parameters():
+                if each.requires_grad and not (is_dense(each) or each.is_meta or torch.nn.parameter.is_lazy(each)):
+                    rank.lower(Reason.WEIGHT_NOT_DENSE, name=name)
         if rank.on_gpu and has_cudnn_dropout(self.module):
             rank.lower(Reason.CUDNN_DROPOUT)

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.fits import Fit
-from hpcjobs.training.resume.unwrapping import as_one, class_names
+from hpcjobs.training.resume.unwrapping import as_one
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.walk import Area, Root
 from hpcjobs.training.values.in_place import OptimizerTensors, keeping_groups
@@ -28,6 +28,7 @@ class Optimizers:
         self._replaced = SimpleNamespace(optimizers=None)
         self._were_replaced = False
         self._schedules_as_built: list[State] = []
+        self._schedules_as_saved: list[State] = []
         self._settings_as_loaded: list[tuple[State, State]] = []
 
     @property
@@ -61,8 +62,7 @@ class Optimizers:
         """Yield their state. Meanwhile, the script's state holds them if it has to."""
         optimizers, schedules = self._all, self._adapter.parts().schedules
         weights = [[group["params"] for group in each.param_groups] for each in optimizers]
-        # Weight averaging swaps in its scheduler again by itself.
-        parts = [*optimizers, *(each.scheduler for each in schedules if "SWALR" not in class_names(each.scheduler))]
+        parts = [*optimizers, *(each.scheduler for each in schedules if not self._adapter.parts().swaps_schedulers)]
         parts += [weight for groups in weights for group in groups for weight in group]
         can_be_replaced = self._adapter.checkpointer and self._adapter.layout is Layout.REPLICATED
         if can_be_replaced and (self._were_replaced or any(map(self._fit.script_state.is_new, parts))):
@@ -89,7 +89,8 @@ class Optimizers:
             if hasattr(optimizer, "consolidate_state_dict"):
                 optimizer.state.clear()  # ZeroRedundancyOptimizer has passed it on, and would keep a second copy
         for scheduler, its_state in zip(schedulers, of_schedules, strict=False):
-            scheduler.load_state_dict(its_state)
+            scheduler.load_state_dict(copy.deepcopy(its_state))
+        self._schedules_as_saved = of_schedules
         self.tensors.load_state_dict(state["tensors"])
         self._settings_as_loaded = [(group, dict(group)) for each in self._all for group in each.param_groups]
 
@@ -104,7 +105,9 @@ class Optimizers:
                 optimizer.add_param_group({"params": [weights[name] for name in names if name in weights]})
 
     def put_back_settings(self) -> None:
-        """Hooks may have set a learning rate, or built a scheduler."""
+        """Hooks may have set a learning rate, or built or changed a scheduler."""
+        for schedule, state in zip(self._adapter.parts().schedules, self._schedules_as_saved, strict=False):
+            schedule.scheduler.load_state_dict(state)
         for group, as_loaded in self._settings_as_loaded:
             group.update(as_loaded)
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.training.resume.adapter import Parts, State
 from hpcjobs.training.resume.unwrapping import FSDP, as_one, of_class, unwrapped
-from hpcjobs.training.values.tensors import replace_leaves
+from hpcjobs.training.values.tensors import replace_leaves, statistics_of
 
 Fill = Callable[[State], None]  # it sets a state's leaves from the checkpoint
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")  # torch leaves them out of a checkpoint's names
@@ -41,11 +41,14 @@ class Shards:
         return {plain(name): each for name, each in self._module.named_parameters()}
 
     def model_state(self) -> State:
-        return {plain(name): each for name, each in self._module.state_dict().items()}
+        """It also has the weights that the script's own `state_dict` drops."""
+        module = self._module
+        held = {name: each.detach() for name, each in (*module.named_parameters(), *statistics_of(module).items())}
+        return {plain(name): each for name, each in (held | module.state_dict()).items()}
 
     def set_model_state(self, state: State) -> None:
         held = self._module.state_dict()
-        self._module.load_state_dict({name: state.get(plain(name), each) for name, each in held.items()})
+        self._module.load_state_dict({name: state.get(plain(name), each) for name, each in held.items()}, strict=False)
 
     def optimizer_state(self, optimizer: Optimizer) -> State:
         """Return its state dict, with the weights' names in place of their numbers."""

@@ -4,12 +4,13 @@ A checkpoint has the layout of Lightning's, under every adapter.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.runs.exactness import Reason
@@ -67,8 +68,14 @@ class Storage:
     # Saving.
 
     def dump(self, gradients: Tensors) -> State:
-        content = self._framework.dump(None) if self._framework else {"global_step": self._adapter.step}
-        return {**content, KEY: {"gradients": gradients}}
+        return {**self._from_framework(None), KEY: {"gradients": gradients}}
+
+    def _from_framework(self, shards: tuple[State, Callable[[Optimizer], State]] | None) -> State:
+        """The script's hook may drop or replace any of it, to keep its own files small."""
+        content: State = self._framework.dump(shards) if self._framework else {"global_step": self._adapter.step}
+        if len(content.get("lr_schedulers") or ()) != len(schedules := self._adapter.parts().schedules):
+            content["lr_schedulers"] = [each.scheduler.state_dict() for each in schedules]
+        return content
 
     # Restoring.
 
@@ -133,8 +140,7 @@ class Replicated(Storage):
         weights = {name: each for name, each in self._module.named_parameters() if is_dense(each)}
         frozen = {name: each for name, each in weights.items() if not each.requires_grad}
         is_most = 2 * sum(each.nbytes for each in frozen.values()) > sum(each.nbytes for each in weights.values())
-        buffers = {name: each for name, each in statistics_of(self._module).items() if is_dense(each)}
-        self._as_built = _checksums(frozen | buffers if self._framework else frozen if is_most else {})
+        self._as_built = _checksums(frozen if is_most or self._framework else {})
 
     def _backend(self, memory: RankMemory) -> Backend:
         return SingleFile(self._rank, self._fit.fits.store, self._fit.group, memory, lambda: self._module.parameters())
@@ -148,7 +154,6 @@ class Replicated(Storage):
         stored = content.get("state_dict", {})
         unchanged = self._unchanged({name: each for name, each in tensors.items() if name not in stored})
         left_out = {id(tensors[name]) for name in unchanged}  # tied weights have several names
-        # The script's hooks may drop or replace any of these, to keep its own files small.
         rest = {
             name: each.detach()
             for name, each in tensors.items()
@@ -156,10 +161,13 @@ class Replicated(Storage):
             and not (is_dense(stored.get(name)) and stored[name].data_ptr() == each.data_ptr())
         }
         content["state_dict"], true_weights = (stored, rest) if self._framework else (rest, {})
-        if len(content.get("optimizer_states") or ()) != len(parts.optimizers):
+        is_dropped = len(content.get("optimizer_states") or ()) != len(parts.optimizers)
+        if is_gathered := any(hasattr(each, "consolidate_state_dict") for each in parts.optimizers.values()):
+            is_dropped = bool(self._fit.group.vote(is_dropped).result()[0])  # all ranks must gather it, or none
+        if is_dropped:
             content["optimizer_states"] = list(map(self._whole_state, parts.optimizers.values()))
-        if len(content.get("lr_schedulers") or ()) != len(parts.schedules):
-            content["lr_schedulers"] = [each.scheduler.state_dict() for each in parts.schedules]
+        if is_gathered and self._rank.on_gpu:
+            torch.cuda.synchronize()  # torch returns while that state is still on its way to the host
         new = [name for name, each in tensors.items() if self._fit.script_state.is_new(each)]
         content[KEY] |= {"unchanged": unchanged, "true_weights": true_weights, "new_weights": new}
         return content
@@ -257,8 +265,8 @@ class Split(Storage):
         if framework and framework.wants_one_file and self._fit.is_final:
             return super().dump(gradients)
         model, state_of = shards.model_state(), functools.cache(shards.optimizer_state)
-        content = framework.dump((dict(model), lambda each: dict(state_of(each)))) if framework else {}
-        content.pop("state_dict", None), content.pop("optimizer_states", None)  # the script's hook may have cut them
+        content = self._from_framework((dict(model), lambda each: dict(state_of(each))))
+        content.pop("state_dict", None), content.pop("optimizer_states", None)
         rest = {f"optimizer_{number}": state_of(each) for number, each in enumerate(optimizers)}
         # One that is not yet summed over the ranks cannot be stored. A resume then reports that it differs.
         rest["gradients"] = {
@@ -270,7 +278,7 @@ class Split(Storage):
         forms = pack((forms_of(model), forms_of(rest)), {})
         ours = {"forms": forms, "gradients": {}, "own_gradients": self._fit.group.gather(forms_of(own))}
         state = {shards.key: model, **rest, f"gradients_{self._rank.number}": own}
-        return {"global_step": self._adapter.step, **content, KEY: ours, SHARDS: state}
+        return {**content, KEY: ours, SHARDS: state}
 
     def _fill(self, state: State) -> None:
         self._fill_from(self._fit.resume_point.path, state)

@@ -169,6 +169,34 @@ def growing_model():
     fit(Net(), on("on_train_epoch_start", grow))
 
 
+class Scheduled(Net):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.7), "interval": "step"}]
+
+
+def scheduler_stepped_at_the_start():
+    fit(Scheduled(), on("on_train_start", lambda _, model: model.lr_schedulers().step()))
+
+
+def own_swa_scheduler():
+    def swap(trainer, model):
+        if trainer.current_epoch == 1:
+            trainer.lr_scheduler_configs[0].scheduler = torch.optim.swa_utils.SWALR(trainer.optimizers[0], 0.1, 20)
+
+    fit(Scheduled(), on("on_train_epoch_start", swap))
+
+
+def shuffled_buffer_that_a_hook_drops():
+    model = weighted(
+        lambda self: self.order.copy_(self.order.roll(1))[0].item(),
+        on_save_checkpoint=lambda _, checkpoint: checkpoint["state_dict"].pop("order"),
+    )
+    model.register_buffer("order", torch.arange(1.0, 8))
+    model.strict_loading = False
+    fit(model)
+
+
 def activation_swapped():
     fit(Net(), on("on_train_epoch_end", lambda _, model: model.backbone.__setitem__(1, nn.LeakyReLU(0.3))))
 

@@ -103,6 +103,7 @@ def parts_of(trainer: Trainer) -> Parts:
         callbacks={each.state_key: each for each in scripts_callbacks(trainer).values()},
         hyperparameters={str(name): value for name, value in hyperparameters if type(value) in (int, float)},
         is_strict=module.strict_loading and loads_as_usual and not is_pruned(trainer),
+        swaps_schedulers=any(is_a(each, "StochasticWeightAveraging") for each in trainer.callbacks),
         clears_gradients=module.automatic_optimization,
     )
 

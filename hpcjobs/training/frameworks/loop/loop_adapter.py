@@ -385,6 +385,7 @@ class LoopAdapter(Adapter):
         self._report(keep=False)
         # Whatever follows an epoch's last batch may be long, as a validation is.
         is_last = bool(self.data and self.data.done == self.data.length) and not self._is_between_epochs
+        is_last &= self._are_lengths_equal or self._rank.world_size == 1  # all ranks must give the same answer
         is_at_limit = self._epoch == self._epochs[-1] if is_last else self._epoch not in self._epochs
         self._engine.step_end(validates=False, pauses=is_last, must_save=is_at_limit)
         self._began = self._rank.now()
