@@ -161,6 +161,7 @@ class Ranks:
                 self._blame(
                     process, FaultKind.ERROR, code, f"raised {error}, and then hung {stack['detail']}", time.time()
                 )
+            process.blameless = True  # a dump reads threads that are running, which can crash the rank
             self._report(stack)
 
     def _running(self) -> list[_Process]:

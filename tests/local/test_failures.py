@@ -121,6 +121,13 @@ def test_a_slow_but_healthy_run_is_left_alone_and_its_slow_rank_is_named(user):
 
 
 @pytest.mark.thorough
+def test_a_rank_that_crashes_as_it_gives_its_stack_has_hung_all_the_same(user):
+    run = user.submit("steady.py", "--hang-timeout", "6s", args=[30], faults="brittle@batch:20")
+    run.wait()
+    assert run.causes() == ["hung", "finished"]
+
+
+@pytest.mark.thorough
 def test_a_hang_is_found_with_no_timeout_given(user):
     run = user.submit("steady.py", "--gpus", 2, args=[30], faults="sleep@batch:20")
     run.wait()

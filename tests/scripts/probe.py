@@ -86,7 +86,9 @@ def meet_faults(place):
                 await_saves()
                 sys.modules["simulated_gpu"].inject(kind, lasting="PASSING" not in os.environ)
                 return
-            if kind == "sleep":
+            if kind == "brittle":  # it sleeps, and crashes when it is asked for its stack
+                signal.signal(signal.SIGURG, lambda *_: os.kill(os.getpid(), signal.SIGSEGV))
+            if kind in ("sleep", "brittle"):
                 time.sleep(3600)
             if kind == "kill" and "saved" not in place and "copy" not in place:
                 await_saves()  # so that it is known from which checkpoint the run goes on

@@ -294,7 +294,7 @@ class Engine:
         self._storage = storage_for(fit, adapter, memory)
         backend = self._storage.backend
         self.saver = Saver(fit, backend, memory, self._collect, self.curves, self.kept_files)
-        self._exits.callback(self._close)
+        self._exits.callback(self.saver.close)
         fit.exit_if_nothing_is_lost = self.saver.exit_if_nothing_is_lost
         memory.keeps &= backend.uses_memory
         fits.latest, steps_before = group.broadcast(fits.place_of(self._call) if rank.number == 0 else (0, 0))
@@ -309,11 +309,6 @@ class Engine:
             self._resume_from(newest, from_memory=newest != on_disk)
         if is_built:
             self._go_on()
-
-    def _close(self) -> None:
-        """A later fit's memory slots must not find this one's mappings."""
-        self.saver.close()
-        self._restoring = iter(())
 
     def _note_built(self) -> None:
         script_state, will_load = self._script_state, self.saver.has_checkpoint

@@ -60,15 +60,15 @@ class Optimizers:
     @contextlib.contextmanager
     def saving(self) -> Iterator[State]:
         """Yield their state. Meanwhile, the script's state holds them if it has to."""
-        optimizers, schedules = self._all, self._adapter.parts().schedules
+        optimizers, parts = self._all, self._adapter.parts()
         weights = [[group["params"] for group in each.param_groups] for each in optimizers]
-        parts = [*optimizers, *(each.scheduler for each in schedules if not self._adapter.parts().swaps_schedulers)]
-        parts += [weight for groups in weights for group in groups for weight in group]
+        held = [*optimizers, *(each.scheduler for each in parts.schedules if not parts.swaps_schedulers)]
+        held += [weight for groups in weights for group in groups for weight in group]
         can_be_replaced = self._adapter.checkpointer and self._adapter.layout is Layout.REPLICATED
-        if can_be_replaced and (self._were_replaced or any(map(self._fit.script_state.is_new, parts))):
+        if can_be_replaced and (self._were_replaced or any(map(self._fit.script_state.is_new, held))):
             self._replaced.optimizers = (
                 [(each, groups, each.state_dict()) for each, groups in zip(optimizers, weights, strict=True)],
-                [(each, each.scheduler.state_dict()) for each in schedules],
+                [(each, each.scheduler.state_dict()) for each in parts.schedules],
             )
         try:
             replaced = self._replaced.optimizers is not None

@@ -209,9 +209,7 @@ class TrainerAdapter(Adapter):
         engine.start()
         if self._fit.was_finished:
             for callback in trainer.callback_handler.callbacks:
-                if "TensorBoardCallback" in unwrapping.class_names(
-                    callback
-                ):  # it finds its folder, for a later evaluation
+                if "TensorBoardCallback" in unwrapping.class_names(callback):  # a later evaluation needs its folder
                     callback.on_train_begin(trainer.args, trainer.state, control)
             engine.curves.begin()
             vars(trainer.state).update(best_model_checkpoint=None, log_history=[])  # the loop is to do nothing

@@ -49,9 +49,8 @@ def new_fit(rank: Rank, objects: dict[str, Any]) -> "LoopAdapter | None":
             f"The job has {rank.world_size} ranks, but the script has not joined them before its loop. Call "
             "torch.distributed.init_process_group and wrap the model in DistributedDataParallel, or use --gpus 1."
         )
-    if problem := unwrapping.why_unsupported(objects, unwrapping.layout_of(objects), rank.world_size) or mismatch(
-        "torch"
-    ):
+    layout = unwrapping.layout_of(objects)
+    if problem := unwrapping.why_unsupported(objects, layout, rank.world_size) or mismatch("torch"):
         rank.decline("loop", problem)
         return None
     if (
