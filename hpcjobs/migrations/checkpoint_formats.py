@@ -14,7 +14,7 @@ def current_name(module: str, name: str) -> tuple[str, str]:
 
 
 def current_content(content: State, key: str) -> State:
-    """Return a checkpoint with all that ours holds under `key` now. Each adapter used to store only some."""
+    """Return a checkpoint with all that ours holds under `key` now. In older formats each adapter has only some."""
     if (ours := content[key])["format"] < 5:
         step = content["global_step"] + ours.get("uncounted_steps", 0)
         empty = ("gradients", "true_weights", "unchanged", "tensors", "new_weights", "own_gradients")

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.fits import Fit
-from hpcjobs.training.resume.unwrapping import as_one
+from hpcjobs.training.resume.unwrapping import as_one, is_zero_redundancy
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.walk import Area, Root
 from hpcjobs.training.values.in_place import OptimizerTensors, keeping_groups
@@ -86,8 +86,8 @@ class Optimizers:
         for optimizer, its_state in zip(self._all, of_optimizers, strict=False):
             with keeping_groups([optimizer]):
                 optimizer.load_state_dict(its_state)
-            if hasattr(optimizer, "consolidate_state_dict"):
-                optimizer.state.clear()  # ZeroRedundancyOptimizer has passed it on, and would keep a second copy
+            if is_zero_redundancy(optimizer):
+                optimizer.state.clear()  # it has passed it on, and would keep a second copy
         for scheduler, its_state in zip(schedulers, of_schedules, strict=False):
             scheduler.load_state_dict(copy.deepcopy(its_state))
         self._schedules_as_saved = of_schedules

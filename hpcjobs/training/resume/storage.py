@@ -23,7 +23,7 @@ from hpcjobs.training.checkpoints.single_file import SingleFile
 from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.shards import FlatShards, Shards, forms_of, plain
-from hpcjobs.training.resume.unwrapping import as_one, of_class
+from hpcjobs.training.resume.unwrapping import as_one, is_zero_redundancy, of_class
 from hpcjobs.training.script_state.packing import pack, unpack
 from hpcjobs.training.values.tensors import is_dense, local_part, statistics_of
 
@@ -162,7 +162,7 @@ class Replicated(Storage):
         }
         content["state_dict"], true_weights = (stored, rest) if self._framework else (rest, {})
         is_dropped = len(content.get("optimizer_states") or ()) != len(parts.optimizers)
-        if is_gathered := any(hasattr(each, "consolidate_state_dict") for each in parts.optimizers.values()):
+        if is_gathered := any(map(is_zero_redundancy, parts.optimizers.values())):
             is_dropped = bool(self._fit.group.vote(is_dropped).result()[0])  # all ranks must gather it, or none
         if is_dropped:
             content["optimizer_states"] = list(map(self._whole_state, parts.optimizers.values()))
@@ -173,7 +173,7 @@ class Replicated(Storage):
         return content
 
     def _whole_state(self, optimizer: Any) -> State:
-        if not hasattr(optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer has it
+        if not is_zero_redundancy(optimizer):
             return dict(optimizer.state_dict())
         optimizer.consolidate_state_dict()
         return dict(optimizer.state_dict()) if self._rank.number == 0 else {}

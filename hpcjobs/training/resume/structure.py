@@ -12,7 +12,7 @@ import torch
 from hpcjobs.training.resume.adapter import Adapter, Layout
 from hpcjobs.training.resume.model import Model
 from hpcjobs.training.resume.storage import tensors_of
-from hpcjobs.training.resume.unwrapping import FSDP, of_class
+from hpcjobs.training.resume.unwrapping import FSDP, is_zero_redundancy, of_class
 from hpcjobs.training.values.tensors import is_dense, local_part, samples_of
 
 
@@ -40,8 +40,7 @@ def fingerprints(adapter: Adapter, model: Model) -> dict[str, Any]:
 
 
 def stepping_part(optimizer: Any) -> Any:
-    """ZeroRedundancyOptimizer holds another one, for this rank's share."""
-    return optimizer.optim if hasattr(optimizer, "consolidate_state_dict") else optimizer
+    return optimizer.optim if is_zero_redundancy(optimizer) else optimizer
 
 
 def _state_of(optimizer: Any) -> Iterable[Any]:

@@ -38,6 +38,11 @@ def unwrapped(thing: Any, down_to: str | None = None) -> Any:
     return unwrapped(getattr(thing, attribute), down_to) if attribute and down_to not in names else thing
 
 
+def is_zero_redundancy(optimizer: object) -> bool:
+    """It holds another optimizer, for this rank's share, and gathers all shares only when it is asked to."""
+    return hasattr(optimizer, "consolidate_state_dict")
+
+
 def as_one(modules: Mapping[str, Module]) -> Module:
     """Return the one module, or else one that holds all of them under their names."""
     if len(modules) == 1:
