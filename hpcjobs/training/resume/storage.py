@@ -3,6 +3,7 @@
 A checkpoint has the layout of Lightning's, under every adapter.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -89,7 +90,7 @@ class Storage:
         if self._framework:
             given = dict(self._content)  # the script's hook may change it, as for fine-tuning
             if "state_dict" in given:
-                given["state_dict"] = given["state_dict"].copy()
+                given["state_dict"] = copy.copy(given["state_dict"])  # `.copy()` would drop the modules' versions
                 for name in given[KEY]["new_weights"]:  # the model as built has no place for them, or another shape
                     given["state_dict"].pop(name, None)
             self._framework.take(self._fit.resume_point.path, given)
