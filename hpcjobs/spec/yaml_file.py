@@ -80,9 +80,17 @@ def _compose(path: Path) -> yaml.Node | None:
             f"{path}, line {mark.line + 1 if mark else 1}: {error.problem}. "
             "Indent with spaces, and quote values that hold ':' or '{{'."
         ) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(f"{path}, line {line}: there is a control character; remove it, and save as UTF-8.") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply for a job file; write `key: value` lines.") from None
     return root
+
+
+class _Decoder(yaml.reader.Reader):
+    def check_printable(self, data: object) -> None:
+        """`_compose` does, which has the text and so can name the line."""
 
 
 def _read_text(path: Path) -> str:
@@ -91,15 +99,11 @@ def _read_text(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path} is over 1 MiB, too large for a job file; is it the right file?")
-        return yaml.reader.Reader(raw).buffer.strip("\ufeff\0")
+        return _Decoder(raw).buffer.removeprefix("\ufeff").removesuffix("\0")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        line = raw.count(b"\n", 0, error.position) + 1
-        what = (
-            "there is a control character; remove it, and" if error.encoding == "unicode" else "this is not UTF-8 text;"
-        )
-        raise InputError(f"{path}, line {line}: {what} save it as UTF-8.") from None
+    except yaml.reader.ReaderError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
 
 
 def _is_null(node: yaml.Node | None) -> bool:
