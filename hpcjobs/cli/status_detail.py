@@ -64,7 +64,7 @@ def resuming(summary: Summary) -> list[tuple[str, str | None]]:
         return [("resuming", "hpcjobs cannot resume this script; a restart runs it from the top")]
     if not checked:
         return [("resuming", exactness), ("checked", exactness and "nothing yet; each resume checks itself")]
-    parts = [f"the script's state ({words.count(checked['objects'], 'value')})"]
+    parts = [f"the script's state ({words.count(checked['objects'], 'object')})"]
     parts += ["the data's batches"] if checked["batches"] else []
     # A step may have several losses, and one that was cut short has a loss but does not count as redone.
     parts += ["each loss that was computed again"] if checked["losses"] else []

@@ -95,6 +95,7 @@ _LIGHTNING = [
     Owner("strategies.FSDPStrategy", fields="_state_dict_type"),
     Owner("strategies.ModelParallelStrategy", fields="_save_distributed_checkpoint", since=(2, 3)),
     Owner("strategies.DeepSpeedStrategy", patched="save_checkpoint", fields="load_full_weights"),
+    Owner("strategies.DeepSpeedStrategy", fields="exclude_frozen_parameters", since=(2, 6)),
     Owner("strategies.deepspeed", patched="CUDAAccelerator"),
     Owner("strategies.deepspeed", patched="_validate_device_index_selection", since=(2, 6)),
 ]
@@ -108,7 +109,8 @@ _TRANSFORMERS = [
     Owner(
         "Trainer",
         patched="train log set_initial_training_values get_batch_samples training_step _inner_training_loop _evaluate "
-        "_maybe_log_save_evaluate _save_checkpoint _load_optimizer_and_scheduler _load_from_checkpoint",
+        "_maybe_log_save_evaluate _save_checkpoint _load_optimizer_and_scheduler _load_from_checkpoint "
+        "get_eval_dataloader",
         members="get_total_train_batch_size _get_output_dir",
         fields="current_flos _total_loss_scalar _globalstep_last_logged _eval_dataloaders _trial _train_batch_size",
     ),
@@ -130,10 +132,10 @@ _UNCHECKED = (
 
 _PYTHON = {
     "_signal": [Owner("", patched="signal getsignal")],
-    "os": [Owner("", patched="kill killpg system")],
+    "os": [Owner("", patched="kill killpg system"), Owner("_Environ", patched="__setitem__ __delitem__")],
     "subprocess": [Owner("Popen", patched="__init__ wait poll")],
     "sys": [Owner("", members="_current_exceptions _getframe")],
-    "threading": [Owner("", members="_shutdown")],
+    "threading": [Owner("", members="_shutdown"), Owner("Condition", fields="_waiters")],
 }
 
 # By package.
@@ -145,6 +147,7 @@ TABLE = {
     "lightning_fabric": _FABRIC,
     "transformers": _TRANSFORMERS,
     "accelerate": [
+        Owner("Accelerator", fields="_custom_objects"),
         Owner("PartialState", patched="_prepare_backend"),
         Owner("data_loader.DataLoaderAdapter", fields="base_dataloader"),
         Owner("data_loader.DataLoaderDispatcher", fields="split_batches"),
@@ -160,9 +163,11 @@ TABLE = {
         Owner("_dynamo.eval_frame.OptimizedModule", fields="_orig_mod"),
         Owner("TypedStorage", members="_pickle_storage_type", fields="_untyped_storage"),
         Owner("UntypedStorage", members="_cdata"),
-        Owner("Tensor", patched="backward", members="_backward_hooks _version"),
+        Owner("Tensor", patched="backward", members="_backward_hooks _post_accumulate_grad_hooks"),
         Owner("optim.Optimizer", fields="_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
-        Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_base_seed _num_workers _num_yielded _sampler_iter"),
+        Owner("utils.data.dataloader._BaseDataLoaderIter", fields="_num_yielded"),
+        Owner("utils.data.dataloader._MultiProcessingDataLoaderIter", members="_shutdown_workers", fields="_shutdown"),
+        Owner("utils.data.dataloader._DatasetKind", patched="create_fetcher"),
         Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
         Owner("distributed", patched="is_initialized"),
         Owner("distributed.distributed_c10d", patched="rendezvous"),
@@ -172,15 +177,21 @@ TABLE = {
         Owner("distributed.Reducer", members="_push_all_rebuilt_params _rebuild_buckets"),
         Owner(
             "nn.parallel.DistributedDataParallel",
-            patched="__init__ _build_params_for_reducer",
+            patched="__init__ _build_params_for_reducer register_comm_hook",
             members="will_sync_module_buffers",
-            fields="require_forward_param_sync _has_rebuilt_buckets",
+            fields="require_forward_param_sync _has_rebuilt_buckets _comm_hooks",
         ),
         Owner(
             "nn.Module",
-            fields="_buffers _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
+            fields="_buffers _forward_hooks _forward_pre_hooks _backward_pre_hooks _modules _parameters "
+            "_non_persistent_buffers_set",
         ),
-        Owner("utils.data.DataLoader", fields="sampler batch_sampler generator worker_init_fn _iterator"),
+        Owner(
+            "utils.data.DataLoader",
+            patched="__iter__",
+            members="_index_sampler",
+            fields="sampler batch_sampler generator worker_init_fn _iterator",
+        ),
     ],
     "safetensors": [
         *(Owner(module, patched="serialize_file safe_open") for module in ("", "numpy", "torch")),
@@ -190,7 +201,7 @@ TABLE = {
     "click": [Owner("Parameter", patched="get_default")],
     "cv2": [Owner("", patched="imwrite")],
     "h5py": [Owner("File", patched="__init__")],
-    "importlib.machinery": [Owner("SourceFileLoader", patched="get_code")],
+    "importlib.machinery": [Owner("SourceFileLoader", patched="get_code exec_module")],
     "pyarrow.parquet": [Owner("ParquetWriter", patched="__init__")],
     "sqlite3": [Owner("", patched="connect"), Owner("dbapi2", patched="connect")],
     "tokenizers": [Owner("Tokenizer", patched="save")],
@@ -210,7 +221,8 @@ TABLE = {
             "runtime.zero.parameter_offload.DeepSpeedZeRoOffload",
             fields="pre_bwd_fn post_bwd_fn applied_pre_backward_ref_cnt ds_grads_remaining _external_params",
         ),
-        Owner("runtime.zero.partition_parameters.Init", fields="ds_id ds_shape"),
+        Owner("runtime.zero.partition_parameters.Init", fields="ds_id ds_shape ds_tensor"),
+        Owner("runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3", fields="_z3_optimizer"),
     ],
     "wandb": [
         Owner("", patched="init login"),

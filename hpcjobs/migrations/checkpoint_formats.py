@@ -1,8 +1,12 @@
 """Checkpoints of formats 1 and 4. `lightning_1.py` has what needs the script's own objects."""
 
+import pickle
+import re
+from collections.abc import Container
 from typing import Any
 
 from hpcjobs import tags
+from hpcjobs.object_paths import extended
 
 State = dict[str, Any]
 # Format 4 named our functions by their modules, and each as its tag after an underscore.
@@ -19,6 +23,7 @@ def current_content(content: State, key: str) -> State:
         step = content["global_step"] + ours.get("uncounted_steps", 0)
         empty = ("gradients", "true_weights", "unchanged", "tensors", "new_weights", "own_gradients")
         content[key] = {"step": step, **{name: {} for name in empty}, **ours}
+        content[key]["unchanged"] = dict.fromkeys(content[key]["unchanged"])  # their checksums were of another kind
     return content
 
 
@@ -30,7 +35,7 @@ def current_states(states: State, stored_format: int) -> State:
 
 
 def _format_5_from_4(states: State) -> State:
-    counters, structure = dict(states["loop_state"]), dict(states["structure"] or {})
+    counters = dict(states["loop_state"])
     if "as_built" in states:  # Lightning
         optimizers, syncs = states["parameter_groups"], counters.pop("syncs_next")
         model = {name: counters.pop(name) for name in ("in_eval_mode", "frozen", "buffers")}
@@ -39,24 +44,50 @@ def _format_5_from_4(states: State) -> State:
     else:
         optimizers = {"groups": states["optimizers"], "replaced": False}
         model = {**states["weights"], "in_eval_mode": None, "shards": {}, "hparams": {}}
-        for name, value in list(structure.items()):
-            if isinstance(value, tuple) and isinstance(value[0], tuple):  # an optimizer's
-                structure[name], structure[f"{name}.state"] = value
-            elif value == []:  # no gradients, of which DeepSpeed has no fingerprint now
-                del structure[name]
+    loaders, start = states.get("loaders", {}).get("made", {}), counters.pop("at_epoch_start", None)
     return {
-        **{name: states.get(name) for name in ("script_state", "training_data", "rng", "format_1")},
+        **{name: states.get(name) for name in ("script_state", "training_data", "format_1")},
+        "rng": _generators(states["rng"]),
         "fit": {"lowered": {}, **states["session"]},
         "optimizers": {**optimizers, "tensors": states.get("optimizer_tensors", [])},
-        "loaders": states.get("loaders", {}).get("made", {}),
-        "validation_workers": states.get("validation_data", {}).get("workers", []),
+        "loaders": {stage: {**made, "rng": {}, "weights": {}} for stage, made in loaders.items()},
         "model": model,
-        "epoch_start": counters.pop("at_epoch_start", None),
+        "epoch_start": start and {"state": start["state"], "rng": _generators(start["rng"]), "weights": {}},
         "counters": {"break": None, **counters},
         "script_checkpoints": states.get("script_checkpoints", {"files": {}}),
         "curves": states["loggers"],
-        "structure": structure,
+        "own_files": None,
+        "structure": {},  # it had samples of the weights
     }
+
+
+def _generators(states: State) -> State:
+    tensors = {name: states[name].cpu().numpy().tobytes() for name in states.keys() & {"torch", "gpu"}}
+    return {"python": states["python"], "numpy": pickle.dumps(states["numpy"]), **tensors}
+
+
+def current_snapshot(snapshot: State, known: Container[str]) -> None:
+    """Bring a state of the script's up to date, but for its pickle. `known` are the names of this process's objects.
+
+    Its fingerprints were samples, and are dropped. It may be converted again, when more objects have names.
+    """
+    stored = snapshot.setdefault("as_stored", {"places": snapshot["places"], "unsaved": snapshot["unsaved"]})
+    snapshot["places"] = [((current_object_name(name, known), key), *rest) for (name, key), *rest in stored["places"]]
+    snapshot["unsaved"] = {
+        (current_object_name(name, known), key): {**each, "fingerprint": None}
+        for (name, key), each in stored["unsaved"].items()
+    }
+    snapshot |= {"fingerprints": {}, "built": [], "drawn": [], "hooks": None, "doors": {}, "modules": [], "moved": {}}
+    snapshot["has_generators"] = False
+
+
+def current_object_name(name: str, known: Container[str]) -> str:
+    """Paths were not shortened, and a second object with the same path was numbered by all that came before it."""
+    stage, _, path = name.partition(":")
+    if name in known:
+        return name
+    second, third = (f"{stage}:{extended('', re.sub('#[0-9]+', number, path))}" for number in ("#2", "#3"))
+    return second if second in known and (third == second or third not in known) else name
 
 
 def _format_4_from_1(states: State) -> State:

@@ -16,6 +16,7 @@ class Choice(Enum):
     FIT_START = "fit {} starts from"
     FIRST_EPOCH = "first epoch"
     INPUTS = "inputs of the {} of fit {}, code {}"
+    PREPARED = "generators after prepare_data {} on rank {}"
     LOG_ENDS = "ends of the curves before fit {}"
     LOGGER_VERSION = "version of {} in {}, time {}"
     DEFAULT_LOGGER_VERSION = "version of the default logger"

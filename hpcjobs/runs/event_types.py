@@ -234,7 +234,7 @@ class ResumeChecked(Event, total=False):
 
     fit: int
     objects: int
-    in_part: list[str]  # the first few objects in which not every change would show
+    in_part: list[str]  # of format 4: the first few objects of which only a sample was compared
     batch: bool
     losses: int
     epochs: int

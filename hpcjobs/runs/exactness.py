@@ -48,9 +48,18 @@ class Reason(Enum):
         "Keep its state in plain values, or give its owner state_dict and load_state_dict.",
         of_one_rank=True,
     )
-    UNKNOWN = _inexact(
-        "{name} cannot be read or saved, so nothing shows that it is as it was.",
-        "If training changes it, give its owner state_dict and load_state_dict. If not, keep it in a global.",
+    DOOR = _unverified(
+        "{name} is {what}. What is behind it cannot be saved or compared, so nothing shows that it is as it was.",
+        "If training depends on that, give its owner state_dict and load_state_dict.",
+        of_one_rank=True,
+    )
+    OF_A_LIBRARY = _unverified(
+        "{name}, a library's global, had changed during training, and began again.",
+        "If training depends on it, keep it in one of the script's own objects.",
+        of_one_rank=True,
+    )
+    WORKERS_DATA_CHANGED = _unverified(
+        "The data of {name} had changed during training, and nothing shows which version its workers had.",
         of_one_rank=True,
     )
     OF_THE_PROCESS = _inexact(
@@ -78,6 +87,12 @@ class Reason(Enum):
         "{name} is not what the script built in the earlier attempt. Unless the code or the data has changed, it "
         "comes from the clock, the system or the order of a folder.",
         "What is random must draw from torch's, NumPy's or Python's global generator, or be given a seed= argument.",
+        of_one_rank=True,
+    )
+    BUILT_VALUE = _unverified(
+        "{name} is not what the script built in the earlier attempt. Unless it is a timer or the like, the result "
+        "differs.",
+        "What is random must draw from torch's, NumPy's or Python's global generator, or be given a seed.",
         of_one_rank=True,
     )
     UNSEEDED = _inexact(
@@ -136,6 +151,17 @@ class Reason(Enum):
         "The training data does not repeat itself: {name} gave other batches after the resume than before.",
         "Whatever in it is random must draw from torch's, NumPy's or Python's global generator, or be given a seed= "
         "argument. It must not depend on the clock or on the model's weights.",
+        of_one_rank=True,
+    )
+    OTHER_WORKERS = _inexact(
+        "{name} has another number of workers than before, so they draw other random numbers.",
+        "Give it a fixed num_workers.",
+        of_one_rank=True,
+    )
+    DRAWS_NOT_RECORDED = _unverified(
+        "{name} shares a random generator with the model, and had drawn from it too often in this pass for all of "
+        "that to be recorded. Only its next batch shows that it went on where it was.",
+        "Give it a generator of its own, or a worker.",
         of_one_rank=True,
     )
     BATCH_UNREADABLE = _inexact(
@@ -228,6 +254,10 @@ class Reason(Enum):
         "The script's checkpoint {path} is gone, and could not be put back: {error}.",
         "Have the script use the same folder at each start, and not empty it.",
     )
+    FILE_LOST = _inexact("{paths} could not be put back: part of what had been written by the checkpoint is gone.")
+    FILE_LEFT = _unverified(
+        "{paths} could not be put back as it was at the checkpoint, as {why}. It may hold twice what was redone."
+    )
     INPUT_CHANGED = _inexact(
         "{path} has changed between attempts, so the run has trained on two versions of it.",
         "Only small text files are kept as they were at submit; leave its other inputs alone until it has ended.",
@@ -243,6 +273,10 @@ class Reason(Enum):
     )
 
     # Its libraries.
+    EARLIER_FORMAT = _inexact(
+        "An older hpcjobs saved this checkpoint. The run goes on from its whole state and its place in the data, but "
+        "with the random numbers that plain Python would draw, which that version did not."
+    )
     TRAINER_UNSUPPORTED = _unverified("{problem} Until then, it cannot resume a Trainer.")
     DECLINED = _unverified("hpcjobs cannot resume this {what}, as {why}.")
     UNTESTED_LIBRARY = _unverified("{problem}")

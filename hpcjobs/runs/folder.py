@@ -124,6 +124,16 @@ class RunFolder:
         return self.path / "script-checkpoints"
 
     @property
+    def undo_log(self) -> Path:
+        """What it takes to put the script's files back as they were at a checkpoint."""
+        return self.path / "undo-log"
+
+    @property
+    def taken_back(self) -> Path:
+        """What steps that were lost had written to those files."""
+        return self.path / "taken-back"
+
+    @property
     def kept_best(self) -> Path:
         return self.script_checkpoints / "best"
 

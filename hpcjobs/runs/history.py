@@ -350,7 +350,8 @@ class History:
         fits = self.all(FitStarted)
         if not fits:
             return None
-        if self._has_other_args or any(event.get("unverified") for event in self.all(Notice)):
+        is_sampled = any(event.get("in_part") for event in self.all(ResumeChecked))
+        if self._has_other_args or is_sampled or any(event.get("unverified") for event in self.all(Notice)):
             return "unverified"
         return "bitwise" if all(event["deterministic"] for event in fits) else "state"
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hpcjobs import files
+from hpcjobs import files, words
 from hpcjobs.runs.folder import RunFolder
 
 STRAIGHT, INTERRUPTED, STRAIGHT_AGAIN = "straight", "interrupted", "straight-again"
@@ -54,7 +54,7 @@ class Difference(NamedTuple):
     item: str
     name: str  # of the metric or callback
     where: str
-    suspects: list[str]  # the module's plain attributes that differ too
+    suspects: list[str]  # the values of the script's that differ too
 
 
 class Verdict(NamedTuple):
@@ -80,7 +80,7 @@ def differences(one: Trace, other: Trace) -> Iterator[Difference]:
                 if left.get(item) == right.get(item):
                     continue
                 where = f"{left.get('at') or right['at']}, on rank {rank}"
-                suspects = _differing_names(left, right, "attributes")
+                suspects = _differing_names(left, right, "state")
                 for name in _differing_names(left, right, item) if item in _NAMED else [""]:
                     yield Difference(item, name, where, suspects)
 
@@ -96,9 +96,14 @@ def _record(trace: Trace, rank: int, position: int) -> dict[str, Any]:
 
 
 def verdict(
-    straight: Trace, interrupted: Trace, straight_again: Trace, notices: Sequence[str] = (), is_noisy: bool = False
+    straight: Trace,
+    interrupted: Trace,
+    straight_again: Trace,
+    notices: Sequence[str] = (),
+    is_noisy: bool = False,
+    doubts: Sequence[str] = (),
 ) -> Verdict:
-    """`notices` are those that would have made a real run inexact. With `is_noisy`, kernels add in any order."""
+    """`notices` would have made a real run inexact, and `doubts` unverified. `is_noisy` kernels add in any order."""
     if not straight:
         return Verdict("no_trainer", "The script ran no Trainer and no context().loop, so there is nothing to compare.")
     by_chance = list(differences(straight, straight_again)) if straight_again else []
@@ -112,7 +117,7 @@ def verdict(
         fix = _UNREPEATABLE_DATA if unrepeatable.item == "batch" else _UNREPEATABLE_STEP
         return Verdict(
             "not_repeatable",
-            f"Two uninterrupted passes differ, first in {_named(unrepeatable)}. {' '.join(notices) or fix}",
+            f"Two uninterrupted passes differ, first in {_named(unrepeatable)}. {' '.join(notices or doubts) or fix}",
         )
     # Timings and the like never repeat, and do not bear on the training.
     noise = {(found.item, found.name) for found in by_chance}
@@ -130,11 +135,20 @@ def verdict(
             "Losses and weights differ even between uninterrupted passes; add --deterministic to compare those too.",
         )
     if found is None:
-        return Verdict("exact", f"All {batches} batches, and the state after each, were the same bit for bit.")
-    suspects = ", ".join(f"self.{name}" for name in found.suspects)
-    also = f" Also different by then: {suspects}." if suspects else ""
+        but = f" But a real run would be unverified: {' '.join(doubts)}" if doubts else ""
+        return Verdict("exact", f"All {batches} batches, and the state after each, were the same bit for bit.{but}")
+    timers = {
+        name
+        for rank in straight_again
+        for pair in zip(straight[rank], straight_again[rank], strict=False)
+        for name in _differing_names(*pair, "state")
+    }
+    suspects = [name for name in found.suspects if name not in timers]
+    also = f" Also different by then: {words.some(suspects, 4)}." if suspects else ""
     fix = _ITEMS[found.item][1] if found.item in _ITEMS else _HIDDEN_STATE
-    return Verdict("resumes_wrongly", f"The first thing to differ is {_named(found)}.{also} {' '.join(notices) or fix}")
+    return Verdict(
+        "resumes_wrongly", f"The first thing to differ is {_named(found)}.{also} {' '.join(notices or doubts) or fix}"
+    )
 
 
 def _named(difference: Difference) -> str:

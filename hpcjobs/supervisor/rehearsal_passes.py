@@ -37,9 +37,12 @@ class Rehearsal:
             self._pass = STRAIGHT_AGAIN
         else:
             events = read_events(self._run)
-            notices = (event["text"] for event in of_kind(events, Notice) if event.get("inexact"))
+            notices, doubts = (
+                list(dict.fromkeys(event["text"] for event in of_kind(events, Notice) if event.get(level)))
+                for level in ("inexact", "unverified")
+            )
             is_noisy = not all(event["deterministic"] for event in of_kind(events, FitStarted))
-            found = verdict(straight, interrupted, again, list(dict.fromkeys(notices)), is_noisy)
+            found = verdict(straight, interrupted, again, notices, is_noisy, doubts)
             self._events.write(Rehearsed, **found._asdict())
             return False
         return True

@@ -81,7 +81,7 @@ def _places(run: RunFolder, spec: JobSpec, copy: RunFolder) -> Iterator[tuple[Pa
     """Yield each file that is worth keeping, with its place in the copy."""
     own, kept = run.path.resolve(), checkpoints_to_continue(run)
     spent = {each.path(run).name for each in list_checkpoints(run) if not each.final and each not in kept}
-    unneeded = {each.name for each in (run.step_records, run.container_packages, run.kept_checkpoints)}
+    unneeded = {each.name for each in (run.step_records, run.undo_log, run.container_packages, run.kept_checkpoints)}
     if run.best.exists():
         unneeded.add(run.script_checkpoints.name)
     for path in _files_and_links(own):

@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from hpcjobs.debug import ignoring
 from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
@@ -49,11 +50,17 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
     if problem:  # a Trainer is refused; other scripts can do without
         rank.lower(Reason.UNTESTED_LIBRARY, problem=problem)
         return
+    with ignoring(ImportError):  # without NumPy, no adapter runs either
+        from hpcjobs.training.loaders import iterators
+
+        iterators.install()
     build_locks.install(resolve("torch", "utils.file_baton"))
     if rank.nodes > 1:
         _keep_rendezvous_address(rank, given["MASTER_ADDR"])
     if rank.world_size > 2:
         _fix_gradient_buckets()
+    elif rank.world_size == 2:  # a sum of two is the same in any layout, but a hook may keep a state for each bucket
+        around(DistributedDataParallel, "register_comm_hook")(_with_final_buckets)
 
 
 def _keep_rendezvous_address(rank: Rank, address: str) -> None:
@@ -115,9 +122,11 @@ def _fix_gradient_buckets() -> None:
         parameters, expect_sparse = build(ddp)
         return (parameters, expect_sparse) if ddp.find_unused_parameters else (parameters[::-1], expect_sparse[::-1])
 
-    @around(DistributedDataParallel, "__init__")
-    def rebuild_at_once(init: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
-        init(ddp, *args, **kwargs)
-        if hasattr(ddp, "reducer"):
-            ddp.reducer._push_all_rebuilt_params()
-            ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+    around(DistributedDataParallel, "__init__")(_with_final_buckets)
+
+
+def _with_final_buckets(method: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+    method(ddp, *args, **kwargs)
+    if hasattr(ddp, "reducer") and not ddp._has_rebuilt_buckets:
+        ddp.reducer._push_all_rebuilt_params()
+        ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()

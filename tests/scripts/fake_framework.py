@@ -51,6 +51,7 @@ class Fake(Adapter):
         return [*unwrapping.roots_among(self.parts()), Root("own", self.own, Area.MODEL)]
 
     def counters(self):
+        self.position()  # it loads the next batch, which draws
         return self.observed()
 
     def position(self):

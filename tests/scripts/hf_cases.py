@@ -73,7 +73,7 @@ class Probe(T.TrainerCallback):
         self.epochs.append(state.global_step)
 
     def on_step_begin(self, args, state, control, **_):
-        time.sleep(float(os.environ.get("SLOW_STEP", 0.2)) * probe.SLOW)
+        time.sleep(float(os.environ.get("SLOW_STEP", 0.2)) * probe.is_slow())
         probe.meet_faults(f"{CASE}:{state.global_step + 1}")
 
     def on_step_end(self, args, state, control, model, **_):

@@ -168,7 +168,7 @@ def skips_finished_folds(interrupt):
 if MODE == "lose_the_best":
     # Epoch 2 beats epoch 1 only the first time, as noise on a GPU might have it.
     best = L.callbacks.ModelCheckpoint(probe.OUT / "best", monitor="score")
-    model = scored(lambda epoch: [3, 2, 1 if probe.ATTEMPT == 1 else 9, 9][epoch])
+    model = scored(lambda epoch: [3, 2, 1 if probe.attempt() == 1 else 9, 9][epoch])
     fit(model, Interrupt("best", step=27, number=signal.SIGKILL), best).test(model, loader(), ckpt_path="best")
 else:
     scenarios = [start_hooks, end_hooks, gradual_unfreezing, growing_data, time_stamped_folder, one_device_predict]

@@ -33,7 +33,7 @@ class Model(L.LightningModule):
             probe.record("gate")
             while not os.path.exists(os.environ["GATE"]):
                 time.sleep(0.05)
-        if self.global_step == 0 and probe.ATTEMPT == 1 and "END_HELPER" in os.environ:
+        if self.global_step == 0 and probe.attempt() == 1 and "END_HELPER" in os.environ:
             helpers = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
             helpers[0].terminate()
             psutil.wait_procs(helpers)

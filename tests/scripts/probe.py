@@ -12,6 +12,7 @@ SLOW_DISK      in those attempts, flushing a file takes this many seconds
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import signal
@@ -25,13 +26,25 @@ import torch
 
 OUT = Path(os.environ.get("OUT", "."))
 RANK = int(os.environ.get("RANK", 0))
-ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1
-SLOW = int(os.environ.get("SLOW_ATTEMPTS", 0)) >= ATTEMPT
+
+
+def attempt():
+    """In a global, it would be a number that differs from what the earlier attempt built."""
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1
+
+
+def is_slow():
+    return int(os.environ.get("SLOW_ATTEMPTS", 0)) >= attempt()
+
+
+def append(path, line):
+    """It is for what a test must see of all attempts. A resume would take back what goes through `open`."""
+    with io.FileIO(path, "a") as file:
+        file.write(f"{line}\n".encode())
 
 
 def record(kind, **fields):
-    with (OUT / f"rank-{RANK}.jsonl").open("a") as file:
-        file.write(json.dumps({"kind": kind, "attempt": ATTEMPT, **fields}) + "\n")
+    append(OUT / f"rank-{RANK}.jsonl", json.dumps({"kind": kind, "attempt": attempt(), **fields}))
 
 
 def throttled_flush(descriptor, flush=os.fsync):
@@ -41,7 +54,7 @@ def throttled_flush(descriptor, flush=os.fsync):
     flush(descriptor)
 
 
-if SLOW and os.environ.get("SLOW_DISK"):
+if is_slow() and os.environ.get("SLOW_DISK"):
     os.fsync = throttled_flush
 
 
@@ -120,7 +133,7 @@ def callback(lightning, fit=""):
 
         def on_train_batch_start(self, trainer, module, batch, index):
             self.batch = fingerprint(batch)
-            if SLOW:
+            if is_slow():
                 time.sleep(0.2)
             meet_faults(f"{fit}batch:{trainer.fit_loop.total_batch_idx + 1}")
 

@@ -25,7 +25,7 @@ for step in loop.steps(steps):
     loop.log(loss=loss)
     probe.record("batch", step=step)
     probe.meet_faults(f"batch:{step}")
-    if probe.SLOW and not (probe.OUT / "hurry").exists():
+    if probe.is_slow() and not (probe.OUT / "hurry").exists():
         time.sleep(0.05)
     if os.environ.get("TABLE") and (probe.OUT / "hurry").exists():
         table = globals().get("table") or open(probe.OUT / "table.csv", "a", buffering=1)  # noqa: SIM115

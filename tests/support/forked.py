@@ -5,6 +5,7 @@ An attempt takes a fraction of a second, so a test can afford hundreds.
 
 import contextlib
 import dataclasses
+import functools
 import json
 import multiprocessing
 import multiprocessing.forkserver
@@ -42,14 +43,8 @@ class Outcome(NamedTuple):
 
 def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
     """`folder` is a new one, for the run and its outputs. `continues` is that of an earlier call."""
-    with mock.patch.dict(
-        os.environ, PYTHONPATH=f"{Path(__file__).parents[1]}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
-    ):
-        multiprocessing.forkserver.ensure_running()  # it would not find our own modules to preload
-    folder = Path(folder)
-    files.make_folder(folder / "out")
-    env = {name.upper(): str(value) for name, value in env.items()}
-    env |= {"OUT": str(folder / "out"), "FAULTS": faults, "HPCJOBS_HOME": str(folder), "HPCJOBS_LOCAL_DIR": str(folder)}
+    env = _prepare(folder := Path(folder), env)
+    env |= {"FAULTS": faults, "HPCJOBS_HOME": str(folder), "HPCJOBS_LOCAL_DIR": str(folder / "local")}
     settings = ["memory_checkpoints=off", *settings]  # by default, they go by the clock
     slots = [anonymous_file(), anonymous_file()]
     for attempt in range(1, faults.count("@") + 3):
@@ -70,6 +65,25 @@ def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
     return Outcome(digest, attempt, history.exactness, history.notices, history.all(ResumeChecked), log)
 
 
+def plain(folder, script, args=(), **env):
+    """Return the digest that the script writes without hpcjobs."""
+    env = _prepare(folder := Path(folder), env)
+    process = SERVER.Process(target=_plain, args=(folder, str(script), list(args), env))
+    process.start()
+    process.join(300)
+    assert process.exitcode == 0, (folder / "log").read_text()[-3000:]
+    return (folder / "out/digest-0.txt").read_text()
+
+
+def _prepare(folder, env):
+    path = f"{Path(__file__).parents[1]}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        multiprocessing.forkserver.ensure_running()  # it would not find our own modules to preload
+    files.make_folder(folder / "out"), files.make_folder(folder / "local")
+    env = {name.upper(): str(value) for name, value in env.items()}
+    return env | {"OUT": str(folder / "out"), "HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+
+
 @contextlib.contextmanager
 def in_another_environment(preload, **env):
     """Yield a `run` whose attempts are forked from a process with these variables, which has imported `preload`."""
@@ -77,10 +91,14 @@ def in_another_environment(preload, **env):
     command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({list(preload)})"]
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
 
-        def run_there(*args, **kwargs):
-            print(json.dumps([args, kwargs], default=str), file=server.stdin, flush=True)
-            return Outcome(*json.loads(next(line for line in server.stdout if line.startswith("["))))
+        def call(name, *args, **kwargs):
+            print(json.dumps([name, args, kwargs], default=str), file=server.stdin, flush=True)
+            return json.loads(next(line for line in server.stdout if line.startswith("[")))[0]
 
+        def run_there(*args, **kwargs):
+            return Outcome(*call("run", *args, **kwargs))
+
+        run_there.plain = functools.partial(call, "plain")
         yield run_there
 
 
@@ -92,24 +110,37 @@ def _run_in(folder):
 def _serve(preload):
     SERVER.set_forkserver_preload([*preload, *ALWAYS])
     for line in sys.stdin:
-        args, kwargs = json.loads(line)
-        print(json.dumps(run(*args, **kwargs)), flush=True)
+        name, args, kwargs = json.loads(line)
+        print(json.dumps([globals()[name](*args, **kwargs)]), flush=True)
 
 
-def _attempt(folder, script, args, settings, continues, attempt, env, slots):
+def _begin(folder, env):
     import torch
-
-    from hpcjobs.training.run_script import run_rank
 
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.current_process().name = "MainProcess"
     torch.set_num_threads(1)
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)
-    os.environ.update(env, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", GROUP_WORLD_SIZE="1")
-    os.environ.update(TORCHELASTIC_RESTART_COUNT=str(attempt - 1), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    os.environ.update(HPCJOBS_ATTEMPT=str(attempt), HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
+    os.environ.update(env)
     os.chdir(folder)
+
+
+def _plain(folder, script, args, env):
+    from hpcjobs.training.run_script import _execute
+
+    _begin(folder, env)
+    sys.argv, sys.path[0], sys.dont_write_bytecode = [script, *args], os.path.dirname(script), True
+    _execute(Path(script), None)
+
+
+def _attempt(folder, script, args, settings, continues, attempt, env, slots):
+    from hpcjobs.training.run_script import run_rank
+
+    _begin(folder, env)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", GROUP_WORLD_SIZE="1")
+    os.environ.update(TORCHELASTIC_RESTART_COUNT=str(attempt - 1), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ.update(HPCJOBS_ATTEMPT=str(attempt))
     if attempt == 1 and continues:
         earlier = _run_in(continues)
         planned = plan_rerun(earlier, {}, settings, args, continues=True, current_code=False, local=True)

@@ -1,6 +1,6 @@
 import datetime
 import hashlib
-import threading
+import socket
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,15 +53,15 @@ def test_the_smallest_difference_shows(wrap, one, other):
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
-@pytest.mark.parametrize("unknown", [hashlib.sha1(), (number for number in range(3)), threading.Lock()], ids=type)
+@pytest.mark.parametrize("unknown", [hashlib.sha1(), (number for number in range(3)), socket.socket()], ids=type)
 def test_what_cannot_be_read_has_no_digest(wrap, unknown):
     assert digest(wrap(unknown)) is None
 
 
-def test_memory_layout_and_the_order_of_keys_do_not():
+def test_memory_layout_and_the_order_of_a_set_do_not():
     matrix = torch.arange(6.0).reshape(2, 3)
     assert digest(matrix.t().contiguous().t()) == digest(matrix.clone().requires_grad_()) == digest(matrix)
-    assert digest({"a": 1, 2: 3}) == digest({2: 3, "a": 1})
+    assert list({0, 8}) != list({8, 0}) and digest({0, 8}) == digest({8, 0})
 
 
 def test_live_objects_are_packed_by_name():

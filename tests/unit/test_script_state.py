@@ -1,8 +1,15 @@
 """The walk by itself: two copies of one script's objects stand for two attempts."""
 
+import contextlib
+import functools
 import gc
 import importlib
+import itertools
 import pickle
+import random
+import socket
+import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -31,6 +38,7 @@ def resume(earlier, later):
 LARGE = {
     "list": lambda: [0] * 3_000_000,
     "dict": lambda: dict.fromkeys(range(50_000), 0),
+    "records": lambda: [{"weight": 0} for _ in range(200_000)],
     "array": lambda: np.zeros(10_000_000, np.int32),
     "column": lambda: torch.zeros(3_000_000, 2)[:, 0],
 }
@@ -39,7 +47,7 @@ LARGE = {
 @pytest.mark.parametrize("make", LARGE.values(), ids=LARGE)
 def test_large_data_is_saved_only_once_one_item_has_changed(make):
     (before, earlier), (after, later) = (attempt(Area.DATA, data=make()) for _ in range(2))
-    assert len(pickle.dumps(earlier.capture())) < 1000
+    assert len(pickle.dumps(earlier.capture())) < 2000
     before.data[12_345] = 7
     data = after.data
     assert resume(earlier, later) == [] and after.data is data and data[12_345] == 7
@@ -51,9 +59,72 @@ def test_a_swap_of_neighbours_in_a_large_array_is_saved():
     assert resume(earlier, later) == [] and after.order[12_345] == 12_346
 
 
-def test_what_is_only_sampled_is_named():
-    _, state = attempt(Area.DATA, images=np.zeros(1 << 30, np.uint8), labels=np.zeros(1000))
-    assert state.seen_in_part() == ["script.images"]
+def test_a_change_of_every_sign_in_a_large_array_is_saved():
+    (before, earlier), (after, later) = (attempt(table=np.ones(1 << 20)) for _ in range(2))
+    before.table[: 1 << 19] *= -1
+    assert resume(earlier, later) == [] and after.table[0] == -1
+
+
+@pytest.mark.parametrize("depth", [10, 15_000])
+def test_the_end_of_a_chain_is_found_and_has_a_short_name(depth):
+    def chain():
+        return functools.reduce(lambda inner, _: SimpleNamespace(inner=inner), range(depth), end := []), end
+
+    (one, end), (other, other_end) = chain(), chain()
+    (_, earlier), (_, later) = attempt(chain=one), attempt(chain=other)
+    end.append(1)
+    assert resume(earlier, later) == [] and other_end == [1] and max(map(len, later.names())) < 400
+
+
+@pytest.mark.parametrize("size", [None, 3])
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_functions_cache_comes_back(size, typed):
+    def cached():
+        return functools.lru_cache(size, typed)(lambda *args, **kwargs: [random.random()])
+
+    (before, earlier), (after, later) = (attempt(call=cached()) for _ in range(2))
+    calls = [((1,), {}), ((1.5, "a"), {}), ((2,), {"b": (3,)})]
+    expected = [before.call(*args, **kwargs) for args, kwargs in calls]
+    assert resume(earlier, later) == [] and [after.call(*args, **kwargs) for args, kwargs in calls] == expected
+
+
+def shuffled_for_ever(items, draw):
+    for epoch in itertools.count():
+        with contextlib.nullcontext():
+            for number, item in enumerate(draw.sample(items, len(items))):
+                yield from ((epoch, number, item, part) for part in "ab")
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_generator_goes_on_without_being_run_to_its_place(is_built):
+    def make():
+        return shuffled_for_ever(list(range(9)), random.Random(1))
+
+    (before, earlier), (after, later) = (attempt(items=make() if is_built else None) for _ in range(2))
+    before.items = before.items or make()
+    list(itertools.islice(before.items, 1001))
+    steps, snapshot = itertools.count(), pickle.loads(pickle.dumps(earlier.capture()))
+    later.advance_generators(snapshot, lambda: next(steps) < 5)
+    later.load(snapshot)
+    assert later.differences(snapshot) == []
+    assert list(itertools.islice(after.items, 40)) == list(itertools.islice(before.items, 40))
+
+
+def test_a_door_is_named_and_a_lock_is_not():
+    with socket.socket() as connection:
+        _, state = attempt(link=[connection], many=[connection.dup(), *range(99)], lock=threading.Lock())
+        assert state.capture()["doors"] == {"script.link[0]": "a connection", "script.many": "a connection"}
+
+
+@pytest.mark.parametrize(("then", "now"), [(3, 4), (0.5, 0.25), (True, False), ((1, 2), (1, 3)), ("relu", "tanh")])
+def test_a_value_that_is_built_differently_shows_whatever_its_name(then, now):
+    (_, earlier), (_, later) = attempt(start_time=then), attempt(start_time=now)
+    assert resume(earlier, later) == [("script.start_time", "built_value")]
+
+
+def test_a_clock_and_a_runs_name_do_not():
+    (_, earlier), (_, later) = (attempt(a=time.time(), b=time.monotonic(), c=f"run-{each}") for each in range(2))
+    assert resume(earlier, later) == []
 
 
 def test_objects_that_change_places_are_not_copied():

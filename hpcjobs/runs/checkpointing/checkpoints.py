@@ -44,7 +44,7 @@ def drop_script_checkpoints(run: RunFolder) -> None:
     with ignoring(OSError):
         if run.best.is_symlink() and not run.best.exists() and (best := run.kept_best).exists():
             files.link(run.best, best.resolve().replace(run.checkpoints / "scripts-best.ckpt"))
-    for folder in (run.script_checkpoints, run.step_records):
+    for folder in (run.script_checkpoints, run.step_records, run.undo_log):
         with ignoring(OSError):
             files.remove(folder)
 

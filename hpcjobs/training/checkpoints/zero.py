@@ -1,4 +1,4 @@
-"""Load a DeepSpeed checkpoint on another number of ranks, through DeepSpeed's universal checkpoint."""
+"""ZeRO's partitions, and loading them on another number of ranks through DeepSpeed's universal checkpoint."""
 
 import argparse
 import contextlib
@@ -68,6 +68,19 @@ def loadable(rank: Rank, group: CpuGroup, engine: Any, path: Path, strict: bool 
         finally:
             if rank.number == 0:
                 files.remove(copy)
+
+
+def local_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Under ZeRO-3 a parameter is a placeholder, which has this rank's part as an attribute."""
+    return {name: getattr(each, "ds_tensor", each) for name, each in module.named_parameters()}
+
+
+def is_made_from_its_master(weight: Any) -> bool:
+    """ZeRO-3 saves a trained weight only in 32 bits. The script may have changed the one that the model uses."""
+    if not (weight.requires_grad and hasattr(weight, "_z3_optimizer")) or weight.ds_tensor.dtype == torch.float32:
+        return True
+    master = resolve("deepspeed", "utils").safe_get_local_fp32_param(weight)
+    return bool(master.to(weight.ds_tensor).equal(weight.ds_tensor[: len(master)]))
 
 
 def partitioned_in(engine: Any) -> set[int]:

@@ -1,113 +1,88 @@
 """Resume a loader whose indices can be skipped."""
 
-import contextlib
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler
-
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.loaders.resumable import FIRST_INDEX, Pass, Replay, ResumableLoader, dropping
-from hpcjobs.training.loaders.seeding import SamplerProxy, Seeded, generators_of, seed_batch
-from hpcjobs.training.rank.seeds import derive
-from hpcjobs.training.script_state.digests import digest
+from hpcjobs.training.loaders import iterators
+from hpcjobs.training.loaders.draws import Draws
+from hpcjobs.training.loaders.resumable import Pass, Replay, ResumableLoader
 from hpcjobs.training.values import rng
 
 
 class MapLoader(ResumableLoader):
-    """A DataLoader over a map-style data set. It resumes by skipping indices.
+    """A DataLoader over a map-style data set. It resumes by skipping indices, and setting its workers' generators."""
 
-    Every batch is made under a seed of its own, so augmentation does not depend on which worker
-    makes it, or on where that worker started.
-    """
-
-    _proxy: SamplerProxy | None = None
-    _indices: Iterator[Any]
+    _live: iterators.Pass | None = None
 
     def _batches_of(self, record: Pass, first: int) -> Iterator[Any]:
-        self._indices = self._indices_of(record, first)
-        with rng.fork(), self._applied():
-            batches = iter(self.loader)
-        return batches if self.loader.num_workers else self._made_here(batches, record, first)
+        place = record.source or ({"position": first, "iters": 1, "is_new": not self.loader._iterator} if first else {})
+        if place.get("position", first) != first:
+            place = {**place, "position": first, "workers": None}
+        if any(place.get("workers") or ()) and len(place["workers"]) != self.loader.num_workers:
+            self.problem = Reason.OTHER_WORKERS
+        draws = self._draws_for(record, place.get("draws"), after_hooks=not self.has_workers)
+        iterator = iterators.iterate_for_training(self.loader, place, draws)
+        self._live = getattr(iterators.record_of(iterator), "current", None)
+        return iterator
+
+    def _source(self) -> Any:
+        return self._live and self._live.place(self._position)
+
+    def _before_batch(self, record: Pass, number: int) -> None:
+        # Hooks may change the data set within a pass, but not the copy that a persistent worker has.
+        if number == 1 or (self._persistent and number.bit_count() == 1):
+            record.sample = number, self._live and self._live.place(number - 1), rng.capture()
 
     def _open_at(self, record: Pass, first: int) -> Iterator[Any]:
         return self._open(record, first)
 
-    def _applied(self) -> contextlib.AbstractContextManager[None]:
-        self._proxy = self._proxy or SamplerProxy(self.loader, lambda _: self._indices, self._seeds().own)
-        return self._proxy.applied()
-
-    def _indices_of(self, record: Pass, first: int) -> Iterator[Any]:
-        # Ranks that split one order between them must all draw that same order.
-        is_split = any(
-            isinstance(part, DistributedSampler) or type(part).__name__ == "BatchSamplerShard" for part in self._parts
-        )
-        streams = rng.PrivateRng(self._seed(self._seeds().shared if is_split else self._seeds().own, record))
-        sampler = self.loader.sampler if self.loader.batch_sampler is None else self.loader.batch_sampler
-        with streams.in_use():
-            indices = _after(first, sampler)
-        return self._drawn(indices, streams, record, first, _draws_only_at_start(sampler))
-
-    def _drawn(
-        self, indices: Iterator[Any], streams: rng.PrivateRng, record: Pass, first: int, draws_once: bool
-    ) -> Iterator[Any]:
-        batch_seed = self._batch_seed(record)
-        for number in itertools.count(first):
-            record.drawn = number + 1
-            with contextlib.nullcontext() if draws_once and number > first else streams.in_use():
-                index = next(indices, self)
-            if index is self:
-                return
-            if number == 0:
-                record.fingerprints[FIRST_INDEX] = digest(index)
-            yield Seeded(index, derive(batch_seed, number)) if self.loader.num_workers else index
-
-    def _batch_seed(self, record: Pass) -> int:
-        return self._seed(self._seeds().own, record, self._seeds().rank)
-
-    def _made_here(self, batches: Iterator[Any], record: Pass, first: int) -> Iterator[Any]:
-        own, batch_seed = generators_of([self.loader.dataset, self.loader.collate_fn]), self._batch_seed(record)
-        for number in itertools.count(first):
-            with rng.fork():
-                seed_batch(derive(batch_seed, number), own)
-                batch = next(batches, self)
-            if batch is self:
-                return
-            yield batch
-
-    def _make_up(self, earlier: list[Pass], replay: Replay, in_full: bool) -> None:
-        if self._persistent:  # they keep the data set as it is when they start
-            self._indices = iter(())
-            with rng.fork(), self._applied():
-                iter(self.loader)
+    def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
+        if self._persistent and not self.loader._iterator:  # they keep the data set as it is when they start
+            no_pass = {"position": 0, "iters": 0, "seed": record.source.get("seed")}
+            iterators.iterate_for_training(self.loader, no_pass, Draws())
         loads = in_full and bool(self._persistent)
-        replay.expect(sum(record.asked for record in earlier) * loads)
-        for record in earlier:
+        replay.expect(sum(each.asked for each in earlier) * loads)
+        for each in earlier:
             if loads and not self.problem:
-                self._repeat(record, record.asked, replay)
+                self._repeat(each, each.asked, replay)
             elif self._carries_on:
-                self._draw_again(record, replay)
+                self._draw_again(each, replay)
 
     def _draw_again(self, record: Pass, replay: Replay) -> None:
-        replay.set_epoch(self.loader, record.epoch)
-        again = Pass(record.epoch, record.number)
-        self._indices = self._indices_of(again, 0)
-        dropping(self._indices, record.drawn)
-        if again.fingerprints.get(FIRST_INDEX) != record.fingerprints.get(FIRST_INDEX):
-            self.problem = self.problem or Reason.DATA_DIFFERS
+        self._set_epoch(record, replay)
+        draws, sampler = Draws(record.source["draws"]), self.loader._index_sampler
+        for number in range(record.source["iters"]):
+            indices = draws.call(iter, sampler)
+            if number == 0 and record.source.get("is_new"):
+                iterators.draw_seed(self.loader.generator)
+        while record.source["iters"] and draws.calls < record.source["draws"][1]:
+            draws.call(next, indices, None)
 
     def _repeat_finished(self, record: Pass, replay: Replay, in_full: bool, leaves_running: bool) -> bool:
-        if in_full and self._persistent:
+        if not self._persistent:
+            if self._carries_on or leaves_running:
+                self._draw_again(record, replay)
+            return self._carries_on or leaves_running
+        if in_full:
             replay.expect(record.asked)
             self._repeat(record, record.asked, replay)
-        elif self._carries_on or leaves_running:
-            self._draw_again(record, replay)
-        elif self._persistent and (last := max(record.fingerprints, default=0)):
-            self._repeat(record, 1, replay, first=last - 1)  # it differs if the workers keep anything
-        else:
-            return False
+            return True
+        if not self._carries_on:
+            self._repeat_sample(record, replay)  # it differs if the workers keep anything but generators
+            self._load_pass_start(record, replay)
+        self._batches = self._open(record.again(), self._position)
         return True
+
+    def _repeat_sample(self, record: Pass, replay: Replay) -> Pass | None:
+        if record.sample is None:
+            return None
+        number, place, generators = record.sample
+        again = record.again(asked=number - 1, source=place, sample=record.sample)
+        batches = self._open(again, number - 1)
+        rng.restore(generators)
+        self._pass_over(batches, again, record, 1, replay)
+        return again
 
     def _reopen(self, again: Pass, record: Pass, replay: Replay, in_full: bool) -> Iterator[Any]:
         if in_full and self.has_workers:
@@ -125,21 +100,11 @@ class RangeLoader(ResumableLoader):
     def _open_at(self, record: Pass, first: int) -> Iterator[Any]:
         return self._open(record, first)
 
+    def _state_now(self) -> None:
+        return None
+
     def _repeat_finished(self, record: Pass, replay: Replay, in_full: bool, leaves_running: bool) -> bool:
         return True
 
     def _reopen(self, again: Pass, record: Pass, replay: Replay, in_full: bool) -> Iterator[Any]:
         return self._open(again, self._position)
-
-
-def _after(batches: int, sampler: Iterable[Any]) -> Iterator[Any]:
-    if type(sampler) is BatchSampler:  # skipping bare indices is quicker than gathering them into batches first
-        rest = dropping(iter(sampler.sampler), batches * sampler.batch_size)
-        return iter(BatchSampler(rest, sampler.batch_size, sampler.drop_last))
-    return dropping(iter(sampler), batches)
-
-
-def _draws_only_at_start(sampler: Any) -> bool:
-    """Return whether it is made of torch's own samplers, which leave the global streams alone after one index."""
-    is_torchs = getattr(type(sampler).__iter__, "__module__", "").startswith("torch.utils.data.")
-    return is_torchs and (not isinstance(sampler, BatchSampler) or _draws_only_at_start(sampler.sampler))

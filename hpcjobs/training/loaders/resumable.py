@@ -4,27 +4,33 @@ An epoch has several passes over a loader when a short one is cycled. A pass is 
 was when the pass began. Fingerprints of batches 1, 2, 4, 8, … show whether the repetition is faithful.
 """
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.loaders.seeding import NotForWorkers, seed_webdataset
-from hpcjobs.training.rank.seeds import Seeds, derive
+from hpcjobs.training.loaders import iterators
+from hpcjobs.training.loaders.draws import MOST_RECORDS, Draws, Saved, has_gaps
+from hpcjobs.training.loaders.iterators import NotForWorkers, dropping
+from hpcjobs.training.loaders.webdataset_seeds import seed_webdataset
 from hpcjobs.training.script_state.capture import Snapshot
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.script_state import ScriptState
 from hpcjobs.training.script_state.walk import parts_of
+from hpcjobs.training.values import rng
 
 Position = dict[str, Any]
-FIRST_INDEX = 0  # among the fingerprints
 
 
 class Replay(Protocol):
     """What a loader needs while it goes back to a position."""
+
+    def load(self, state: Snapshot) -> None: ...
 
     def set_epoch(self, loader: Any, epoch: int) -> None: ...
 
@@ -40,16 +46,23 @@ class Pass:
     epoch: int
     number: int  # within the epoch
     asked: int = 0  # batches, counting a request that found the end
-    drawn: int = 0  # indices; workers are ahead of training
     fingerprints: dict[int, str | None] = field(default_factory=dict)
+    source: dict[str, Any] = field(default_factory=dict)  # what it takes to open it again, with its `draws`
+    sample: tuple[Any, ...] | None = None  # what it takes to make one of its batches again by itself
+    # For one that began before its epoch's hooks: the calls that had been made of it by then, and the state after them.
+    after_hooks: tuple[int, Snapshot | None] | None = None
+
+    def again(self, **changes: Any) -> "Pass":
+        return dataclasses.replace(self, **{"asked": 0, "fingerprints": {}, **changes})
 
 
 class ResumableLoader(NotForWorkers):
     """An iterator over one loader. Each subclass has its own way to start in the middle of a pass."""
 
-    def __init__(self, loader: Any, seeds: Callable[[], Seeds], script_state: ScriptState) -> None:
-        self.loader, self._seeds, self._script_state = loader, seeds, script_state
-        self._parts = parts_of(loader)
+    def __init__(self, loader: Any, script_state: ScriptState) -> None:
+        iterators.install()
+        self.loader, self._script_state = loader, script_state
+        self._parts = parts_of([loader])
         seed_webdataset(self._parts)
         self._persistent = persistent_loaders(self._parts)
         self.has_workers = any(isinstance(part, DataLoader) and part.num_workers for part in self._parts)
@@ -59,8 +72,11 @@ class ResumableLoader(NotForWorkers):
         self._pass: Pass | None = None
         self._earlier: tuple[dict[str, Any], ...] = ()  # the fields of each `Pass` before this one
         self._pass_length: int | None = None
-        self.at_first_pass: Snapshot | None = None
+        self._at_first_pass: Snapshot | None = None
         self._at_pass_start: Snapshot | None = None
+        self._draws: Draws | None = None  # of the pass that is open
+        self._replay: Replay | None = None
+        self._had_workers = [bool(each._iterator) for each in self._persistent]  # the script has peeked at a batch
         self._carries_on = False  # a generator lasts from one pass into the next
         self.first_batch: str | None = None  # the digest of the first that this process has loaded for training
         self._has_loaded = False
@@ -78,24 +94,52 @@ class ResumableLoader(NotForWorkers):
         return len(self.loader)
 
     def __iter__(self) -> "ResumableLoader":
-        """Begin a pass. Nothing is loaded until a batch is asked for, which is after `set_epoch`."""
+        """The pass begins with `open`, or when a batch is asked for."""
         if not self._is_in_place:
             self.close()
             self.pass_number, self._position = self.pass_number + 1, 0
         self._is_in_place = False
         return self
 
+    def open(self) -> None:
+        """Have the loader make its iterator, which may draw random numbers and start workers."""
+        if self._batches is not None:
+            return
+        self._at_pass_start = self._state_now()
+        self._at_first_pass = self._at_first_pass or self._at_pass_start
+        if self._pass:
+            self._earlier += (self._as_an_earlier_one(self._pass),)
+        self._pass = Pass(self._epoch, self.pass_number)
+        self._position, self._to_skip = self._position + self._to_skip, 0
+        self._batches = self._open_at(self._pass, self._position)
+
+    def _state_now(self) -> Snapshot | None:
+        return self._script_state.capture(for_data=True)
+
+    def _as_an_earlier_one(self, record: Pass) -> dict[str, Any]:
+        """Only what outlasts a pass ever needs it again."""
+        fields = {"epoch": record.epoch, "number": record.number, "asked": record.asked}
+        if not (self.outlasts_a_pass or (self._at_pass_start and self._at_pass_start["running"])):
+            return fields
+        source = (self._source() or record.source) | {"workers": None, "starts": ()}
+        if sum(len(each["source"]["draws"][0]) + 1 for each in self._earlier if "source" in each) > MOST_RECORDS // 16:
+            source |= {"draws": ({}, source["draws"][1]), "seed": None}
+        first = {"fingerprints": {1: record.fingerprints[1]} if 1 in record.fingerprints else {}, "source": source}
+        return fields | first | {"after_hooks": record.after_hooks if not self._earlier else None}
+
+    def note_hooks_have_run(self) -> None:
+        if self._pass and self._draws and self._batches is not None:
+            self._pass.after_hooks = self._draws.calls, self._state_now()
+
+    @property
+    def draws_for_each_batch(self) -> bool:
+        """Whether it has used this process's generators after the first batch of the pass."""
+        return self._draws is not None and self._draws.last_drew > 1
+
     def __next__(self) -> Any:
-        is_new = self._batches is None
-        if self._batches is None:
-            self._at_pass_start = self._script_state.capture(for_data=True)
-            self.at_first_pass = self.at_first_pass or self._at_pass_start
-            if self._pass:
-                firsts = {number: each for number, each in self._pass.fingerprints.items() if number <= 1}
-                self._earlier += ({**vars(self._pass), "fingerprints": firsts},)
-            self._pass = Pass(self._epoch, self.pass_number)
-            self._position, self._to_skip = self._position + self._to_skip, 0
-            self._batches = self._open_at(self._pass, self._position)
+        self.open()
+        assert self._batches is not None
+        is_new = self._position == 0
         try:
             batch = next(self._batches)
         except StopIteration:
@@ -120,6 +164,7 @@ class ResumableLoader(NotForWorkers):
 
     def _recorded(self, record: Pass, first: int, batches: Iterator[Any]) -> Iterator[Any]:
         for record.asked in itertools.count(first + 1):
+            self._before_batch(record, record.asked)
             if (batch := next(batches, self)) is self:
                 return
             if record.asked.bit_count() == 1:
@@ -130,29 +175,44 @@ class ResumableLoader(NotForWorkers):
         """Return a pass's batches. A stream is never asked to leave out the first few."""
         raise NotImplementedError
 
-    def _seed(self, base: int, record: Pass, *parts: object) -> int:
-        return derive(base, record.epoch, record.number, *parts)
+    def _before_batch(self, record: Pass, number: int) -> None:
+        pass
+
+    def _source(self) -> dict[str, Any] | None:
+        """Return it for the pass that was last opened in this process."""
+        return None
+
+    def _draws_for(self, record: Pass, saved: Saved | None, after_hooks: bool = True) -> Draws:
+        self._draws = Draws(saved)
+        if after_hooks and self._replay and record.after_hooks and (state := record.after_hooks[1]):
+            self._draws.before_call[record.after_hooks[0]] = functools.partial(self._replay.load, state)
+        return self._draws
 
     # Saving.
 
     def state_dict(self) -> Position:
         """Return the position, such that going to it is followed by the same next batch."""
+        record = self._pass and {**vars(self._pass), "fingerprints": dict(self._pass.fingerprints)}
+        if record and self._draws:
+            record["source"] = self._source()
         return {
+            "rng": rng.capture(),  # with which the next batch is made
+            "had_workers": self._had_workers,
             "lap": self.pass_number,
             "position": self._position,
             "is_open": self._batches is not None,
-            "pass": self._pass and {**vars(self._pass), "fingerprints": dict(self._pass.fingerprints)},
+            "pass": record,
             "earlier": self._earlier,  # this is asked for before every batch of a stream, so nothing here is copied
             "lap_length": self._pass_length,
             "carries_on": self._carries_on,
-            "at_first_pass": self.at_first_pass if self._persistent or self._carries_on else None,
+            "at_first_pass": self._at_first_pass if self._persistent or self._carries_on else None,
             "at_pass_start": self._at_pass_start,
         }
 
     # Resuming.
 
-    def go_to(self, saved: Position, replay: Replay, is_over: bool, in_full: bool, insist: bool) -> Iterator[Snapshot]:
-        """Go back to a saved position, and note any `problem` on the way. Yield each state that it needs loaded.
+    def go_to(self, saved: Position, replay: Replay, is_over: bool, in_full: bool, insist: bool) -> None:
+        """Go back to a saved position, through earlier states of the script, and note any `problem` on the way.
 
         `in_full` loads every batch again that may have left a trace, where otherwise as few as possible are.
         Without `insist`, it gives up at the first problem.
@@ -161,29 +221,42 @@ class ResumableLoader(NotForWorkers):
         self.problem, self.pass_number, self._position = None, saved["lap"], saved["position"]
         self._earlier, self._pass_length = tuple(saved["earlier"]), saved["lap_length"]
         self._carries_on, self._at_pass_start = saved["carries_on"], saved["at_pass_start"]
-        self.at_first_pass = saved["at_first_pass"] or self._at_pass_start
+        self._at_first_pass = saved["at_first_pass"] or self._at_pass_start
         self._pass = record = Pass(**saved["pass"]) if saved["pass"] else None
-        self._is_in_place, self._insists = not is_over, insist
-        for loader in self._persistent:
-            vars(loader)["_iterator"] = None
+        self._is_in_place, self._insists, self._replay = not is_over, insist, replay
+        self._had_workers = saved["had_workers"]
+        for loader, had_workers in itertools.zip_longest(self._persistent, self._had_workers[: len(self._persistent)]):
+            vars(loader).update({} if had_workers else {"_iterator": None})
         if record is None:
             return
-        if self.at_first_pass and (self._persistent or self._carries_on):
-            yield self.at_first_pass
-            self._make_up([Pass(**each) for each in self._earlier], replay, in_full)
-        if self._at_pass_start:
-            yield self._at_pass_start
-        replay.set_epoch(self.loader, record.epoch)
+        if self._at_first_pass and self.outlasts_a_pass:
+            replay.load(self._at_first_pass)
+            self._make_up([Pass(**each) for each in self._earlier], record, replay, in_full)
+        self._load_pass_start(record, replay)
         if self.problem and not insist:
             return
-        if is_over or not saved["is_open"]:
-            if not self._repeat_finished(record, replay, in_full, saved.get("leaves_running", False)):
-                yield from self._check_one_batch(record, replay)
-        else:
-            self._pass = Pass(record.epoch, record.number, fingerprints=dict(record.fingerprints))
+        if lacks_draws := has_gaps(record.source.get("draws")):
+            record.fingerprints = {}
+        if saved["is_open"] and not is_over:
+            self._pass = record.again(fingerprints=dict(record.fingerprints))
             self._batches = self._reopen(self._pass, record, replay, in_full)
+        elif not self._repeat_finished(record, replay, in_full, saved.get("leaves_running", False)):
+            self._check_one_batch(record, replay)
+            self._draws, lacks_draws = None, False
+        if self._draws:
+            self._draws.before_call.clear()
+        self.problem = self.problem or (Reason.DRAWS_NOT_RECORDED if lacks_draws else None)
 
-    def _make_up(self, earlier: list[Pass], replay: Replay, in_full: bool) -> None:
+    def _load_pass_start(self, record: Pass, replay: Replay) -> None:
+        if self._at_pass_start:
+            replay.load(self._at_pass_start)
+        self._set_epoch(record, replay)
+
+    def _set_epoch(self, record: Pass, replay: Replay) -> None:
+        if not record.after_hooks:
+            replay.set_epoch(self.loader, record.epoch)
+
+    def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
         """Bring persistent workers, and generators that last, to where the earlier passes left them."""
         raise NotImplementedError
 
@@ -209,31 +282,26 @@ class ResumableLoader(NotForWorkers):
             if self.problem:
                 return
 
-    def _repeat(self, record: Pass, count: int, replay: Replay, first: int = 0) -> Pass:
-        replay.set_epoch(self.loader, record.epoch)
-        again = Pass(record.epoch, record.number, asked=first)
-        self._batches = None
-        self._batches = self._open(again, first)  # it stays open until the next pass, as it did the first time
+    def _repeat(self, record: Pass, count: int, replay: Replay) -> Pass:
+        self._set_epoch(record, replay)
+        again, self._batches = record.again(), None
+        self._batches = self._open(again, 0)  # it stays open until the next pass, as it did the first time
         self._pass_over(self._batches, again, record, count, replay)
         return again
 
-    def _check_one_batch(self, record: Pass, replay: Replay) -> Iterator[Snapshot]:
+    def _repeat_sample(self, record: Pass, replay: Replay) -> Pass | None:
+        return self._repeat(record, 1, replay) if 1 in record.fingerprints else None
+
+    def _check_one_batch(self, record: Pass, replay: Replay) -> None:
         """Nothing of the finished pass is needed, but the loader must be one that can be repeated."""
-        if 1 not in record.fingerprints or not self._at_pass_start:
-            return
-        again = self._repeat(record, 1, replay)
-        if self.problem is Reason.DATA_DIFFERS:  # it may use the model, which has been trained since
+        again = self._repeat_sample(record, replay) if self._at_pass_start else None
+        if again and self.problem is Reason.DATA_DIFFERS:  # it may use the model, which has been trained since
             self.problem = None
-            yield self._at_pass_start
-            self._repeat(again, 1, replay)
+            self._load_pass_start(record, replay)
+            self._repeat_sample(again, replay)
 
     def load_own_state(self) -> None:
         """For a loader that has a `state_dict`. This follows `go_to`, and the restore of the script's state."""
-
-    def start_workers(self, at_first_pass: Snapshot) -> None:
-        """For validation, which starts again from its first batch. That state has just been loaded."""
-        self.at_first_pass = at_first_pass
-        next(self._open(Pass(-1, 0), 0), None)
 
 
 def problem_with(then: str | None, now: str | None) -> Reason | None:
@@ -242,8 +310,3 @@ def problem_with(then: str | None, now: str | None) -> Reason | None:
 
 def persistent_loaders(parts: list[Any]) -> list[DataLoader]:
     return [part for part in parts if isinstance(part, DataLoader) and part.persistent_workers]
-
-
-def dropping(items: Iterator[Any], count: int) -> Iterator[Any]:
-    next(itertools.islice(items, count, count), None)
-    return items

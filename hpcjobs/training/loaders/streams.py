@@ -1,57 +1,56 @@
 """Resume a loader that can only be read from its start, or that saves its own place."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from hpcjobs.debug import debug, ignoring
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.loaders.resumable import Pass, Position, Replay, ResumableLoader, dropping
-from hpcjobs.training.loaders.seeding import SamplerProxy, Seeded
-from hpcjobs.training.script_state.capture import Snapshot
-from hpcjobs.training.values import rng
+from hpcjobs.training.loaders import iterators
+from hpcjobs.training.loaders.draws import Draws
+from hpcjobs.training.loaders.iterators import dropping
+from hpcjobs.training.loaders.resumable import Pass, Position, Replay, ResumableLoader
 
 
 class StreamLoader(ResumableLoader):
     """Any other iterable. It resumes by replay."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._proxies: list[SamplerProxy] = []
+    _starts: list[iterators.Place] | None = None  # with which the persistent workers began the pass
 
     def _batches_of(self, record: Pass, first: int) -> Iterator[Any]:
-        own = self._seeds().own
-        self._proxies = self._proxies or [SamplerProxy(loader, self._tagged, own) for loader in self._persistent]
-        self._worker_seeds = (self._seed(own, record, number, 0) for number in itertools.count())
-        streams = rng.PrivateRng(self._seed(own, record))
-        batches = None
+        draws, self._starts = self._draws_for(record, record.source.get("draws")), None
+        iterators.presets.update(zip(self._persistent, record.source.get("starts") or (), strict=False))
+        with iterators.for_training():
+            return self._drawn(draws.call(iter, self.loader), draws)
+
+    def _drawn(self, batches: Iterator[Any], draws: Draws) -> Iterator[Any]:
         while True:
-            with streams.in_use(), contextlib.ExitStack() as stack:
-                for proxy in self._proxies:
-                    stack.enter_context(proxy.applied())
-                batches = iter(self.loader) if batches is None else batches
-                batch = next(batches, self)
+            with iterators.for_training():
+                batch = draws.call(next, batches, self)
+            if self._starts is None:
+                self._starts = self._workers_at_start()
             if batch is self:
                 return
             yield batch
 
-    def _tagged(self, sampler: Iterable[Any]) -> Iterator[Any]:
-        # Left alone, a persistent worker's generators would run on from the pass before.
-        seed = next(self._worker_seeds)
-        yield from (Seeded(index, seed, once=True) for index in sampler)
+    def _workers_at_start(self) -> list[iterators.Place]:
+        records = (iterators.record_of(each._iterator) for each in self._persistent)
+        return [{"workers": each and each.current.place(0)["workers"]} for each in records]
 
-    def _make_up(self, earlier: list[Pass], replay: Replay, in_full: bool) -> None:
+    def _source(self) -> dict[str, Any] | None:
+        return self._draws and {"draws": self._draws.saved(), "starts": self._starts}
+
+    def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
         # Workers that only count their passes need no more than the start of each.
-        counts = [record.asked if in_full or self._carries_on else 1 for record in earlier]
+        counts = [each.asked if in_full or self._carries_on else 1 for each in earlier]
         replay.expect(sum(counts))
-        for record, count in zip(earlier, counts, strict=True):
+        for each, count in zip(earlier, counts, strict=True):
             # Hooks may have changed what a lasting generator reads. Only its place counts, as later batches show.
-            is_checked = not self._carries_on or record is earlier[0]
+            is_checked = (in_full and not self._carries_on) or (each is earlier[0] and not any(self._had_workers))
             if not self.problem:
-                self._repeat(record if is_checked else dataclasses.replace(record, fingerprints={}), count, replay)
+                self._repeat(each if is_checked else dataclasses.replace(each, fingerprints={}), count, replay)
 
     def _repeat_finished(self, record: Pass, replay: Replay, in_full: bool, leaves_running: bool) -> bool:
         if is_needed := bool(self._persistent or self._carries_on or leaves_running):
@@ -66,7 +65,9 @@ class StreamLoader(ResumableLoader):
         # Only where the epoch's length is unknown must batches be dropped to get their number right.
         if length := self._known_length():
             rest = max(length - self._position, 0)
-            return itertools.islice(batches if length - again.asked >= rest else self._open(again, 0), rest)
+            return itertools.islice(
+                batches if length - again.asked >= rest else self._open(again.again(source={}), 0), rest
+            )
         return dropping(batches, max(self._position - again.asked, 0))
 
     def _known_length(self) -> int | None:
@@ -87,9 +88,9 @@ class StatefulLoader(StreamLoader):
         # Asked before its first pass, torchdata's loader would start its workers.
         return {**super().state_dict(), "own": self._pass and copy.deepcopy(self.loader.state_dict())}
 
-    def go_to(self, saved: Position, replay: Replay, is_over: bool, in_full: bool, insist: bool) -> Iterator[Snapshot]:
+    def go_to(self, saved: Position, replay: Replay, is_over: bool, in_full: bool, insist: bool) -> None:
         self._own, self._resumed = None if in_full else saved["own"], None
-        return super().go_to(saved, replay, is_over, in_full, insist)
+        super().go_to(saved, replay, is_over, in_full, insist)
 
     def load_own_state(self) -> None:
         if self._own is not None:
@@ -98,6 +99,9 @@ class StatefulLoader(StreamLoader):
                     self.loader.load_state_dict(copy.deepcopy(self._own))
                     if self._is_in_place and self._pass and self._batches is not None:
                         self._batches = self._open(self._pass, self._position)  # torchdata passes it on only now
+                        assert self._draws
+                        self._draws.before_call.clear()
+                        self._draws.pass_over_all()
             except Exception as error:
                 self.note_refusal(error)
             self._resumed = (self._pass, self._position) if self._is_in_place else None
@@ -121,22 +125,9 @@ class StatefulLoader(StreamLoader):
         resumed = Pass(**self._earlier[-1])
         return skipped > 0 and self._position in (0, resumed.asked - skipped, resumed.asked - 1 - skipped)
 
-    def _batches_of(self, record: Pass, first: int) -> Iterator[Any]:
-        with rng.fork(self._seed(self._seeds().own, record)):
-            return self._seeded(iter(self.loader), record, first)
-
-    def _seeded(self, batches: Iterator[Any], record: Pass, first: int) -> Iterator[Any]:
-        own = self._seeds().own
-        for number in itertools.count(first):
-            with rng.fork(self._seed(own, record, number)):
-                batch = next(batches, self)
-            if batch is self:
-                return
-            yield batch
-
-    def _make_up(self, earlier: list[Pass], replay: Replay, in_full: bool) -> None:
+    def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
         if in_full:
-            super()._make_up(earlier, replay, in_full)
+            super()._make_up(earlier, record, replay, in_full)
 
     def _repeat_finished(self, record: Pass, replay: Replay, in_full: bool, leaves_running: bool) -> bool:
         return True

@@ -49,7 +49,7 @@ class OpenFiles:
         # Each comes before the one that it writes to.
         inner = {id(part) for each in found for part in _parts(each)}
         found.sort(key=lambda each: (not isinstance(each, io.TextIOBase), type(each) in _PLAIN, id(each) in inner))
-        self._writers = [each for each in found if not _is_a_database(type(each))]
+        self.writers = [each for each in found if not _is_a_database(type(each))]
 
     def commit(self) -> None:
         """SQLite allows this only in the thread that has connected."""
@@ -58,7 +58,7 @@ class OpenFiles:
                 database.commit()
 
     def flush(self) -> None:
-        for writer in self._writers:
+        for writer in self.writers:
             with ignoring(Exception):
                 writer.flush()
         ctypes.CDLL(None).fflush(None)
@@ -66,12 +66,23 @@ class OpenFiles:
     def close(self) -> None:
         """A compressed file or an archive is readable only once it is closed, and a helper ends with its input."""
         self.flush()
-        wrappers = [each for each in self._writers if not isinstance(each, (*_PLAIN, io.TextIOBase, io.RawIOBase))]
+        wrappers = [each for each in self.writers if not isinstance(each, (*_PLAIN, io.TextIOBase, io.RawIOBase))]
         # Twice, as a zip file refuses while one of its members is open.
-        for writer in (*wrappers, *wrappers, *self._writers):
+        for writer in (*wrappers, *wrappers, *self.writers):
             if not _is_standard_output(writer):
                 with ignoring(Exception):
                     writer.close()
+
+
+def writers_around(files: list[Any]) -> list[list[Any]]:
+    """Return, for each file, the streams and archives that write to it, outermost first."""
+    writers, found = OpenFiles().writers, []
+    for file in files:
+        chain = [file]
+        for inner in chain:
+            chain += [each for each in writers if each not in chain and any(part is inner for part in _parts(each))]
+        found.append(chain[:0:-1])
+    return found
 
 
 def _parts(writer: Any) -> list[Any]:

@@ -60,6 +60,7 @@ class Rank:
         self.has_declined = False
         self.saves_look_at_files = False  # the script's own, which may be on a server that stalls
         self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
+        self.once_files_are_closed: Callable[[], None] = lambda: None  # at a stop
         self._noticed: set[str] = set()
         self.lowered: dict[str, bool] = {}  # the notices that have lowered exactness, and whether to `inexact`
 
@@ -151,6 +152,7 @@ class Rank:
                 open_files = OpenFiles()
             _within(FILES_SECONDS, open_files.close)
             background_work.wait(for_threads=False)  # a process that we wrote to may finish its file only now
+            _within(FILES_SECONDS, self.once_files_are_closed)
         self._exit()
 
     def exit_at_once(self) -> NoReturn:

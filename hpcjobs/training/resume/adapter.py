@@ -10,7 +10,6 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from hpcjobs.training.loaders.resumable import ResumableLoader
 from hpcjobs.training.resume.curves import Log
 from hpcjobs.training.resume.data import TrainingData
 from hpcjobs.training.resume.fits import Fit
@@ -67,6 +66,10 @@ class Checkpointer(Protocol):
     def loads_optimizers(self) -> bool:
         """Whether `read` does."""
 
+    @property
+    def leaves_out_frozen(self) -> bool:
+        """Whether `write` does, under DeepSpeed, unless the content says `has_frozen`."""
+
     def dump(self, shards: tuple[State, Callable[[Optimizer], State]] | None) -> State:
         """`shards` are the model's state and a way to get an optimizer's, for use in place of its own."""
 
@@ -121,10 +124,6 @@ class Adapter:
 
     def kept_files(self, fit: Fit) -> KeptFiles:
         return KeptFiles(fit)
-
-    def validation_loaders(self) -> list[ResumableLoader | None]:
-        """Return, for each, what stands for it if its workers last from one validation to the next."""
-        return []
 
     def structure(self) -> State:
         """Return, by name, values of the framework's that a resume must find the same."""

@@ -53,8 +53,8 @@ class ResumeChecks:
     def _report(self, reason: str, name: object) -> None:
         self._rank.lower(Reason[reason.upper()], name=name)
 
-    def compared_state(self, objects: int, differences: list[Difference], seen_in_part: list[str]) -> None:
-        self._checked.update({"objects": objects, "in_part": seen_in_part[:_MOST_NAMES]})
+    def compared_state(self, objects: int, differences: list[Difference]) -> None:
+        self._checked["objects"] = objects
         self.report_all(differences)
 
     def report_all(self, differences: list[Difference]) -> None:
@@ -65,6 +65,12 @@ class ResumeChecks:
             more = f" (like {words.count(len(names) - 1, 'other object')})" if names[_MOST_NAMES:] else ""
             for name in names[:1] if more else names:
                 self._report(reason, name + more)
+
+    def report_doors(self, doors: dict[str, str]) -> None:
+        for what in dict.fromkeys(doors.values()):
+            first, *others = (name for name, its in doors.items() if its == what)
+            more = f" (like {words.count(len(others), 'other object')})" if others else ""
+            self._rank.lower(Reason.DOOR, name=first + more, what=what)
 
     def compared_batch(self) -> None:
         self._checked["batch"] = True

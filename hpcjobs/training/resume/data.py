@@ -1,29 +1,21 @@
 """The place in the training data, and how a resume finds it again. `loaders/` has a way for each kind of loader."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from hpcjobs import words
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.loaders.choosing import resumable_type
+from hpcjobs.training.loaders.iterators import NotForWorkers
 from hpcjobs.training.loaders.resumable import Position, ResumableLoader
-from hpcjobs.training.loaders.seeding import NotForWorkers
 from hpcjobs.training.loaders.streams import StatefulLoader
-from hpcjobs.training.rank.seeds import Seeds
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.script_state.capture import Snapshot
 
 SHARE_OF_AN_ALLOCATION = 0.25
 _SECONDS_TO_JUDGE = 20
 Problems = dict[str, Reason]  # by loader
-
-
-class Load(NamedTuple):
-    """A state of the script's that the engine is to load."""
-
-    earlier: Snapshot | None = None  # None for the one at the save
-    with_order: bool = True  # includes what samplers and streams hold
 
 
 class Try(NamedTuple):
@@ -38,9 +30,11 @@ def loader_name(stage: str, number: int, count: int) -> str:
 class TrainingData(NotForWorkers):
     """A subclass gives out the batches in its framework's way, and knows how far that has read ahead."""
 
-    def __init__(self, fit: Fit, loaders: Iterable[tuple[Any, Callable[[], Seeds]]]) -> None:
+    numbers_its_loaders = False  # in the seeds that earlier formats gave them
+
+    def __init__(self, fit: Fit, loaders: Iterable[Any]) -> None:
         self._fit, self._rank = fit, fit.rank
-        self.resumables = [resumable_type(loader)(loader, seeds, fit.script_state) for loader, seeds in loaders]
+        self.resumables = [resumable_type(loader)(loader, fit.script_state) for loader in loaders]
         self._stateful = [each for each in self.resumables if isinstance(each, StatefulLoader)]
 
     @property
@@ -48,11 +42,15 @@ class TrainingData(NotForWorkers):
         digests = tuple(resumable.first_batch for resumable in self.resumables)
         return digests if all(digests) else None
 
-    def resume(self, state: dict[str, Any]) -> Iterator[Load]:
+    def resume(self, state: dict[str, Any]) -> None:
         """Go to a saved position and check the next batch. The last state to load is that at the save."""
         raise NotImplementedError
 
-    def _go_to(self, state: dict[str, Any], how: Try) -> Generator[Load, None, Problems]:
+    def marks(self, state: dict[str, Any]) -> list[Position]:
+        """Return each loader's part of a saved position."""
+        raise NotImplementedError
+
+    def _go_to(self, state: dict[str, Any], how: Try) -> Problems:
         raise NotImplementedError
 
     def _set_epoch(self, loader: Any, epoch: int) -> None:
@@ -61,27 +59,27 @@ class TrainingData(NotForWorkers):
     def _name_of(self, resumable: ResumableLoader) -> str:
         return loader_name("train", self.resumables.index(resumable), len(self.resumables))
 
-    def _find_place(self, state: dict[str, Any], marks: list[Position]) -> Generator[Load, None, None]:
-        problems = yield from self._go_to(state, Try(in_full=False, insist=True))
+    def _find_place(self, state: dict[str, Any]) -> None:
+        problems = self._go_to(state, Try(in_full=False, insist=True))
         # Workers, and loaders with a faulty state_dict, keep state that only a replay of every batch brings back.
         has_slow_way = self._stateful or any(resumable.has_workers for resumable in self.resumables)
         if has_slow_way and Reason.DATA_DIFFERS in problems.values():
             is_the_only_way = any(resumable.refuses_own_state for resumable in self._stateful)
-            problems = yield from self._go_to(state, Try(in_full=True, insist=is_the_only_way))
+            problems = self._go_to(state, Try(in_full=True, insist=is_the_only_way))
             if problems and not is_the_only_way:
-                problems = (yield from self._go_to(state, Try(in_full=False, insist=True))) | problems
+                problems = self._go_to(state, Try(in_full=False, insist=True)) | problems
         for name, problem in problems.items():
             self._rank.lower(problem, name=name)
-        if state.get("next") or any(mark["pass"] and mark["pass"].get("fingerprints") for mark in marks):
+        if state.get("next") or any(mark["pass"] and mark["pass"].get("fingerprints") for mark in self.marks(state)):
             self._fit.checks.compared_batch()
 
-    def _replay(self, marks: list[Position], epoch: int, is_over: bool, how: Try) -> Iterator[Load]:
+    def _replay(self, marks: list[Position], epoch: int, is_over: bool, how: Try) -> None:
         snapshot, replay = self._fit.resume_point.states["script_state"], Replay(self._fit, self._set_epoch)
         leaves_running = bool(snapshot and snapshot["running"])
         for resumable, mark in zip(self.resumables, marks, strict=False):
             resumable.begin_epoch(epoch)
             self._set_epoch(resumable.loader, epoch)
-            yield from map(Load, resumable.go_to({**mark, "leaves_running": leaves_running}, replay, is_over, *how))
+            resumable.go_to({**mark, "leaves_running": leaves_running}, replay, is_over, *how)
 
     def _check_pass_was_whole(self) -> None:
         for resumable in self._stateful:
@@ -95,6 +93,9 @@ class Replay:
     def __init__(self, fit: Fit, set_epoch: Callable[[Any, int], None] = lambda *_: None) -> None:
         self._fit, self._rank, self.set_epoch = fit, fit.rank, set_epoch
         self.expect(0)
+
+    def load(self, state: Snapshot) -> None:
+        self._fit.load_script_state(state)
 
     def expect(self, batches: int) -> None:
         self._began, self._expected, self._passed, self._has_said = self._rank.now(), batches, 0, False

@@ -27,19 +27,23 @@ from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.rank.rank import Place
 from hpcjobs.training.rank.seeds import derive
 from hpcjobs.training.rank.stop_signals import stop_signals
+from hpcjobs.training.resume import earlier_formats
 from hpcjobs.training.resume.adapter import Adapter, State
 from hpcjobs.training.resume.checks import has_fixed_kernels
 from hpcjobs.training.resume.continuation import Continuation
 from hpcjobs.training.resume.curves import Curves
-from hpcjobs.training.resume.data import Load, Replay
+from hpcjobs.training.resume.data import Replay
 from hpcjobs.training.resume.fits import Fit, FitSequence, ResumePoint
 from hpcjobs.training.resume.model import Model
+from hpcjobs.training.resume.moments import SMALL_MODEL, Moments
 from hpcjobs.training.resume.nan_guard import NanGuard
 from hpcjobs.training.resume.optimizers import Optimizers
+from hpcjobs.training.resume.own_files import OwnFiles
 from hpcjobs.training.resume.rehearsal import Rehearser
 from hpcjobs.training.resume.saving import Saver
 from hpcjobs.training.resume.storage import storage_for
 from hpcjobs.training.resume.structure import fingerprints
+from hpcjobs.training.script_state.capture import Snapshot
 from hpcjobs.training.script_state.comparing import Difference
 from hpcjobs.training.script_state.packing import key_by_content, pack, unpack
 from hpcjobs.training.script_state.script_state import ScriptState
@@ -64,6 +68,7 @@ class Engine:
         self._model: Model = Model(fit, adapter)
         self._optimizers = Optimizers(fit, adapter)
         self.curves, self.kept_files = Curves(fit, adapter.logs), adapter.kept_files(fit)
+        self._own_files, self._moments = OwnFiles(fit), Moments(fit, adapter)
         self.rehearser = Rehearser(fit, adapter) if fits.rank.config.rehearsal_pass else None
         self._nan_guard = NanGuard(fits.rank.spec.stop_on_nan, fit.checks.note_loss, self._note_capture)
         self._point = self._awaited = Point.BUILT
@@ -72,6 +77,8 @@ class Engine:
         self._loaders: dict[str, State] = {}  # the states that they were made from, in the order of making
         self._epoch_start: State | None = None
         self._exits = contextlib.ExitStack()
+        self._in_epoch_start = self._exits.enter_context(contextlib.ExitStack())
+        fit.load_script_state = self._load
 
     def _roots(self) -> list[Root]:
         return [*self._adapter.roots(), *self._optimizers.roots()]
@@ -102,21 +109,16 @@ class Engine:
         if self._point is Point.EPOCH_START:
             storage.put_back()
             if start := states["epoch_start"]:
-                self._load(Load(start["state"]))
-                rng.restore(start["rng"])
+                self._moments.go_back_to(start)
             self._epoch_start = start
             yield Point.READY
         self._report_changes(resumed)
         optimizers.put_back_settings()
-        for loader, at_start in zip(adapter.validation_loaders(), states["validation_workers"], strict=False):
-            if loader is not None and at_start and not (resumed.resized or resumed.final):
-                self._load(Load(at_start))
-                loader.start_workers(at_start)
         self._reopen_for_epoch(resumed)
 
         # The model, and the framework's place in its loop.
         if storage.has_grown():
-            self._load(Load())
+            self._load()
         storage.put_back()
         storage.check()
         model.load_state_dict(states["model"], content.pop("callbacks", {}))
@@ -124,10 +126,16 @@ class Engine:
 
         # The data is replayed through earlier states of the script, and ends in the one at the save.
         if states["script_state"] and not resumed.resized:
+            earlier_formats.convert_names(fit, states["script_state"])
             self._script_state.advance_generators(states["script_state"], Replay(fit).may_go_on)
-        position = states["training_data"]
-        for load in adapter.data.resume(position) if adapter.data is not None and position else [Load()]:
-            self._load(load)
+        if resumed.resized:  # every rank has rank 0's state
+            rng.seed_all(derive(fit.seeds().own, "data", resumed.step))
+        if adapter.data is not None and (position := states["training_data"]):
+            earlier_formats.convert_position(fit, adapter.data, position)
+            adapter.data.resume(position)
+        else:
+            self._load()
+        fit.checks.report_all(self._script_state.open_iterators())
 
         # These may hold modules that came with the script's state.
         if not adapter.checkpointer:
@@ -135,32 +143,38 @@ class Engine:
         optimizers.finish_loading(states["optimizers"], length_was_asked)
         model.load_gradients(storage.gradients())
 
+        self._own_files.load_state_dict(states["own_files"])
         self.kept_files.load_state_dict(states["script_checkpoints"])
         self.curves.load_state_dict(states["curves"])
         adapter.on_restored()
         self._compare(resumed)
 
         # Last, as any step above may draw random numbers.
-        if resumed.resized:  # every rank has rank 0's state
+        if resumed.resized:
             rng.seed_all(derive(fit.seeds().own, resumed.step))
         else:
             rng.restore(states["rng"])
         fit.is_restoring, resumed.states = False, {}
         self._script_state.release()
 
-    def _load(self, load: Load) -> None:
-        """Nothing else loads the script's state."""
+    def _load(self, earlier: Snapshot | None = None, with_order: bool = True) -> None:
+        """Nothing else loads the script's state: an earlier one, or that at the save.
+
+        `with_order` includes what samplers and streams hold.
+        """
         resumed = self.fit.resume_point
-        if load.earlier:
-            self._script_state.load(load.earlier)
-        elif snapshot := resumed.states["script_state"]:
+        if snapshot := earlier or resumed.states["script_state"]:
+            earlier_formats.convert_names(self.fit, snapshot)
             # After a change of world size, rank 0's samplers and streams are of no use to any rank.
-            self._script_state.load(snapshot, with_order=load.with_order and not resumed.resized)
-            self._differences = None if resumed.resized else self._script_state.differences(snapshot)
+            self._script_state.load(snapshot, with_order=bool(earlier) or (with_order and not resumed.resized))
+            if not (earlier or resumed.resized):
+                self._differences = self._script_state.differences(snapshot)
 
     def _report_changes(self, resumed: ResumePoint) -> None:
         if resumed.resized:
             self._rank.lower(Reason.RESIZED, then=resumed.world_size, now=self._rank.world_size)
+        if resumed.format < FORMAT:
+            self._rank.lower(Reason.EARLIER_FORMAT)
         self.fit.continuation.report()
         # What the start-up hooks make of the new values then counts, as after a change of the code.
         self._script_state.code_is_new |= self.fit.continuation.has_other_inputs
@@ -171,7 +185,7 @@ class Engine:
         names = [each["label"] for each in unsaved if each["from_epoch_hook"] and not resumed.final]
         if self.fit.group.vote(bool(names)).result()[0]:  # on all ranks, as they may wait for each other in them
             before = self._optimizers.settings()
-            self._load(Load())
+            self._load()
             with self._script_state.in_epoch_hooks():
                 self._adapter.run_epoch_hooks()
             if self._optimizers.settings() != before:
@@ -184,13 +198,12 @@ class Engine:
         if not (resumed.resized or resumed.final or script_state.code_is_new):
             then, now = resumed.states["structure"], fingerprints(self._adapter, self._model)
             checks.report_all([Difference(name, "structure") for name in then if now.get(name) != then[name]])
-        if self._differences is not None:
+        if snapshot and not resumed.resized:
             # A data set may load, with its next batch, what was too large to save.
-            still = script_state.differences(snapshot) if self._differences else []
-            compared = len(snapshot["fingerprints"]) + len(snapshot["unsaved"])
-            checks.compared_state(
-                compared, [each for each in self._differences if each in still], script_state.seen_in_part()
-            )
+            first = self._differences
+            still = script_state.differences(snapshot) if first != [] else []
+            checks.compared_state(script_state.count(), [each for each in still if first is None or each in first])
+        checks.report_doors(snapshot["doors"] if snapshot else {})
         secrets.report_missing(self._rank)
         checks.publish(self.fit.number)
 
@@ -208,7 +221,9 @@ class Engine:
         packed, large = ours.pop("ranks")[0 if resized else rank.number], ours.pop("tensors")
         states = unpack(packed, self._adapter.live_objects(), self._adapter.device, large)
         states = checkpoint_formats.current_states(states, ours["format"])
-        fit.resumed = ResumePoint(path, checkpoint.final, ours["step"], world_size, resized, from_memory, states)
+        fit.resumed = ResumePoint(
+            path, checkpoint.final, ours["step"], world_size, resized, from_memory, ours["format"], states
+        )
         fit.is_restoring, self._script_state.is_resized = True, resized
         self._script_state.code_is_new = states["fit"]["code_version"] != fit.code_version
         self._restoring = self._restore(fit.resumed, content)
@@ -220,13 +235,12 @@ class Engine:
         fit, adapter = self.fit, self._adapter
         self._storage.reshard()
         self._nan_guard.check_before_saving(self._model.module, fit.step)
-        made, validation = adapter.loaders_made(), adapter.validation_loaders()
+        made = adapter.loaders_made()
         with self._optimizers.saving() as optimizers:
             states: State = {
                 "fit": fit.state_dict(),
                 "optimizers": optimizers,
                 "loaders": {stage: each | made[stage] for stage, each in self._loaders.items() if stage in made},
-                "validation_workers": [None if each is None else each.at_first_pass for each in validation],
                 "model": self._model.state_dict(),
                 "counters": adapter.counters(),
                 "script_state": self._script_state.capture(),
@@ -240,6 +254,7 @@ class Engine:
             "rng": rng.capture(),
         }
         self.curves.flush()
+        states["own_files"] = self._own_files.state_dict()
         ours = self._gather(states)
         content = secrets.taken_out_of(self._storage.dump(self._model.gradients()))
         content[KEY] = {"new_weights": [], **content[KEY], "format": FORMAT, "step": adapter.step, **ours}
@@ -281,7 +296,7 @@ class Engine:
             rank.timer.enter(Phase.SCRIPT)
             fit.fits.progress.flush()
             rank.record.stop_aware, rank.place = False, Place.AFTER_A_FIT
-        if not fit.seeded_by_script:
+        if fit.needs_our_seeds:
             # The same on all ranks again, so that a later random_split is too.
             fit.fits.seed_for_script(derive(fit.seeds().shared, "after"))
         stop_signals(rank).deliver_held_back()
@@ -293,7 +308,7 @@ class Engine:
         memory = RankMemory(rank, group)
         self._storage = storage_for(fit, adapter, memory)
         backend = self._storage.backend
-        self.saver = Saver(fit, backend, memory, self._collect, self.curves, self.kept_files)
+        self.saver = Saver(fit, backend, memory, self._collect, self.curves, self.kept_files, self._own_files)
         self._exits.callback(self.saver.close)
         fit.exit_if_nothing_is_lost = self.saver.exit_if_nothing_is_lost
         memory.keeps &= backend.uses_memory
@@ -315,6 +330,7 @@ class Engine:
         self._storage.reshard()
         self._model.note_built()
         script_state.note_built()
+        self._exits.enter_context(script_state.watching())
         self._optimizers.tensors.note(script_state.find_by_name(torch.optim.Optimizer), will_load)
         self.fit.continuation.note_built(self._roots())
         if self._adapter.parts().optimizers or not self._adapter.checkpointer:
@@ -335,12 +351,13 @@ class Engine:
             fit.fix_seeds()
             self.note_optimizers()
             self.curves.name_stage()
-        rng.note_model(self._model.module)
         if self._adapter.has_start_hooks and point in _STAGES:
             self._script_state.note_started(_STAGES[point], has_moved=point is Point.BEFORE_START_HOOKS)
         self._go_on()
-        if point is Point.READY and not (fit.resumed or fit.seeded_by_script):
-            rng.seed_all(derive(fit.seeds().own, "training"))
+        if point is Point.READY and not fit.resumed:
+            self._own_files.begin()
+            if fit.needs_our_seeds:
+                rng.seed_all(derive(fit.seeds().own, "training"))
 
     def _go_on(self) -> None:
         while self.fit.is_restoring and self._awaited <= self._point:
@@ -349,16 +366,19 @@ class Engine:
 
     @contextlib.contextmanager
     def making_loaders(self, stage: str, roots: Callable[[], list[Root]], epoch: int) -> Iterator[None]:
-        """A resume makes them again from the same state and seed. `epoch` is 0 for loaders that are made only once."""
-        fit, has_started = self.fit, self._point >= Point.BEFORE_START_HOOKS
+        """A resume makes them again from the same state. `epoch` is 0 for loaders that are made only once."""
+        fit, moments, has_started = self.fit, self._moments, self._point >= Point.BEFORE_START_HOOKS
         saved = fit.resume_point.states["loaders"].get(stage) if fit.is_restoring else None
-        if saved and saved["state"] and saved["has_started"] <= has_started:
-            self._load(Load(saved["state"]))
-        made = {"state": self._script_state.capture(for_data=True), "has_started": has_started}
-        with self._script_state.building(f"{stage} loader", roots), rng.fork(derive(fit.seeds().shared, stage, epoch)):
+        weights = moments.copy_of_weights() if saved and saved["weights"] else {}
+        if saved and saved["has_started"] <= has_started:
+            moments.go_back_to(saved)
+            earlier_formats.seed_for_loaders(fit, saved, stage, epoch)
+        building = self._script_state.building(f"{stage} loader", roots)
+        with moments.noting() as made, building, fit.seeded(stage, epoch, alike=True):
             yield
+        moments.put_weights(weights)
         self._loaders.pop(stage, None)
-        self._loaders[stage] = made
+        self._loaders[stage] = made | {"has_started": has_started}
 
     def start(self) -> None:
         """Begin to train, unless a stop has been asked for already. A fit that was finished does not."""
@@ -387,7 +407,10 @@ class Engine:
         """For an adapter that reaches `EPOCH_START` in a resume: the state from which the script's code runs again."""
         self._epoch_start = None
         if may_stop_in_it:
-            self._epoch_start = {"state": self._script_state.capture(for_data=True), "rng": rng.capture()}
+            self._epoch_start = self._in_epoch_start.enter_context(self._moments.noting(SMALL_MODEL))
+
+    def end_epoch_start(self) -> None:
+        self._in_epoch_start.close()
 
     def note_loss(self, loss: object, is_scaled: bool) -> None:
         """`is_scaled` says that a loss which is not finite may do no harm, so only many in a row count."""
@@ -414,10 +437,10 @@ class Engine:
         self.saver.step_end(validates, pauses or self.rehearser is not None, must_save)
 
     @contextlib.contextmanager
-    def validating(self, number: int, is_a_trial: bool = False) -> Iterator[None]:
-        """It has random streams of its own, so it can be left at any batch. A trial says nothing of its length."""
-        began, seed = self._rank.now(), derive(self.fit.seeds().own, "validation", number)
-        with rng.fork(seed, for_data=False), self._rank.timer.during(Phase.SCRIPT if is_a_trial else Phase.VALIDATION):
+    def validating(self, is_a_trial: bool = False) -> Iterator[None]:
+        """A trial says nothing of a validation's length."""
+        began = self._rank.now()
+        with self._rank.timer.during(Phase.SCRIPT if is_a_trial else Phase.VALIDATION):
             yield
         if not is_a_trial:
             self.fit.fits.interval.validation_seconds = self._rank.now() - began

@@ -1,5 +1,6 @@
 """A script's fits: what lasts from one to the next, and what the parts of the engine share during one."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ class ResumePoint:
     world_size: int
     resized: bool
     from_memory: bool
+    format: int
     states: dict[str, Any]  # this rank's, until the restore is over; rank 0's, after a change of world size
 
 
@@ -100,6 +102,7 @@ class Fit:
     continuation: Continuation
     code_version: int
     exit_if_nothing_is_lost: Callable[[], None]
+    load_script_state: Callable[..., None]  # `Engine._load`
 
     def __init__(
         self,
@@ -142,9 +145,21 @@ class Fit:
         return self._seed or (derive(torch.initial_seed(), self.number), self.fits.script_has_seeded())
 
     @property
-    def seeded_by_script(self) -> bool:
-        """If so, the script's seed alone decides the result."""
-        return self._shared_seed()[1]
+    def needs_our_seeds(self) -> bool:
+        """The ranks of a script that sets no seed start with the same one, so that they build the same objects.
+
+        They must not go on to draw the same dropout. Any other script's generators are left alone.
+        """
+        return self.rank.world_size > 1 and not self._shared_seed()[1]
+
+    def seeded(self, *parts: object, alike: bool = False) -> contextlib.AbstractContextManager[None]:
+        """For a block that has streams of its own in such a script: for each rank, or `alike` on all."""
+        seeds = self.seeds()
+        return (
+            rng.fork(derive(seeds.shared if alike else seeds.own, *parts))
+            if self.needs_our_seeds
+            else contextlib.nullcontext()
+        )
 
     def seeds(self) -> Seeds:
         shared, by_script = self._shared_seed()
@@ -165,7 +180,7 @@ class Fit:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._seed != state["seed"] and self.seeded_by_script and not self.script_state.code_is_new:
+        if self._seed != state["seed"] and self._shared_seed()[1] and not self.script_state.code_is_new:
             self.rank.lower(Reason.SEED)
         self._seed, self.steps_passed = state["seed"], state["steps_passed"]
         self.fits.interval.validation_seconds = state["validation_seconds"]

@@ -10,12 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hpcjobs.libraries.patching import assign
 from hpcjobs.runs.exactness import Reason
+from hpcjobs.training.checkpoints import zero
 from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.storage import Tensors
 from hpcjobs.training.resume.unwrapping import as_one, of_class
 from hpcjobs.training.values.in_place import load_gradient
-from hpcjobs.training.values.rng import has_cudnn_dropout
 from hpcjobs.training.values.tensors import is_dense, local_part, statistics_of
 
 
@@ -44,12 +44,21 @@ class Model:
     def note_built(self) -> None:
         self._as_built = {"hparams": self._adapter.parts().hyperparameters, "frozen": self._frozen()}
 
-    def own_shards(self) -> Tensors:
-        """Return this rank's part of the DTensors that the script keeps beside its model, such as averages."""
-        if self._adapter.layout is Layout.REPLICATED or not (package := sys.modules.get("torch.distributed.tensor")):
+    def own_shards(self, of_all_weights: bool = False) -> Tensors:
+        """Return this rank's part of the split tensors that no backend saves, such as averages beside the model."""
+        layout, find = self._adapter.layout, self._fit.script_state.find_by_name
+        if layout is Layout.REPLICATED:
             return {}
         of_model = {id(each) for each in (*self.module.parameters(), *statistics_of(self.module).values())}
-        found = self._fit.script_state.find_by_name(package.DTensor)
+        if layout is Layout.DEEPSPEED:
+            weights = {name: each for name, each in find(torch.nn.Parameter).items() if hasattr(each, "ds_tensor")}
+            is_saved = {
+                id(each)
+                for each in weights.values()
+                if not of_all_weights and id(each) in of_model and zero.is_made_from_its_master(each)
+            }
+            return {name: each.ds_tensor.detach() for name, each in weights.items() if id(each) not in is_saved}
+        found = find(package.DTensor) if (package := sys.modules.get("torch.distributed.tensor")) else {}
         return {name: local_part(each).detach() for name, each in found.items() if id(each) not in of_model}
 
     def gradients(self) -> Tensors:
@@ -88,9 +97,17 @@ class Model:
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(name not in frozen)
         if not self._fit.resume_point.resized:
-            for held, saved in ((statistics_of(self.module), state["buffers"]), (self.own_shards(), state["shards"])):
+            for held, saved in (
+                (statistics_of(self.module), state["buffers"]),
+                (self.own_shards(of_all_weights=True), state["shards"]),
+            ):
                 for name in (name for name in held.keys() & saved.keys() if held[name].shape == saved[name].shape):
                     held[name].copy_(saved[name])
+            for weight in (
+                self._fit.script_state.find(torch.nn.Parameter) if self._adapter.layout is Layout.DEEPSPEED else ()
+            ):
+                if hasattr(weight, "ds_tensor"):
+                    weight.partition()  # ZeRO-3 keeps a small one gathered, and would not see its new parts
             for wrapper, syncs in zip(self._ddp(), state["syncs_next"], strict=False):
                 assign(wrapper, "require_forward_param_sync", syncs)
 
@@ -112,5 +129,10 @@ class Model:
             for name, each in self.module.named_parameters():
                 if each.requires_grad and not (is_dense(each) or each.is_meta or torch.nn.parameter.is_lazy(each)):
                     rank.lower(Reason.WEIGHT_NOT_DENSE, name=name)
-        if rank.on_gpu and has_cudnn_dropout(self.module):
+        if rank.on_gpu and _has_cudnn_dropout(self.module):
             rank.lower(Reason.CUDNN_DROPOUT)
+
+
+def _has_cudnn_dropout(model: torch.nn.Module) -> bool:
+    recurrent = (part for part in model.modules() if isinstance(part, torch.nn.RNNBase))
+    return torch.backends.cudnn.enabled and any(each.dropout and each.num_layers > 1 for each in recurrent)

@@ -14,7 +14,7 @@ from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.unwrapping import as_one, is_zero_redundancy
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.walk import Area, Root
-from hpcjobs.training.values.in_place import OptimizerTensors, keeping_groups
+from hpcjobs.training.values.in_place import OptimizerTensors, load_own_state
 
 Groups = list[list[str | None]]  # the names of one optimizer's weights
 
@@ -84,8 +84,7 @@ class Optimizers:
             return
         self._regroup(state["groups"])
         for optimizer, its_state in zip(self._all, of_optimizers, strict=False):
-            with keeping_groups([optimizer]):
-                optimizer.load_state_dict(its_state)
+            load_own_state(optimizer, its_state)
             if is_zero_redundancy(optimizer):
                 optimizer.state.clear()  # it has passed it on, and would keep a second copy
         for scheduler, its_state in zip(schedulers, of_schedules, strict=False):
@@ -117,7 +116,7 @@ class Optimizers:
             (optimizers, schedules), self._replaced.optimizers = self._replaced.optimizers, None
             for optimizer, groups, its_state in optimizers:
                 optimizer.param_groups[:] = [{"params": weights} for weights in groups]
-                optimizer.load_state_dict(its_state)
+                load_own_state(optimizer, its_state)
             for schedule, its_state in schedules:
                 schedule.scheduler.load_state_dict(its_state)
             self._adapter.checkpointer.replace_optimizers(

@@ -5,7 +5,8 @@ from typing import Any
 
 from hpcjobs import files
 from hpcjobs.runs.traces import INTERRUPTED
-from hpcjobs.training.resume.adapter import Adapter
+from hpcjobs.training.checkpoints import zero
+from hpcjobs.training.resume.adapter import Adapter, Layout
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.storage import tensors_of
 from hpcjobs.training.resume.structure import stepping_part
@@ -55,6 +56,9 @@ class Rehearser:
         self._record(f"the end of fit {self._fit.number + 1}")
 
     def _record(self, at: str, **items: Any) -> None:
-        weights = digest(tensors_of(as_one(self._adapter.parts().modules)))
-        record = {"at": at, **items, "weights": weights, **self._adapter.traced()}
+        module, state = as_one(self._adapter.parts().modules), self._fit.script_state.digests()
+        weights = digest(
+            [tensors_of(module), zero.local_weights(module) if self._adapter.layout is Layout.DEEPSPEED else None]
+        )
+        record = {"at": at, **items, "weights": weights, "state": state, **self._adapter.traced()}
         files.append_text(self._rank.state.trace(self._rank.number), json.dumps(record) + "\n")

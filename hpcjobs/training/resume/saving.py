@@ -11,6 +11,7 @@ from hpcjobs.training.checkpoints.memory import RankMemory
 from hpcjobs.training.resume.curves import Curves
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.kept_files import KeptFiles
+from hpcjobs.training.resume.own_files import OwnFiles
 from hpcjobs.training.resume.stop_vote import StopVote
 
 STALLED_SECONDS = 5
@@ -25,10 +26,11 @@ class Saver:
         collect: Callable[[], dict[str, Any]],
         curves: Curves,
         kept_files: KeptFiles,
+        own_files: OwnFiles,
     ) -> None:
         """`collect` returns a checkpoint's content."""
         self._fit, self._fits, self._rank, self._backend, self._memory = fit, fit.fits, fit.rank, backend, memory
-        self._collect, self._curves, self._kept_files = collect, curves, kept_files
+        self._collect, self._curves, self._kept_files, self._own_files = collect, curves, kept_files, own_files
         self.has_checkpoint = False  # or has begun to save one
         self._is_saved = False  # no batch has been trained since the last checkpoint on the disk
         self._disk_is_due = self._was_stalled = False
@@ -61,6 +63,7 @@ class Saver:
         plan = self._vote.plan(self._fit.step, validates=validates, can_wait=pauses)
         if plan.stop:
             self._save(Save.IN_FOREGROUND)
+            self._own_files.before_stopping()
             self.exit()
         to_memory = (plan.save_to_memory or (pauses and not self._has_paused)) and self._memory.keeps
         self._disk_is_due |= plan.save
@@ -97,6 +100,7 @@ class Saver:
                 self._flush_records()
             self._backend.save(checkpoint, content, began, how)
             if to_disk:
+                self._own_files.after_save_to_disk()
                 fit.group.barrier()
                 fit.checks.after_save(fit.steps_passed, fit.is_final)
             self._kept_files.after_save(checkpoint, to_disk)

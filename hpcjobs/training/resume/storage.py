@@ -26,6 +26,7 @@ from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.shards import FlatShards, Shards, forms_of, plain
 from hpcjobs.training.resume.unwrapping import as_one, is_zero_redundancy, of_class
 from hpcjobs.training.script_state.packing import pack, unpack
+from hpcjobs.training.values.checksums import checksums
 from hpcjobs.training.values.tensors import is_dense, local_part, statistics_of
 
 Tensors = dict[str, torch.Tensor]
@@ -201,13 +202,21 @@ class Replicated(Storage):
         self._refuse(self._unmatched())
         then, tensors = self._content[KEY]["unchanged"], tensors_of(self._module)
         now = self._unchanged({name: tensors[name] for name in then if name in tensors})
-        if others := [name for name, checksum in then.items() if now.get(name) != checksum]:
+        if others := [name for name, checksum in then.items() if checksum not in (None, now.get(name))]:
             self._rank.lower(Reason.FROZEN_WEIGHT_DIFFERS, name=others[0])
         super().check()
 
 
 class DeepSpeed(Storage):
-    """Its engine saves and loads its own shards."""
+    """Its engine saves and loads its own shards. It may leave out frozen weights only while they are as built."""
+
+    def __init__(self, fit: Fit, adapter: Adapter, memory: RankMemory) -> None:
+        super().__init__(fit, adapter, memory)
+        self._frozen_as_built = self._frozen() if self._framework and self._framework.leaves_out_frozen else None
+
+    def _frozen(self) -> dict[str, int]:
+        frozen = {name for name, each in self._module.named_parameters() if not each.requires_grad}
+        return _checksums({name: each for name, each in zero.local_weights(self._module).items() if name in frozen})
 
     @property
     def _engine(self) -> Any:
@@ -227,7 +236,10 @@ class DeepSpeed(Storage):
             return self._framework.read(str(folder))
 
     def dump(self, gradients: Tensors) -> State:
-        return super().dump(gradients if self._framework else {})
+        content = super().dump(gradients if self._framework else {})
+        has_changed = self._frozen_as_built is None or self._frozen() != self._frozen_as_built
+        content[KEY]["has_frozen"] = bool(self._fit.group.vote(has_changed).result()[0])
+        return content
 
     def load(self, content: State) -> None:
         self._content = content
@@ -333,8 +345,4 @@ def storage_for(fit: Fit, adapter: Adapter, memory: RankMemory) -> Storage:
 
 
 def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """Sums of the raw bits, taken on the device. Unlike sums of floats, they do not depend on it."""
-    raw = (each.detach().as_subclass(torch.Tensor).contiguous().view(-1).view(torch.uint8) for each in tensors.values())
-    words = (each.view(torch.int32) if len(each) % 4 == each.storage_offset() % 4 == 0 else each for each in raw)
-    sums = [each.sum(dtype=torch.int64) for each in words]
-    return {name: int(each) for name, each in zip(tensors, sums, strict=True)}
+    return dict(zip(tensors, checksums(tensors.values()), strict=True))

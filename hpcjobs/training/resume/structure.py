@@ -9,34 +9,41 @@ from typing import Any
 
 import torch
 
+from hpcjobs.training.checkpoints import zero
 from hpcjobs.training.resume.adapter import Adapter, Layout
 from hpcjobs.training.resume.model import Model
 from hpcjobs.training.resume.storage import tensors_of
 from hpcjobs.training.resume.unwrapping import FSDP, is_zero_redundancy, of_class
-from hpcjobs.training.values.tensors import is_dense, local_part, samples_of
+from hpcjobs.training.values.checksums import checksums
+from hpcjobs.training.values.tensors import is_dense, local_part
 
 
 def fingerprints(adapter: Adapter, model: Model) -> dict[str, Any]:
     parts, found = adapter.parts(), {"torch's default dtype": str(torch.get_default_dtype()), **adapter.structure()}
+    found["torch's precision of products"] = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    held: dict[str, list[Any]] = {name: [each] for name, each in model.own_shards().items()}
+    is_split = adapter.layout is not Layout.REPLICATED
+    is_flat = is_split and bool(of_class(FSDP, parts.wrappers))  # its state dict would gather the weights
+    for label, module in parts.modules.items():
+        if not is_split:
+            found.update(_of_module(label, module))
+        if adapter.layout is Layout.DEEPSPEED:
+            weights = zero.local_weights(module)
+        else:
+            weights = (
+                tensors_of(module) if is_flat else module.state_dict() if is_split else dict(module.named_parameters())
+            )
+        held |= {f"The weight {label}.{name}": [each] for name, each in weights.items()}
     optimizers = {name: stepping_part(each) for name, each in parts.optimizers.items()}
     if adapter.layout is Layout.DEEPSPEED:
-        return found
-    if adapter.layout is Layout.REPLICATED:
-        for name, module in parts.modules.items():
-            found.update(_of_module(name, module))
-        for name, optimizer in optimizers.items():
-            held = [each for each in _state_of(optimizer) if is_dense(each) and each.ndim]
-            hooks = sum(len(getattr(optimizer, f"_optimizer_step_{when}_hooks", ())) for when in ("pre", "post"))
-            found[name] = sorted({str(each.dtype) for each in held}), hooks
-            found[f"{name}.state"] = sorted(samples_of(held))
-        return found | {"The gradient": samples_of(filter(is_dense, model.gradients().values()))}
-    is_flat = bool(of_class(FSDP, parts.wrappers))  # its state dict would gather the weights
-    shards: dict[str, list[Any]] = {name: [each] for name, each in model.own_shards().items()}
-    for label, module in parts.modules.items():
-        weights = tensors_of(module) if is_flat else module.state_dict()
-        shards |= {f"{label}.{name}": [each] for name, each in weights.items()}
-    shards |= {name: list(_state_of(each)) for name, each in optimizers.items()}
-    return found | _of_shards(shards | {"The gradient": list(model.gradients().values())})
+        ours = of_class("DeepSpeedEngine", parts.wrappers)[0].optimizer
+        optimizers = {"DeepSpeed's optimizer": getattr(ours, "optimizer", ours)}
+    for name, optimizer in optimizers.items():
+        held[f"{name}.state"] = list(_state_of(optimizer))
+        found[name] = sum(len(getattr(optimizer, f"_optimizer_step_{when}_hooks", ())) for when in ("pre", "post"))
+    if adapter.layout is not Layout.DEEPSPEED:
+        held["The gradient"] = list(model.gradients().values())
+    return found | _checksums_of(held)
 
 
 def stepping_part(optimizer: Any) -> Any:
@@ -44,15 +51,18 @@ def stepping_part(optimizer: Any) -> Any:
 
 
 def _state_of(optimizer: Any) -> Iterable[Any]:
-    return (each for state in optimizer.state.values() if isinstance(state, dict) for each in state.values())
+    states = getattr(optimizer, "state", {}).values()
+    return (each for state in states if isinstance(state, dict) for each in state.values())
 
 
-def _of_shards(held: dict[str, list[Any]]) -> dict[str, list[str]]:
+def _checksums_of(held: dict[str, list[Any]]) -> dict[str, list[int]]:
+    """A step's count may come back as another type, or on another device."""
     pairs = [(name, local) for name, some in held.items() for local in map(local_part, some) if is_dense(local)]
-    samples = defaultdict(list)
-    for (name, _), sample in zip(pairs, samples_of(local for _, local in pairs), strict=True):
-        samples[name].append(sample)
-    return {name: sorted(each) for name, each in samples.items()}
+    pairs = [(name, each) for name, each in pairs if each.ndim or not name.endswith(".state")]
+    found = defaultdict(list)
+    for (name, _), checksum in zip(pairs, checksums(each for _, each in pairs), strict=True):
+        found[name].append(checksum)
+    return {name: sorted(each) for name, each in found.items()}
 
 
 def _of_module(label: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
@@ -63,7 +73,7 @@ def _of_module(label: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]
     sharing = defaultdict(list)
     for name, weight in weights.items():
         sharing[weight.data_ptr()].append(name)
-    for (name, weight), sample in zip(weights.items(), samples_of(weights.values()), strict=True):
+    for name, weight in weights.items():
         hooks = len(weight._backward_hooks or ())
         numbers = {key: each for key, each in vars(weight).items() if type(each) in (int, float)}
-        yield f"{label}.{name}", (str(weight.dtype), sample, sharing[weight.data_ptr()][0], hooks, numbers)
+        yield f"{label}.{name}", (str(weight.dtype), sharing[weight.data_ptr()][0], hooks, numbers)

@@ -96,15 +96,29 @@ def parts_among(objects: Mapping[str, Any], layout: Layout) -> Parts:
         optimizers={} if layout is Layout.DEEPSPEED else optimizers,
         wrappers=modules,
         saved_elsewhere=[
-            *(each for each in (*given.values(), *optimizers.values()) if not kinds.is_scripts(each)),
+            *(each for each in given.values() if each not in optimizers.values()),
+            *(each for each in optimizers.values() if is_saved_whole(each, layout)),
             *(group for each in given.values() for group in each.param_groups),
         ],
     )
 
 
+def is_saved_whole(optimizer: Optimizer, layout: Layout) -> bool:
+    """Of any other, the script's state has what it holds beside its groups and their state."""
+    return (layout is Layout.DEEPSPEED or is_zero_redundancy(optimizer)) and not kinds.is_scripts(optimizer)
+
+
+def hook_roots(wrappers: Mapping[str, Module]) -> Iterator[Root]:
+    """A hook that compresses DDP's gradients keeps what it has left out."""
+    for name, wrapper in wrappers.items():
+        if hooks := vars(unwrapped(wrapper, "DistributedDataParallel")).get("_comm_hooks"):
+            yield Root(f"{name}.comm_hooks", hooks, Area.MODEL)
+
+
 def roots_among(parts: Parts) -> Iterator[Root]:
     yield from (Root(name, module, Area.MODEL) for name, module in parts.modules.items())
     yield from optimizer_roots(parts.optimizers)
+    yield from hook_roots(parts.wrappers)
 
 
 def optimizer_roots(optimizers: Mapping[str, Optimizer]) -> Iterator[Root]:

@@ -6,19 +6,20 @@ Accelerate's reads ahead, so a checkpoint holds the batches that it has read and
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.loaders.resumable import Position, problem_with
 from hpcjobs.training.loaders.streams import StatefulLoader
-from hpcjobs.training.resume.data import Load, Problems, TrainingData, Try, loader_name
+from hpcjobs.training.resume.data import Problems, TrainingData, Try, loader_name
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.resume.unwrapping import class_names
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.packing import pack
 from hpcjobs.training.script_state.walk import Area, Root
+from hpcjobs.training.values import rng
 
 _NAME = loader_name("train", 0, 1)
 _WRAPPERS = {"DataLoaderAdapter": "base_dataloader", "_FabricDataLoader": "_dataloader", "tqdm": "iterable"}
@@ -52,7 +53,7 @@ class WrappedLoader(TrainingData):
             if "DataLoaderDispatcher" in class_names(loader):  # rank 0 reads the batches of all ranks
                 self._is_dispatched, self._read_at_once = True, 1 if loader.split_batches else fit.rank.world_size
             self._place, loader = (vars(loader), slot), vars(loader)[slot]
-        super().__init__(fit, [(loader, fit.seeds)])
+        super().__init__(fit, [loader])
         self.loader, [self._resumable] = loader, self.resumables
         self._is_a_count = isinstance(given, range)  # of steps, which may be raised; it is no data
         self.epoch = self.done = 0
@@ -169,17 +170,17 @@ class WrappedLoader(TrainingData):
             return int(state["done"] * length // state["length"])
         return int(state["done"] * resumed.world_size // self._rank.world_size)
 
-    def resume(self, state: dict[str, Any]) -> Iterator[Load]:
+    def resume(self, state: dict[str, Any]) -> None:
         resized = self._fit.resume_point.resized
         if self._is_a_count:
-            yield Load()
+            self._fit.load_script_state()
             return self.begin(state["epoch"], skip=min(state["done"], len(self.given)))
         if resized or state["length"] != self.length or state["held"] is None:
             if state["held"] is None:
                 self._rank.lower(Reason.BATCH_UNREADABLE, name=_NAME)
             elif not resized:
                 self._rank.lower(Reason.EPOCH_LENGTH_CHANGED)
-            yield Load()
+            self._fit.load_script_state()
             done = self.done_by(state)
             return self.begin(state["epoch"], skip=done if done == self.length else done - done % self._batches_a_step)
         # The wrapper gives out one batch, which is dropped. Then it has read as far ahead as it had.
@@ -190,16 +191,20 @@ class WrappedLoader(TrainingData):
         self._firsts = state["held"][: self._read_at_once] if self._is_dispatched else []
         self._latest.extend(state["held"][len(self._firsts) or 1 :])
         self.done, self._read = state["done"], state["read"]
-        return (yield from self._find_place(state, [state["mark"]]))
+        return self._find_place(state)
 
-    def _go_to(self, state: dict[str, Any], how: Try) -> Generator[Load, None, Problems]:
+    def marks(self, state: dict[str, Any]) -> list[Position]:
+        return [state["mark"]]
+
+    def _go_to(self, state: dict[str, Any], how: Try) -> Problems:
         resumable, self._early = self._resumable, None
-        yield from self._replay([state["mark"]], self.epoch, self._is_dry, how)
-        yield Load()
+        self._replay([state["mark"]], self.epoch, self._is_dry, how)
+        self._fit.load_script_state()
         resumable.load_own_state()
         problem = resumable.problem
+        rng.restore(state["mark"]["rng"])
         for then in state["next"]:
-            problem = problem or problem_with(then, self._load_early())
+            problem = problem_with(then, self._load_early()) or problem
             error = self._early and self._early[1]
             if self._stateful and not how.in_full and isinstance(error, Exception) and then != _END:
                 self._stateful[0].note_refusal(error)

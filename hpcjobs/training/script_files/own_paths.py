@@ -17,7 +17,7 @@ from hpcjobs.runs.checkpointing.own_checkpoints import is_numbered
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.script_files import claims, moving
 from hpcjobs.runs.script_files.claims import Claim, Owner, Use
-from hpcjobs.runs.script_files.record import Record, is_below, place_in
+from hpcjobs.runs.script_files.record import Record, is_below, note, place_in
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.script_files.collisions import LOCK_SECONDS, LOOK_SECONDS, Collisions, pattern_of, series_of
 from hpcjobs.training.script_files.path_arguments import Arguments
@@ -74,6 +74,8 @@ class Outputs:
         claim = claims.claim_on(self._run, path)
         if self._spec.rehearsal and os.path.isfile(path) and not (claim and claim.run == self._run):
             return self._copy_for_rehearsal(path)
+        if claim and claim.run != self._run:  # so that no resume of that run cuts it
+            note(claim.run, f"shared-with-{self._run.id}-{self._rank.number}", shared=path)
         if claim and claim.run != self._run and path in self._tables and os.path.getsize(path) < LARGEST_COPY:
             # The rewrite may not keep that run's values after all.
             copy = place_in(claim.run.outputs, self._collisions.owner_of(claim).spec, path)

@@ -25,6 +25,7 @@ from hpcjobs.training.script_files.collisions import Collisions
 from hpcjobs.training.script_files.inputs import Inputs
 from hpcjobs.training.script_files.own_paths import BURST, Outputs
 from hpcjobs.training.script_files.path_arguments import Arguments
+from hpcjobs.training.script_files.undo_log import undo_log_of
 from hpcjobs.training.script_files.wrappers import Access
 
 # Looking at a file takes calls to the file system, which a data set must be spared. So only this many files of one
@@ -32,6 +33,7 @@ from hpcjobs.training.script_files.wrappers import Access
 MOST_READS = (16, 128, 512)
 LOOK_AGAIN_SECONDS = 10
 MOST_FILES_IN_A_RENAME = 10_000
+_INTO_WHAT_IS_THERE = (Access.APPEND, Access.UPDATE)
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/lib", "/lib64", "/usr/lib", "/usr/local", "/usr/share")
 
 
@@ -51,6 +53,8 @@ class Watcher:
         self._in_own_folder: set[str] = set()
         self._seen: dict[str, float] = {}  # when each was last looked at
         self._updated: dict[str, str | None] = {}  # each with the path to open instead
+        self._undo_log = undo_log_of(rank)
+        self._in_undo_log: dict[str, str] = {}  # each with its real path
         self._records, self._not_records = f"{rank.run.path}/", (f"{rank.run.code}/", f"{rank.run.outputs}/")
         self._folders_made = 0
         self._written: set[str] = set()
@@ -89,7 +93,9 @@ class Watcher:
     def access(self, path: str, how: Access, is_weights: bool) -> str | None:
         if path.startswith(self._never):
             return None
-        if how is Access.UPDATE and path in self._updated:
+        if how in _INTO_WHAT_IS_THERE and path in self._updated:
+            if real := self._in_undo_log.get(path):
+                self._undo_log.before(real, how)
             return self._updated[path]
         self._packed.before_use(path, is_listed=how is Access.LIST)
         if how is Access.PEEK:
@@ -176,18 +182,42 @@ class Watcher:
             self._own.on_write(path, is_weights, is_watched=self._is_watched(real, is_weights))
         if is_below(real, self._folder):
             self._write_in_own_folder(real)
-        if not self._is_watched(real, is_weights) or (os.path.exists(real) and not self._holds_data(real)):
+        is_watched = self._is_watched(real, is_weights)
+        if not is_watched or (os.path.exists(real) and not self._holds_data(real)):
+            if is_watched or self._is_a_result(real):
+                self._before_change(path, real, how)
             return None
         self._inputs.read_live(real)
         self._written.add(path)
-        if how is Access.UPDATE and self._rank.number == 0:
+        if how in _INTO_WHAT_IS_THERE and self._rank.number == 0:
             self._inputs.note_updated(real)
-        instead = self._outputs.before_write(real, how, is_weights)
-        if how is Access.UPDATE:
+        instead = self._outputs.before_write(real, Access.UPDATE if how is Access.APPEND else how, is_weights)
+        self._before_change(path, instead or real, how)
+        if how in _INTO_WHAT_IS_THERE:
             self._updated[path] = instead
         else:
             self._updated.pop(path, None)
         return instead
+
+    def _before_change(self, path: str, real: str, how: Access) -> None:
+        self._undo_log.before(real, how)
+        if real in self._undo_log.paths:
+            self._in_undo_log[path] = real
+
+    def _is_a_result(self, real: str) -> bool:
+        """Return whether it is one of the script's files in the run's own folder."""
+        return real.startswith(self._for_results) and "/__pycache__/" not in real
+
+    def opened(self, path: str, file: Any) -> None:
+        if path in self._in_undo_log:
+            self._undo_log.opened(file)
+
+    def make_link(self, path: str) -> None:
+        with ignoring(OSError, ValueError):
+            if not self._is_a_record(path) and (
+                self._is_watched(real := _real_folder(path), False) or self._is_a_result(real)
+            ):
+                self._undo_log.before(real, Access.CREATE)
 
     def _is_a_record(self, path: str) -> bool:
         """Return whether it is where a rank keeps its events, metrics and checkpoints, which need no looking at."""
@@ -235,16 +265,20 @@ class Watcher:
             self._inputs.forget_verdicts()
             if is_below(target, self._folder):
                 self._write_in_own_folder(target, is_renamed=True)
-            if source == target or not self._is_watched(target, is_weights=self._own.holds_weights(source)):
+            is_watched = self._is_watched(target, is_weights=self._own.holds_weights(source))
+            if source == target or not (is_watched or self._is_a_result(target)):
                 return
-            if os.path.isdir(source) and not os.path.lexists(target):
+            if is_watched and os.path.isdir(source) and not os.path.lexists(target):
                 self._note(made=target)
+            if os.path.isdir(source):
+                self._undo_log.before_making(target)
             for each in itertools.islice(_files_at(source), MOST_FILES_IN_A_RENAME):
                 new = target + each[len(source) :]
-                if self._holds_data(each) or self._holds_data(new):
+                if is_watched and (self._holds_data(each) or self._holds_data(new)):
                     self._inputs.read_live(each)
                     self._inputs.read_live(new)
                     self._outputs.before_rename(each, new)
+                self._undo_log.before_rename(each, new)
 
     def make_folder(self, folder: str) -> None:
         self._packed.before_use(folder)
@@ -255,6 +289,8 @@ class Watcher:
             elif self._folders_made < BURST and self._is_watched(path, False) and not os.path.exists(path):
                 self._folders_made += 1
                 self._note(made=os.path.realpath(path))
+            if not self._is_a_record(path) and (self._is_watched(path, False) or path.startswith(self._not_records)):
+                self._undo_log.before_making(path)
 
     def on_end(self, error: BaseException | None) -> None:
         """End the attempt as a collision instead, if another run's files have made the script fail or give up."""

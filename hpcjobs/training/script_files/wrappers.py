@@ -29,7 +29,8 @@ from hpcjobs.training.rank.import_hooks import when_imported
 class Access(Enum):
     READ = auto()
     REPLACE = auto()
-    UPDATE = auto()  # append, or write into what is there
+    APPEND = auto()
+    UPDATE = auto()  # write into what is there
     CREATE = auto()  # fails if the file exists
     TEMPORARY = auto()  # the same, as `tempfile` does it
     REMOVE = auto()
@@ -45,6 +46,10 @@ class Listener(Protocol):
     def access(self, path: str, how: Access, is_weights: bool) -> str | None:
         """Return a path to open instead, if there is one; for a removal, any path if the file is gone already."""
 
+    def opened(self, path: str, file: Any) -> None:
+        """This alone comes after the call, for a file that is to be written."""
+
+    def make_link(self, path: str) -> None: ...
     def rename(self, source: str, target: str) -> None: ...
     def make_folder(self, folder: str) -> None: ...
     def lock(self, descriptor: int, is_held: bool) -> None: ...
@@ -104,12 +109,16 @@ def _by_mode(mode: str) -> Access:
         return Access.REPLACE
     if "x" in mode or "-" in mode:
         return Access.CREATE
-    return Access.UPDATE if "a" in mode or "+" in mode else Access.READ
+    return Access.APPEND if "a" in mode else Access.UPDATE if "+" in mode else Access.READ
 
 
 def _open(original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    is_plain = isinstance(mode, str) and kwargs.get("opener") is None
-    return original(_checked(file, _by_mode(mode)) if is_plain else file, mode, *args, **kwargs)
+    if not isinstance(mode, str) or kwargs.get("opener"):
+        return original(file, mode, *args, **kwargs)
+    opened = original(_checked(file, how := _by_mode(mode)), mode, *args, **kwargs)
+    if how is not Access.READ and (path := _absolute(file)):
+        _tell("opened", path, opened)
+    return opened
 
 
 def _open_code(original: Callable[..., Any], path: str) -> Any:
@@ -120,7 +129,7 @@ def _os_open(original: Callable[..., int], path: Any, flags: int, mode: int = 0o
     if flags & os.O_EXCL:
         how = Access.TEMPORARY if mode == 0o600 else Access.CREATE
     elif flags & (os.O_WRONLY | os.O_RDWR):
-        how = Access.REPLACE if flags & os.O_TRUNC else Access.UPDATE
+        how = Access.REPLACE if flags & os.O_TRUNC else Access.APPEND if flags & os.O_APPEND else Access.UPDATE
     else:
         how = Access.READ
     return original(_checked(path, how, False, kwargs.get("dir_fd")), flags, mode, **kwargs)
@@ -145,6 +154,12 @@ def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) ->
 
 def _link(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
     original(src, _checked(dst, Access.CREATE, False, kwargs.get("dst_dir_fd")), **kwargs)
+
+
+def _symlink(original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    if path := _absolute(dst, kwargs.get("dir_fd")):
+        _tell("make_link", path)
+    original(src, dst, *args, **kwargs)
 
 
 def _make_folder(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
@@ -205,6 +220,7 @@ _OF_PYTHON: list[tuple[ModuleType, str, Callable[..., Any]]] = [
     (os, "rename", _rename),
     (os, "replace", _rename),
     (os, "link", _link),
+    (os, "symlink", _symlink),
     (os, "mkdir", _make_folder),
     (os, "system", _run_child),
     (fcntl, "flock", _lock),
@@ -278,7 +294,9 @@ def _wrap(owner: Any, name: str, place: int, keyword: str, how: Access | None, i
 
     @around(owner, name)
     def check_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        access = how or _by_mode(str(kwargs.get("mode", args[place + 1] if args[place + 1 :] else "r")))
+        access = how or _by_mode(
+            str(kwargs.get("mode", args[place + 1] if args[place + 1 :] else "r")).replace("a", "+")
+        )
         if args[place:]:
             # Weights that go to an open file have been seen, but not as weights.
             is_open = is_weights and isinstance(args[place], io.IOBase)

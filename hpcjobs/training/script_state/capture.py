@@ -1,27 +1,25 @@
 """What had changed in a script's state at one moment, and how that is taken."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypedDict
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from hpcjobs.debug import debug
 from hpcjobs.redaction import SECRETS
-from hpcjobs.training.script_state import kinds
-from hpcjobs.training.script_state.advancing import counts_of
+from hpcjobs.training.script_state import kinds, running
+from hpcjobs.training.script_state.comparing import Place
 from hpcjobs.training.script_state.digests import PLAIN, Reading
-from hpcjobs.training.script_state.kinds import ABSENT, Kind, kind_of
-from hpcjobs.training.script_state.pickling import OfTheProcess, TooLarge, Writer
-from hpcjobs.training.script_state.walk import Area, Graph, Node, Root, Visit, label
+from hpcjobs.training.script_state.kinds import ABSENT, Kind, is_a, kind_of
+from hpcjobs.training.script_state.pickling import IsRunning, OfTheProcess, TooLarge, Writer
+from hpcjobs.training.script_state.walk import Area, Graph, Node, Root, Visit, has_own_state, label
 
-Place = tuple[str, str | None]  # an object's name, and an attribute of it, or None for all of it
-OWN_STATE = "state_dict()"
-WhyUnsaved = Literal["of_the_process", "running", "too_large", "not_picklable", "left_out"]
+OWN_STATE, WORKERS = "state_dict()", "(its workers)"
+WhyUnsaved = Literal["of_the_process", "running", "too_large", "not_picklable", "left_out", "of_a_library"]
 
-MOST_BYTES = {Area.MODEL: 4 << 30, Area.GLOBAL: 1 << 30, Area.DATA: 256 << 20, Area.ORDER: 256 << 20}
-_MOST_OF_A_CACHE = 16 << 20
+MOST_BYTES = 4 << 30  # of one value
 _MOST_BESIDE_THE_DATA = 32 << 20
 
 
@@ -29,7 +27,7 @@ class Unsaved(TypedDict):
     label: str
     reason: WhyUnsaved
     matters: bool
-    fingerprint: str
+    fingerprint: str | None  # None from an earlier format
     is_readable: bool  # or else an equal fingerprint says nothing
     counts: tuple[Any, ...] | None  # of a generator
     from_epoch_hook: bool
@@ -37,13 +35,19 @@ class Unsaved(TypedDict):
 
 class Snapshot(TypedDict):
     places: list[tuple[Place, str, bool]]  # with the area, and whether only the start-up hooks had changed it
-    pickled: bytes  # the values of those places, one after another
+    pickled: torch.Tensor  # the values of those places, one after another
     apart: list[Any]
     unsaved: dict[Place, Unsaved]
-    fingerprints: dict[Place, tuple[str, str, str]]  # a label, a digest and what it is of
     running: list[int]  # the ids of the samplers' and streams' generators that have moved
-    hides_secrets: bool  # in its fingerprints; absent before format 5
-    moved: dict[str, bool]  # the tensors that have changed devices, and whether each is on the GPU; likewise
+    has_generators: bool  # that are among the values
+    moved: dict[str, bool]  # the tensors that have changed devices, and whether each is on the GPU
+    modules: list[str]  # the script's own that it has imported during training
+    # What a resume compares.
+    fingerprints: dict[Place, str]  # of the values that their classes' own pickling may have changed
+    built: list[bytes]
+    drawn: list[str]  # the random generators that have been used
+    hooks: dict[str, str | None] | None
+    doors: dict[str, str]
 
 
 class _Change(NamedTuple):
@@ -61,45 +65,46 @@ def label_of(place: Place) -> str:
     return label(place[0].partition(":")[2], place[1])
 
 
-def has_own_state(value: Any) -> bool:
-    cls = type(value)
-    is_stateful = callable(getattr(cls, "state_dict", None)) and callable(getattr(cls, "load_state_dict", None))
-    return is_stateful and not isinstance(value, torch.nn.Module)
-
-
 def saves_itself(visit: Visit) -> bool:
     """The framework calls the roots' `state_dict`, and a loader's is part of its position."""
-    is_loading = visit.area is Area.ORDER or isinstance(visit.value, Dataset | Sampler | DataLoader)
-    return has_own_state(visit.value) and not is_loading and visit.value is not visit.root.value
+    if not has_own_state(visit.value) or visit.value is visit.root.value:
+        return False
+    return visit.area is not Area.ORDER and not is_a(visit.value, (Dataset, Sampler, DataLoader))
 
 
 def is_only_of_the_process(value: Any) -> bool:
     kind = kind_of(value)
-    if kind is Kind.CONTAINER or isinstance(value, tuple):
+    if is_a(value, (dict, list, set, tuple)):
         held = list(value.values() if isinstance(value, dict) else value)
         return all(each is None or is_only_of_the_process(each) for each in held)
-    return kind is Kind.PROCESS or (kind is Kind.OBJECT and not kinds.is_scripts(value))
+    return kind is Kind.PROCESS
+
+
+def _is_data(value: Any) -> bool:
+    """A flag is none: it may say that this process has set something up."""
+    if type(value) in (list, tuple, set, dict):
+        return all(map(_is_data, [*value, *value.values()] if type(value) is dict else value))
+    return type(value) is not bool and is_a(value, (int, float, np.number, np.ndarray, torch.Tensor, str))
 
 
 class Capture:
-    """`for_data` is for the moments that a loader must go back to. It leaves out what is large and not the data's."""
+    """`for_data` is for the moments that a loader must go back to. It leaves out what is large and not the data's.
 
-    def __init__(self, graph: Graph, roots: list[Root], for_data: bool, from_epoch_hook: set[int]) -> None:
-        self._graph, self._for_data, self._from_epoch_hook = graph, for_data, from_epoch_hook
+    `failed` are the places that could not be written the last time. It is brought up to date.
+    """
+
+    def __init__(
+        self, graph: Graph, roots: list[Root], for_data: bool, from_epoch_hook: set[int], failed: set[Place]
+    ) -> None:
+        self._graph, self._for_data, self._from_epoch_hook, self._failed = graph, for_data, from_epoch_hook, failed
         self._writer = Writer(graph)
+        self._written: list[Any] = []
+        self._tries_each_first = False
         self._beside_the_data = 0.0
         self._vouched_for: set[int] = set()  # by their holder's own state_dict
         self.visits: list[Visit] = []
-        self.snapshot = Snapshot(
-            places=[],
-            pickled=b"",
-            apart=[],
-            unsaved={},
-            fingerprints={},
-            running=[],
-            hides_secrets=True,
-            moved=graph.moved(),
-        )
+        empty: Any = {name: [] for name in ("places", "running", "modules", "built", "drawn")}
+        self.snapshot: Snapshot = empty | {"unsaved": {}, "fingerprints": {}, "moved": graph.moved(), "hooks": None}
         SECRETS.refresh()
         seen: set[int] = set()
         graph.look_again()
@@ -107,29 +112,45 @@ class Capture:
             self.visits += visits
             wholes = [change for visit in visits if visit.held is None for change in self._as_a_whole(visit)]
             parts = [change for visit in visits if visit.held is not None for change in self._by_part(visit)]
+            self._with_more_than_data = {
+                change.visit.root.name.partition(".")[0]
+                for change in (*parts, *wholes)
+                if change.visit.area is Area.LIBRARY
+                and change.visit.node.kind in (Kind.CONTAINER, Kind.OBJECT, Kind.VALUE)
+                if not _is_data(change.value)
+            }
             for change in (*parts, *wholes):
                 self._save(change)
             # A new object may be all that still leads to an old one.
             rest = (node for node in self._writer.named if id(node.reference()) not in seen)
             roots = [Root(node.path, node.reference(), Area.MODEL) for node in rest]
-        self.snapshot["pickled"], self.snapshot["apart"] = self._writer.file.getvalue(), self._writer.apart
-        if for_data:  # it is kept while training goes on
-            self.snapshot["apart"] = [
-                each.clone() if isinstance(each, torch.Tensor) else each for each in self._writer.apart
-            ]
+        writer = self._writer
+        self.snapshot["pickled"], self.snapshot["has_generators"] = writer.pickled(), writer.has_generators
+        # One for data is kept while training goes on.
+        self.snapshot["apart"] = [each.clone() if for_data and torch.is_tensor(each) else each for each in writer.apart]
+        self.snapshot["doors"] = graph.doors
+
+    def _is_beside_the_data(self, visit: Visit) -> bool:
+        return self._for_data and visit.area not in (Area.DATA, Area.ORDER)
 
     def _as_a_whole(self, visit: Visit) -> Iterator[_Change]:
-        node, value = visit.node, visit.value
+        node, value, watch = visit.node, visit.value, visit.node.watch
         if node.kind is Kind.ARRAY and kind_of(value) is Kind.PROCESS:
             return self._graph.forget(value)  # it has lost its memory
-        if node.watch and None not in node.changed and node.watch.has_changed(value):
+        is_due = not (watch and self._is_beside_the_data(visit) and watch.bytes > _MOST_BESIDE_THE_DATA)
+        if watch and is_due and None not in node.changed and watch.has_changed(value):
             node.changed.add(None)
+        if node.kind is Kind.RANDOM and node.changed and node.is_built:
+            self.snapshot["drawn"].append(node.name)
         if None not in node.changed and node.kind is not Kind.RANDOM:
             return
         if node.kind in (Kind.OPAQUE, Kind.GROUP):
             self._graph.forget(value)  # it cannot be filled, so its holders get a copy
+        elif node.kind is not Kind.RUNNING:
+            yield _Change(visit, None, kinds.content_of(value))
         else:
-            yield _Change(visit, None, value if node.kind is Kind.RUNNING else kinds.content_of(value))
+            is_replayed = self._for_data or visit.area is Area.ORDER
+            yield _Change(visit, None, (None if is_replayed else running.state_of(value)) or value)
 
     def _by_part(self, visit: Visit) -> Iterator[_Change]:
         node, held, marks = visit.node, visit.held or {}, self._graph.marks(visit)
@@ -141,81 +162,105 @@ class Capture:
         if saves_itself(visit):
             self._vouched_for.update(map(id, held.values()))
             state = None if self._for_data and visit.area is not Area.DATA else own_state(visit)
-            if state is not None and Reading(state, sample=True).digest != node.own_state_as_built:
+            if state is not None and (not node.own_state_as_built or Reading(state).digest != node.own_state_as_built):
                 node.own_state_as_built = None
                 yield _Change(visit, OWN_STATE, state)
-        for key in sorted(node.changed):
+        for key in sorted(node.changed, key=str):
             by_start_hooks = node.started is not None and node.started.get(key) == marks.get(key)
             yield _Change(visit, key, held.get(key, ABSENT), by_start_hooks)
+        is_side_loader = is_a(visit.value, DataLoader) and visit.area is not Area.ORDER and not self._for_data
+        if is_side_loader and visit.value.persistent_workers and running.is_recorded(visit.value._iterator):
+            yield _Change(visit, WORKERS, visit.value._iterator)
 
     def _save(self, change: _Change) -> None:
         visit, value = change.visit, change.value
-        if reason := self._why_not(change):
-            name = label(visit.node.path, change.key)
-            debug("%s is not saved: %s", name, reason)
-            if reason == "running" and visit.area is Area.ORDER and not _is_finished(value):
-                self.snapshot["running"].append(id(value))
-            reading = Reading(visit.value if change.key is None else value, sample=True, names=self._graph.name_of)
-            self.snapshot["unsaved"][change.place] = Unsaved(
-                label=name,
-                reason=reason,
-                matters=self._matters(change, reason),
-                fingerprint=reading.digest,
-                is_readable=not (reading.has_failed or (reason == "running" and reading.is_cut_short)),
-                counts=counts_of(value),
-                from_epoch_hook=id(value) in self._from_epoch_hook,
-            )
-        else:
+        if not (reason := self._why_not(change) or self._write(change)):
             self.snapshot["places"].append((change.place, visit.area.name, change.by_start_hooks))
-            self._writer.write(() if value is ABSENT else (value,))
+            return
+        name, whole = label(visit.node.path, change.key), visit.value if change.key is None else value
+        debug("%s is not saved: %s", name, reason)
+        if reason == "running" and visit.area is Area.ORDER and not _is_finished(value):
+            self.snapshot["running"].append(id(value))
+        matters = self._matters(change, reason)
+        reading = Reading(whole if matters and not self._for_data else None, self._graph.name_of)
+        if reading.doors and not visit.makes_batches:
+            self._graph.doors[name] = reading.doors[0]
+        self.snapshot["unsaved"][change.place] = Unsaved(
+            label=name,
+            reason=reason,
+            matters=matters and not is_only_of_the_process(whole),
+            fingerprint=reading.digest,
+            is_readable=not reading.has_failed,
+            counts=running.counts_of(whole),
+            from_epoch_hook=id(value) in self._from_epoch_hook,
+        )
 
     def _why_not(self, change: _Change) -> WhyUnsaved | None:
-        visit, value, graph = change.visit, change.value, self._graph
+        visit, value = change.visit, change.value
+        if visit.area is Area.LIBRARY and visit.node.kind is not Kind.RANDOM:
+            return "of_a_library" if visit.root.name.partition(".")[0] in self._with_more_than_data else None
+        if change.key is None and kinds.is_a_shared_file(visit.value):
+            return "of_the_process"
         if saves_itself(visit) and change.key != OWN_STATE and kind_of(value) is Kind.RUNNING:
             return "left_out"  # its load_state_dict makes a new one
-        if change.key is None and visit.node.kind is Kind.RUNNING:
+        if value is visit.value and visit.node.kind is Kind.RUNNING:
             return "running"
-        if value is ABSENT or (type(value) in PLAIN and not isinstance(value, bytes)) or graph.node_of(value):
+        if value is ABSENT or type(value) in PLAIN or self._graph.node_of(value):
             return None
         # What a library's object holds inside is for its own state_dict. That may leave out an epoch or a flag.
         speaks_for_itself = saves_itself(visit) or (visit.area is Area.ORDER and has_own_state(visit.value))
         is_inside = change.key != OWN_STATE and kind_of(value) not in (Kind.VALUE, Kind.ARRAY)
-        if speaks_for_itself and is_inside and not kinds.is_scripts(visit.value):
-            return "left_out"
-        if kind_of(value) is Kind.RUNNING:
-            return "running"
-        most = _MOST_OF_A_CACHE if _is_cache(change) else MOST_BYTES[visit.area]
-        is_extra = self._for_data and visit.area in (Area.MODEL, Area.GLOBAL)
-        trial = Writer(graph, _MOST_BESIDE_THE_DATA - self._beside_the_data if is_extra else most)
-        try:
-            trial.write(value)
-        except OfTheProcess:
-            return "of_the_process"
-        except TooLarge:
-            return "too_large"
-        except Exception:  # whatever a class's own pickling may raise
-            return "not_picklable"
-        self._beside_the_data += trial.size * is_extra
-        return "left_out" if is_extra and trial.has_parameters else None
+        return "left_out" if speaks_for_itself and is_inside and not kinds.is_scripts(visit.value) else None
+
+    def _write(self, change: _Change) -> WhyUnsaved | None:
+        """A failure spoils what has been written, so what may fail is tried by itself first."""
+        boxed, is_extra = () if change.value is ABSENT else (change.value,), self._is_beside_the_data(change.visit)
+        most = _MOST_BESIDE_THE_DATA - self._beside_the_data if is_extra else MOST_BYTES
+        with_running = not self._for_data and change.visit.area is not Area.ORDER
+        is_doubtful = self._tries_each_first or change.place in self._failed
+        if is_doubtful and (reason := _try(Writer(self._graph), boxed, most, with_running)):
+            self._failed.add(change.place)
+            return reason
+        before, lossy = self._writer.size, self._writer.lossy
+        if reason := _try(self._writer, boxed, most, with_running):
+            self._failed.add(change.place)
+            self._writer, self._tries_each_first = Writer(self._graph), True
+            for each, its_way in self._written:
+                self._writer.write(each, with_running=its_way)
+            return reason
+        self._written.append((boxed, with_running))
+        self._beside_the_data += (self._writer.size - before) * is_extra
+        if not self._for_data:
+            self._failed.discard(change.place)
+            if self._writer.lossy > lossy:
+                self.snapshot["fingerprints"][change.place] = Reading(boxed, self._graph.name_of).digest
+        return None
 
     def _matters(self, change: _Change, reason: WhyUnsaved) -> bool:
-        """Return whether a resume is inexact if the new process does not come to the same value."""
+        """Return whether the new process must come to the same value by itself."""
         visit = change.visit
         if reason == "left_out" or visit.area is Area.ORDER or id(change.value) in self._vouched_for:
             return False  # for a stream, the batches tell
-        if reason == "of_the_process":
-            return not is_only_of_the_process(change.value) and not _is_cache(change)
-        is_file = hasattr(change.value, "fileno")  # a data set seeks before it reads
-        return not (_is_cache(change) or (is_file and visit.area is Area.DATA))
+        # A data set opens its files and connections when it needs them, and seeks before it reads.
+        return not (visit.makes_batches and (reason == "of_the_process" or hasattr(type(change.value), "fileno")))
 
 
-def _is_cache(change: _Change) -> bool:
-    name = label(change.visit.node.path, change.key).rpartition(".")[2]
-    return change.visit.area is not Area.MODEL and bool(re.search("cache", name, re.IGNORECASE))
+def _try(writer: Writer, value: Any, most_bytes: float, with_running: bool) -> WhyUnsaved | None:
+    try:
+        writer.write(value, most_bytes, with_running)
+    except OfTheProcess:
+        return "of_the_process"
+    except IsRunning:
+        return "running"
+    except TooLarge:
+        return "too_large"
+    except Exception:  # whatever a class's own pickling may raise
+        return "not_picklable"
+    return None
 
 
-def _is_finished(running: Any) -> bool:
-    return getattr(running, "gi_frame", True) is None
+def _is_finished(generator: Any) -> bool:
+    return getattr(generator, "gi_frame", True) is None
 
 
 def own_state(visit: Visit) -> Any:
@@ -239,7 +284,3 @@ def _are_equal(one: Any, other: Any) -> bool:
         return bool(one == other)
     except Exception:  # a library's own __eq__
         return False
-
-
-def fingerprint(graph: Graph, value: Any, libraries: bool = False) -> str:
-    return Reading(value, sample=True, names=graph.name_of, libraries=libraries).digest

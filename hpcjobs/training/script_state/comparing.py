@@ -1,103 +1,146 @@
-"""Compare a script's restored state with fingerprints from the attempt that saved it."""
+"""Compare what a script has built with what the attempt before it built. No checkpoint holds that, only its digests."""
 
-import re
+import functools
+import numbers
+import os
+import pickle
+import socket
+import sys
 import time
+import traceback
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hpcjobs.training.script_state import kinds
-from hpcjobs.training.script_state.capture import Place, Snapshot, fingerprint, saves_itself
-from hpcjobs.training.script_state.kinds import ABSENT, Kind
-from hpcjobs.training.script_state.walk import Area, Graph, Visit, label
+from hpcjobs.training.script_state.digests import digest, lasting_text
+from hpcjobs.training.script_state.kinds import Kind
+from hpcjobs.training.script_state.variables import names_read_in_training
+from hpcjobs.training.script_state.walk import Area, Graph, Node, Visit, label
+
+Place = tuple[str, Any]  # an object's name, and an attribute of it, or None for all of it
 
 _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic)}
 _START_UP_SECONDS = 600  # the script may have read a clock before this module was imported
-_MEASURED = re.compile(
-    r"time|sec|dur|elapsed|start|stamp|clock|took|mem|free|speed|wall|through|(^|_)(t\d?|ms|[gm]i?b)(_|$)", re.I
-)
+_OF_THE_JOB = ("SLURM_JOB_ID", "MASTER_PORT")
 
 
 class Difference(NamedTuple):
     label: str
-    reason: str  # why it was not saved; or restored, built, unseeded or hooks
+    reason: str  # a row of the table of exactness, in small letters
 
 
 def is_clock_reading(value: Any) -> bool:
+    if type(value) is int:  # in seconds, or in thousandths of them, and so on
+        first = _CLOCKS[time.time] - _START_UP_SECONDS
+        return value > first and any(first <= value // 1000**power <= time.time() for power in range(4))
     if type(value) is not float or value.is_integer():
         return False
     # The monotonic clock counts from the node's start, so its readings may be ordinary numbers.
     return any(max(first - _START_UP_SECONDS, first * 0.99) <= value <= clock() for clock, first in _CLOCKS.items())
 
 
-def fingerprints(graph: Graph, visits: list[Visit], snapshot: Snapshot) -> dict[Place, tuple[str, str, str]]:
-    saved = {place for place, _, by_start_hooks in snapshot["places"] if not by_start_hooks}
-    return {
-        (visit.node.name, key): (label(visit.node.path, key), _fingerprint(graph, visit, key, what), what)
-        for visit in visits
-        for key, what in _worth_comparing(visit, saved)
-        if (visit.node.name, key) not in snapshot["unsaved"]
-    }
+@functools.cache
+def _this_process() -> set[Any]:
+    ids = (int(text) for name in _OF_THE_JOB if (text := os.environ.get(name, "")).isdigit())
+    return {socket.gethostname(), *(each for each in (os.getpid(), *ids) if each > 999)}
 
 
-def _worth_comparing(visit: Visit, saved: set[Place]) -> Iterator[tuple[str | None, str]]:
-    node, value, held = visit.node, visit.value, visit.held or {}
-    if node.kind is Kind.RANDOM and node.is_built and node.changed and visit.area is not Area.DATA:
-        yield "seed", "unseeded"  # a data set's is seeded by us for each batch
-    if visit.area is Area.ORDER:
-        return  # the batches tell
-    if kinds.hooks_of(value):
-        yield kinds.HOOKS, "hooks"
-    yield from ((key, "restored") for key in node.changed if (node.name, key) in saved and (key is None or key in held))
-    if not node.is_built or None in node.changed or visit.area is Area.GLOBAL:
-        return
-    # Of what the script built, names, ids and times may well differ. Data, and the numbers of a model, may not.
-    is_sequence = isinstance(value, list | tuple)
-    is_indices = is_sequence and len(held) > 2 and all(type(each) is int for each in held.values())
-    if node.kind is Kind.ARRAY or is_indices or (is_sequence and visit.held is None and visit.area is Area.DATA):
-        yield None, "built"
-    elif node.kind is Kind.OBJECT and visit.area is Area.MODEL and kinds.is_scripts(value):
-        numbers = (key for key, each in held.items() if type(each) is float and not is_clock_reading(each))
-        yield from ((key, "built") for key in numbers if key not in node.changed and not _MEASURED.search(key))
+def is_a_label(text: str) -> bool:
+    """A run's name or folder mostly has the time or an id in it, and so is new in each attempt."""
+    return os.sep in text or any(map(str.isdigit, text))
 
 
-def _fingerprint(graph: Graph, visit: Visit, key: str | None, what: str, is_known: bool = True) -> str:
+def _comparable(graph: Graph, mark: Any, is_data: bool) -> Any:
+    """Return None for what is no number or text, or may well differ."""
+    if type(mark) is not tuple:
+        return None
+    cls, *held = mark
+    if issubclass(cls, tuple):
+        return tuple(_comparable(graph, each, is_data) for each in held)
+    if issubclass(cls, str):
+        is_compared = held[0] not in _this_process() and (is_data or not is_a_label(held[0]))
+        # So few bits give no password away.
+        return f"text {zlib.crc32(lasting_text(held[0]).encode(errors='replace')) & 0xFFFF}" if is_compared else None
+    if not issubclass(cls, numbers.Number) or is_clock_reading(held[0]) or held[0] in _this_process():
+        return None
+    return None if graph.node_at(held[0]) else repr(held[0])
+
+
+def _values_of(graph: Graph, visit: Visit) -> dict[Any, Any]:
     node = visit.node
-    if what == "hooks":
-        return str([fingerprint(graph, [hook]) for hook in kinds.hooks_of(visit.value)])
-    if node.watch and what in ("unseeded", "built"):
-        is_as_built = what == "unseeded" or is_known
-        return node.watch.as_built if is_as_built else node.watch.fingerprint(visit.value)
-    return fingerprint(graph, visit.value if key is None else [(visit.held or {}).get(key, ABSENT)])
+    if node.kind is Kind.CONTAINER:
+        is_data = visit.makes_batches and isinstance(visit.value, list)
+        marks = {key[1]: mark for key, mark in node.built if type(key) is tuple and key[0] in (str, int)}
+    else:
+        is_data, marks = False, node.built or {}
+    values = {key: _comparable(graph, mark, is_data) for key, mark in marks.items()}
+    return {lasting_text(key) if type(key) is str else key: each for key, each in values.items() if each is not None}
 
 
-def differences(graph: Graph, visits: list[Visit], snapshot: Snapshot) -> Iterator[Difference]:
-    by_name = {visit.node.name: visit for visit in visits}
-    for (name, key), (text, then, what) in snapshot["fingerprints"].items():
-        if (visit := by_name.get(name)) and _fingerprint(graph, visit, key, what, is_known=False) != then:
-            yield Difference(label(visit.node.path) if what in ("unseeded", "hooks") else text, what)
-    for name, visit in by_name.items():
-        if kinds.hooks_of(visit.value) and (name, kinds.HOOKS) not in snapshot["fingerprints"] and visit.node.is_built:
-            yield Difference(label(visit.node.path), "hooks")
-    yield from _unknown(graph, visits)
-    for (name, key), unsaved in snapshot["unsaved"].items():
-        if not unsaved["matters"]:
+def _is_compared(visit: Visit) -> bool:
+    node = visit.node
+    return node.is_built and not node.is_client and visit.area is not Area.LIBRARY and node.kind is not Kind.RUNNING
+
+
+def as_built(graph: Graph, visits: list[Visit]) -> bytes:
+    """Call this as they get their names."""
+    found = {
+        visit.node.name: visit.node.watch.as_built if visit.node.watch else _values_of(graph, visit)
+        for visit in filter(_is_compared, visits)
+    }
+    return zlib.compress(pickle.dumps({name: each for name, each in found.items() if each}, 4), 1)
+
+
+def _differ(then: Any, now: Any) -> bool:
+    if type(then) is type(now) is tuple:
+        return any(map(_differ, then, now))
+    return then is not None and now is not None and then != now
+
+
+def built_differently(graph: Graph, visits: list[Visit], built: list[bytes], kept: set[Place]) -> Iterator[Difference]:
+    """`kept` are the places that training had changed."""
+    earlier = {name: each for stage in built for name, each in pickle.loads(zlib.decompress(stage)).items()}
+    for visit in (visit for visit in visits if visit.node.name in earlier and _is_compared(visit)):
+        node, then = visit.node, earlier[visit.node.name]
+        if node.kind is Kind.RANDOM and node.watch:
+            if then != node.watch.as_built and (node.name, "has drawn") in kept:
+                yield Difference(label(node.path), "unseeded")
+        elif (node.name, None) in kept:
             continue
-        if (visit := by_name.get(name)) is None:
-            # What the script built and has now dropped was replaced by its own load_state_dict.
-            is_same = name.startswith("built:") and key is None
+        elif node.watch or type(then) is str:
+            # A replay may have left its traces in a sampler.
+            now = node.watch and (node.watch.as_built if visit.area is Area.ORDER else node.watch.digest(visit.value))
+            if now != then:
+                yield Difference(label(node.path), "built")
         else:
-            value = visit.value if key is None else (visit.held or {}).get(key, ABSENT)
-            is_same = fingerprint(graph, value, libraries=True) == unsaved["fingerprint"] and unsaved["is_readable"]
-        if not is_same:
-            yield Difference(unsaved["label"], unsaved["reason"])
+            for key, now in _values_of(graph, visit).items():
+                if _differ(then.get(key), now) and (node.name, key) not in kept and _may_be_read(node, key):
+                    is_item = node.kind is Kind.CONTAINER
+                    yield Difference(
+                        label(f"{node.path}[{key!r}]") if is_item else label(node.path, key), "built_value"
+                    )
 
 
-def _unknown(graph: Graph, visits: list[Visit]) -> Iterator[Difference]:
-    """Yield what the script's model holds, and that does not show its state. Of the data, the batches tell."""
-    for visit in visits:
-        is_scripts = visit.node.kind is Kind.CONTAINER or kinds.is_scripts(visit.value)
-        if visit.area is Area.MODEL and is_scripts and not saves_itself(visit):
-            for value in (visit.held or {}).values():
-                is_constant = type(value).__module__.partition(".")[0] in ("builtins", "torch", "_struct")
-                if (node := graph.node_of(value)) and node.watch and node.watch.is_closed and not is_constant:
-                    yield Difference(label(node.path), "unknown")
+def _may_be_read(node: Node, key: Any) -> bool:
+    """A variable that only the script's start has used, such as the seconds that it took to load, does not matter."""
+    if node.path.partition("#")[0] != "__main__":
+        return True
+    stack = [(frame.f_code.co_filename, line, frame.f_globals) for frame, line in traceback.walk_stack(None)]
+    paths = {path for path, _, held in stack if kinds.is_scripts_module(held.get("__name__")) and path.endswith(".py")}
+    paths |= {path} if (path := getattr(sys.modules["__main__"], "__file__", None)) else set()
+    lines = {path: [line for its, line, _ in stack if its == path] for path in paths}
+    return any(key.rpartition(".")[2] in names_read_in_training(path, lines[path]) for path in paths)
+
+
+def hooks_of(visits: list[Visit]) -> dict[str, str | None]:
+    hooks = {visit.node.name: kinds.hooks_of(visit.value) for visit in visits if visit.area is not Area.ORDER}
+    codes = {name: [getattr(each, "func", each) for each in its] for name, its in hooks.items() if its}
+    return {name: digest([getattr(each, "__qualname__", type(each)) for each in its]) for name, its in codes.items()}
+
+
+def other_hooks(visits: list[Visit], then: dict[str, str | None]) -> Iterator[Difference]:
+    now = hooks_of(visits)
+    for node in (visit.node for visit in visits):
+        if then.get(node.name) != now.get(node.name) and (node.name in then or node.is_built):
+            yield Difference(label(node.path), "hooks")

@@ -1,32 +1,31 @@
-"""Short fingerprints of batches and states, to tell whether two are the same bit for bit."""
+"""Short fingerprints of batches and states, to tell whether two are the same bit for bit. All of a value is read."""
 
-import collections
+import functools
 import hashlib
 import io
-import itertools
-import logging
+import os
+import pathlib
 import pickle
 import types
-import weakref
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from hpcjobs.redaction import SECRETS
-from hpcjobs.training.script_state import kinds
-from hpcjobs.training.script_state.advancing import held_by
+from hpcjobs.training.script_state import kinds, known_types, running
 from hpcjobs.training.script_state.kinds import Kind, kind_of
 from hpcjobs.training.values import rng, secrets
+from hpcjobs.training.values.checksums import bytes_of, checksum
 
 Names = Callable[[Any], str | None]
 
 PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
-_DEEPEST = 40
-_LONGEST_WITH_A_SECRET = 1 << 16  # a search of longer texts would slow each save
-# How much of a large object a sample reads.
-_ITEMS, _INNER_ITEMS, _ELEMENTS, _OBJECTS = 32, 8, 1024, 400
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_HASHED = 1 << 16  # bytes; a larger array gets a checksum
 
 
 def digest(value: Any) -> str | None:
@@ -35,195 +34,169 @@ def digest(value: Any) -> str | None:
     return None if reading.is_incomplete else reading.digest
 
 
-class Reading:
-    """One pass over a value and all that it holds. A sample costs little whatever the size, and estimates the size.
+def _own_folders() -> list[str]:
+    """These have other names in each job, or in a run that continues this one."""
+    return [folder for name in ("HPCJOBS_RUN_DIR", "HPCJOBS_LOCAL_DIR") if (folder := os.environ.get(name))]
 
-    Objects for which `names` has a name are read as that name. Without `libraries`, only the class of a library's
-    object is read.
+
+def lasting_text(text: str) -> str:
+    """Return it as it reads in every attempt. Renewing a secret changes no digest."""
+    for folder in _own_folders() if os.sep in text else ():
+        text = text.replace(folder, "…")
+    return SECRETS.hidden(text) if SECRETS and SECRETS.are_in(text) else text
+
+
+class Reading:
+    """One pass over a value and all that it holds. Objects inside it for which `names` has a name are read as that.
+
+    A quick one leaves plain containers and texts to pickle, which is several times faster. It is the same for two
+    values that were built in the same way, but may not be for a value and its copy.
     """
 
-    def __init__(self, value: Any, sample: bool = False, names: Names | None = None, libraries: bool = True) -> None:
-        self._sample, self._names, self._libraries = sample, names, libraries
+    def __init__(self, value: Any, names: Names | None = None, quick: bool = False) -> None:
+        self.names, self.top = names, value
         self._hasher = hashlib.sha1(usedforsecurity=False)
-        self._inside: set[int] = set()
-        self.objects_read = self.longest_text = 0
-        self.objects = self.bytes = 0.0  # in the whole value
-        self.is_plain = True  # only builtin containers, numbers and strings
-        self.is_sampled = self.is_cut_short = False
+        self._looks_for = [os.fsencode(each) for each in _own_folders()] if quick else None
+        self.bytes = 0
+        self.doors: list[str] = []
         self.has_failed = False  # something would not show its state
         self.is_incomplete = False  # that, or something has more to it than it shows
-        self._read(value, 1.0)
-        self.digest = self._hasher.hexdigest()[:16]
-
-    def _write(self, *parts: object) -> None:
-        self._hasher.update(repr(parts).encode(errors="replace"))
-
-    def _read(self, value: Any, scale: float) -> None:
-        self.objects_read += 1
-        self.objects += scale
-        self.bytes += 16 * scale
-        cls = type(value)
-        if self._inside and self._names and (name := self._names(value)):
-            self.is_plain = False
-            return self._write(name)
-        # Renewing a secret changes no digest.
-        if SECRETS and cls in secrets.TEXTS and len(value) <= _LONGEST_WITH_A_SECRET and SECRETS.are_in(value):
-            return self._read_text(SECRETS.hidden(secrets.as_str(value)), scale)
-        if isinstance(value, str | bytes):
-            return self._read_text(value, scale)
-        if cls in PLAIN:
-            return self._write(value)
-        if id(value) in self._inside:
-            return self._write("cycle")
-        if len(self._inside) > _DEEPEST or (self._sample and self.objects_read > _OBJECTS):
-            self.is_sampled = self.is_incomplete = self.is_cut_short = True
-            return None
-        self.is_plain &= cls in (list, tuple, dict)
-        self._inside.add(id(value))
         try:
-            return self._read_by_kind(value, kind_of(value), scale)
+            (_QuickReader if quick else _Reader)(self).read(value)
+        except _NeedsEveryText:
+            vars(self).update(vars(Reading(value, names)))
+            return
         except Exception:  # whatever a library's own code may raise
-            self.is_incomplete = self.has_failed = True
-        finally:
-            self._inside.remove(id(value))
+            self.has_failed = self.is_incomplete = True
+        self.digest, self.top = self._hasher.hexdigest()[:16], None
 
-    def _read_text(self, text: str | bytes, scale: float) -> None:
-        self.bytes, self.longest_text = self.bytes + len(text) * scale, max(self.longest_text, len(text))
-        if isinstance(text, str) and text.startswith("/") and "\n" not in text:
-            text = text.rpartition("/")[2]  # folders on a node's own disk have new names in each job
-        if self._sample and len(text) > _ELEMENTS:
-            self.is_sampled, text = True, text[:: len(text) // _ELEMENTS + 1]
-        self._write(type(text).__name__, len(text))
-        self._hasher.update(text.encode(errors="replace") if isinstance(text, str) else text)
+    def write(self, data: Any) -> None:
+        """pickle calls this, never in the middle of a text."""
+        if self._looks_for is not None and (SECRETS.are_in(data) or any(each in data for each in self._looks_for)):
+            raise _NeedsEveryText
+        self.bytes += len(data)
+        self._hasher.update(data)
 
-    def _read_by_kind(self, value: Any, kind: Kind, scale: float) -> None:
-        if kind is Kind.ARRAY or isinstance(value, pickle.PickleBuffer | memoryview):
-            self._read_array(value, scale)
-        elif kind is Kind.CONTAINER or isinstance(value, tuple | frozenset):
-            self._read_items(value, scale)
-        elif kind is Kind.GROUP:
-            self._read(kinds.members(value), scale)
-        elif kind is Kind.RANDOM:
-            self._hasher.update(digest_of_generator(value).encode())
-        elif kind is Kind.RUNNING:
-            self.is_incomplete = True
-            self._read(_position_of(value), scale)
-        elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
-            self._write(getattr(value, "__qualname__", value.__name__))
-            self._read(getattr(value, "__closure__", None), scale)
-        elif isinstance(value, np.generic | int | float | torch.dtype | torch.layout | np.dtype):
-            self._write(value)
-        elif isinstance(value, torch.Tensor) and value.is_nested:
-            self._read(value.unbind(), scale)
-        elif isinstance(value, np.memmap | io.BytesIO) and not self._sample:
-            self._read_array(value.getbuffer() if isinstance(value, io.BytesIO) else value, scale)
-        elif isinstance(value, torch.device | types.CodeType) or kind is Kind.PROCESS:
-            self.is_incomplete |= not isinstance(value, torch.device | types.CodeType | weakref.ref | logging.Logger)
-            self._write(type(value).__name__)
-        else:
-            self._write(type(value).__qualname__)
-            # A library's own pickling knows what counts, as with an image. For a sample it may be too slow.
-            knows_best = not self._sample and not kinds.is_scripts(value) and _has_own_pickling(type(value))
-            if kind is Kind.OBJECT and not knows_best and (self._libraries or kinds.is_scripts(value)):
-                self._read(kinds.attributes(value), scale)
-            elif self._libraries or kind is Kind.VALUE or isinstance(value, Iterator):
-                self._read(_as_pickled(value), scale)
 
-    def _read_items(self, container: Any, scale: float) -> None:
-        count = len(container)
-        most = (_ITEMS if len(self._inside) == 1 else _INNER_ITEMS) if self._sample else count
-        if isinstance(container, dict):
-            most = max(most, _ITEMS)  # an object's attributes
-        self._write(count)
-        if count <= most and not isinstance(container, list | tuple | collections.deque):
-            pairs = kinds.items(container) if isinstance(container, dict) else ((key, None) for key in container)
-            chosen: Any = [each for pair in sorted(pairs, key=lambda pair: self._order(pair[0])) for each in pair]
-        elif count <= most:
-            if type(container) is list and count > _ITEMS and set(map(type, container)) <= {int, float}:
-                return self._write(container)  # a sampler's list may hold millions
-            chosen = container
-        else:
-            self.is_sampled, scale = True, scale * count / most
-            chosen = _some_of(container, most)
-            if isinstance(container, set | frozenset):  # its order says nothing
-                self.bytes, self.objects = self.bytes + 16 * scale * most, self.objects + scale * most
-                return None
-        for item in chosen:
-            self._read(item, scale)
+class _NeedsEveryText(Exception):
+    pass
+
+
+class _QuickReader(pickle.Pickler):
+    """An object is written as its class, and what it holds is written later. So no chain of them is too deep."""
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading, 4)
+        self._reading, self._names, self._top = reading, reading.names, reading.top
+        self._later: list[Any] = []
+        self._simple: dict[type, tuple[Any, ...]] = {}
+
+    def read(self, value: Any) -> None:
+        self.dump(value)
+        while self._later:
+            later, self._later = self._later, []
+            self.dump(later)
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is str:
+            return NotImplemented
+        if self._names and value is not self._top and (name := self._names(value)):
+            return str, (name,)
+        if mark := self._simple.get(cls := type(value)):
+            self._later.append(object.__getattribute__(value, "__dict__"))
+            return mark
+        mark = str, (cls.__qualname__,)
+        if kinds.has_only_a_dict(cls) and cls.__dictoffset__ and not _knows_best(cls):  # type: ignore[arg-type]
+            self._simple[cls] = mark
+        try:
+            self._later.append(self._held_by(value, kind_of(value)))
+        except Exception:  # whatever a library's own code may raise; the rest is still read
+            self._reading.has_failed = self._reading.is_incomplete = True
+        return mark
+
+    def _held_by(self, value: Any, kind: Kind) -> Any:
+        if kind is Kind.ARRAY or kinds.is_a(value, (pickle.PickleBuffer, memoryview)):
+            return self._of_array(value)
+        if kind is Kind.CONTAINER:
+            content = kinds.content_of(value)
+            return set(content) if isinstance(value, set) else content, kinds.own_dict(value) or None
+        if kind is Kind.GROUP:
+            return kinds.members(value)
+        if kind is Kind.RANDOM:
+            return rng.state_of(value)
+        if kind is Kind.RUNNING:
+            self._reading.is_incomplete = True
+            return _position_of(value)
+        if kinds.is_a(value, _CODE):
+            return getattr(value, "__qualname__", value.__name__), getattr(value, "__closure__", None)
+        if kinds.is_a(value, pathlib.PurePath):
+            return str(value)
+        if kinds.is_a(value, (np.generic, np.dtype, torch.dtype, torch.layout)):
+            return repr(value)
+        if kinds.is_a(value, torch.Tensor) and value.is_nested:
+            return value.unbind()
+        if kinds.is_a(value, (torch.device, types.CodeType, property)):
+            return None
+        if kind is Kind.PROCESS:
+            return self._of_the_process(value)
+        if kind is Kind.OBJECT and not _knows_best(type(value)):  # type: ignore[arg-type]
+            return kinds.attributes(value)
+        reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return reduced if isinstance(reduced, str) else (*reduced[1:3], *(list(each or ()) for each in reduced[3:5]))
+
+    def _of_the_process(self, value: Any) -> Any:
+        if door := kinds.door_in(value):
+            self._reading.doors.append(door)
+        elif kinds.is_a(value, np.ndarray) and value.nbytes <= kinds.LARGEST_MAP and not self._names:
+            return self._of_array(value)  # a batch may be a view of a file
+        self._reading.is_incomplete |= not known_types.is_harmless(type(value))
         return None
 
-    def _order(self, key: Any) -> str:
-        name = self._names(key) if self._names else None
-        return name or (repr(key) if type(key) in PLAIN else Reading(key, self._sample).digest)
-
-    def _read_array(self, array: Any, scale: float) -> None:
+    def _of_array(self, array: Any) -> Any:
         if not isinstance(array, torch.Tensor | np.ndarray):
-            array = np.frombuffer(array.raw() if isinstance(array, pickle.PickleBuffer) else array, np.uint8)
-        self._write(tuple(array.shape), str(array.dtype))
-        count = array.numel() if isinstance(array, torch.Tensor) else array.size
-        self.bytes += array.nbytes * scale
+            array = bytes_of(array.raw() if isinstance(array, pickle.PickleBuffer) else array)
         if isinstance(array, np.ndarray) and array.dtype.hasobject:
-            return self._read_items(array.reshape(-1) if self._sample else array.reshape(-1).tolist(), scale)
-        if self._sample and count > _ELEMENTS:
-            self.is_sampled, array = True, _spread_over(array, count)
-        return self._hasher.update(bytes_of(array).data)
+            return array.tolist()
+        if array.nbytes <= _HASHED:
+            return tuple(array.shape), str(array.dtype), zlib.crc32(bytes_of(array).data)
+        self._reading.bytes += array.nbytes
+        return tuple(array.shape), str(array.dtype), checksum(array if type(self) is _QuickReader else bytes_of(array))
 
 
-def bytes_of(array: Any) -> np.ndarray:
-    if isinstance(array, np.ndarray):
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    flat = array.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg().cpu().reshape(-1)
-    return (
-        (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8).numpy()
-    )
+class _Reader(_QuickReader):
+    """It also sees plain containers, texts and sets, so that it does not matter which of them are one object."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if (cls := type(value)) in _NUMBERS and not (cls is int and value > 1 << 32):
+            return None
+        if self._names and value is not self._top and (name := self._names(value)):
+            return zlib.crc32(name.encode(errors="replace"))
+        if cls is str or (cls is bytes and SECRETS and SECRETS.are_in(value)):
+            value = lasting_text(secrets.as_str(value)).encode(errors="replace")
+        elif cls in (set, frozenset):
+            plain = (repr(each) if type(each) in PLAIN else Reading(each, self._names).digest for each in value)
+            value = repr(sorted(plain)).encode(errors="replace")
+        elif cls is not bytes:
+            return None
+        self._reading.bytes += len(value)
+        return zlib.crc32(value) + (len(value) << 32)
 
 
-def _spread_over(array: Any, count: int) -> Any:
-    # An odd step that is no round number visits every column of a table.
-    places = np.arange(_ELEMENTS) * (count - 1) // (_ELEMENTS - 1)
-    places = np.minimum(places + np.arange(_ELEMENTS) * 7919 % (count // _ELEMENTS), count - 1)
-    if isinstance(array, np.ndarray):
-        return array.flat[places]
-    return array.detach()[tuple(torch.from_numpy(axis) for axis in np.unravel_index(places, tuple(array.shape)))]
+def _position_of(value: Any) -> Any:
+    if isinstance(value, io.IOBase):
+        return kinds.read_position(value)
+    if not isinstance(value, types.GeneratorType):
+        stream = getattr(getattr(value, "_dataset_fetcher", None), "dataset_iter", None)
+        return getattr(value, "_num_yielded", None), getattr(vars(value).get(running.RECORD), "passes", 0), stream
+    return "finished" if value.gi_frame is None else (value.gi_frame.f_lasti, *running.held_by(value))
 
 
-def _some_of(container: Any, count: int) -> list[Any]:
-    """Return items from all over a sequence, and from the ends of what cannot be indexed quickly."""
-    if isinstance(container, list | tuple | np.ndarray):
-        return [container[number * (len(container) - 1) // (count - 1)] for number in range(count)]
-    if isinstance(container, set | frozenset):
-        return []
-    view = dict.items(container) if isinstance(container, dict) else container
-    return [*itertools.islice(view, count // 2), *itertools.islice(reversed(view), count // 2)]
+@functools.lru_cache(4096)
+def has_own_pickling(cls: type) -> bool:
+    return any(name in vars(base) for base in cls.__mro__[:-1] for name in ("__reduce__", "__getstate__"))
 
 
-def digest_of_generator(generator: Any) -> str:
-    state = rng.state_of(generator)
-    data = state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(_as_lists(state)).encode()
-    return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:16]
-
-
-def _as_lists(state: Any) -> Any:
-    if isinstance(state, dict):
-        return [_as_lists(each) for each in state.values()]
-    if isinstance(state, tuple) and len(state) < _ITEMS:
-        return [_as_lists(each) for each in state]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
-
-
-def _position_of(running: Any) -> Any:
-    if isinstance(running, io.IOBase):
-        return kinds.read_position(running)
-    if not isinstance(running, types.GeneratorType):
-        stream = getattr(getattr(running, "_dataset_fetcher", None), "dataset_iter", None)
-        return running._num_yielded, running._num_workers and running._base_seed, running._sampler_iter, stream
-    return "finished" if running.gi_frame is None else (running.gi_frame.f_lasti, *held_by(running))
-
-
-def _has_own_pickling(cls: type) -> bool:
-    return any("__reduce__" in vars(base) or "__getstate__" in vars(base) for base in cls.__mro__[:-1])
-
-
-def _as_pickled(value: Any) -> Any:
-    reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    return reduced if isinstance(reduced, str) else (*reduced[1:3], *(list(each or ()) for each in reduced[3:5]))
+def _knows_best(cls: type) -> bool:
+    """A library's own pickling knows what counts, as with an image."""
+    is_plain = issubclass(cls, (torch.nn.Module, types.SimpleNamespace))
+    return has_own_pickling(cls) and not (is_plain or kinds.is_scripts_module(cls.__module__))

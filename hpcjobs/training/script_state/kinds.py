@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextvars
 import copy
 import ctypes
 import dis
@@ -11,11 +12,14 @@ import importlib.metadata
 import inspect
 import io
 import itertools
+import mmap
 import os
 import pathlib
+import queue
 import re
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -28,6 +32,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from hpcjobs.debug import ignoring
 from hpcjobs.package import IMPORTED
 from hpcjobs.tags import tagged
+from hpcjobs.training.script_state import interpreter, known_types
 from hpcjobs.training.script_state.variables import Variables
 from hpcjobs.training.values import rng
 from hpcjobs.training.values.in_place import fill_if_alike
@@ -42,30 +47,31 @@ class Kind(enum.Enum):
     ARRAY = enum.auto()
     RANDOM = enum.auto()
     OPAQUE = enum.auto()  # compiled code keeps its state, which only pickle can read
-    RUNNING = enum.auto()  # it has a position that cannot be saved: a generator, a file that is being read
-    PROCESS = enum.auto()  # it belongs to this process: a lock, a connection, a progress bar
+    RUNNING = enum.auto()  # it has a position that pickle cannot read: a generator, a file that is being read
+    PROCESS = enum.auto()  # it belongs to this process: it is harmless or a door, as `known_types.py` says
 
 
-# Instances of these packages' classes, and of their subclasses, belong to the process.
-_OF_THE_PROCESS = """
-    _asyncio _contextvars _csv _io _queue _socket _thread asyncio cProfile concurrent csv io logging mmap
-    multiprocessing os queue select selectors socket sqlite3 ssl subprocess tarfile tempfile threading weakref zipfile
-    aim boto3 botocore clearml comet_ml filelock fsspec grpc h5py httpx lmdb matplotlib mlflow neptune optuna psutil
-    psycopg psycopg2 pymongo ray redis requests rich sqlalchemy tensorboard tensorboardX tqdm urllib3 wandb zmq
-    deepspeed torch._C._distributed_c10d torch._dynamo torch._inductor torch.cuda.graphs torch.cuda.streams
-    torch.distributed torch.jit torch.multiprocessing torch.profiler torch.utils.hooks torch.utils.tensorboard
-    hpcjobs.training
-""".split()  # noqa: SIM905
-_SHARED_NUMBERS = "multiprocessing.sharedctypes"
-# An adapter adds its framework's packages. These are of use to several.
-_frameworks = ["typing", "accelerate.accelerator", "accelerate.state", "accelerate.tracking", "tokenizers"]
+# The parts of a framework whose state its adapter keeps.
+_frameworks: list[str] = []
+# Of the state that libraries' objects keep beside their handles and settings, the attributes that count.
+_ONLY = {
+    "accelerate: Accelerator": ("step", "project_configuration", "scaler", "flag_tensor", "_custom_objects"),
+    "torch: DistributedDataParallel": ("_comm_hooks",),
+    "datasets: InMemoryTable": ("table",),
+    "datasets: ConcatenationTable": ("blocks",),
+    "wandb: Config": (),
+    "queue: Queue": ("queue", "unfinished_tasks"),
+}
 _hidden: dict[type, frozenset[str]] = {
     torch.nn.Module: frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"},
     torch.optim.Optimizer: frozenset({"state", "param_groups", "defaults", "step"}),
     DataLoader: frozenset({"_iterator", "_initial_iter_for_state_dict"}),
 }
 _OFTEN_FROM_SOURCE = "accelerate deepspeed lightning peft pytorch_lightning torch transformers trl".split()  # noqa: SIM905
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{IMPORTED}{os.sep}")
+_SITE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, f"{IMPORTED}{os.sep}")
+_OURS = __name__.partition(".script_state")[0] + "."
+LARGEST_MAP = 1 << 28  # bytes; a larger file that an array maps is not read
 _VALUES = (
     types.EllipsisType,
     int,
@@ -83,8 +89,15 @@ _VALUES = (
 _MORE_VALUES = (torch.dtype, torch.device, torch.layout, types.CodeType, types.BuiltinFunctionType, np.ufunc, property)
 _BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
 _CONTAINERS = (dict, list, set, collections.deque)
-HOOKS, _TABLES = "(hooks)", "(its buffers and parameters)"
+CACHED = type(functools.cache(abs))
+HOOKS, _TABLES, _VALUE = "(hooks)", "(its buffers and parameters)", "get()"
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 ABSENT: Any = Ellipsis  # stands for an attribute that is not there
+
+
+def is_a(value: Any, classes: Any) -> bool:
+    """`isinstance` would ask a proxy for its `__class__`, which runs its code."""
+    return issubclass(type(value), classes)
 
 
 def leave_to_framework(*packages: str) -> None:
@@ -115,7 +128,7 @@ def is_scripts_module(name: str | None) -> bool:
     path = getattr(sys.modules.get(name or ""), "__dict__", {}).get("__file__")
     if name == "__main__" or not isinstance(path, str):
         return name == "__main__"
-    if not os.path.isabs(path) or "-packages" + os.sep in path or path.startswith(_LIBRARY_FOLDERS):
+    if not os.path.isabs(path) or any(each in path for each in _SITE_FOLDERS) or path.startswith(_LIBRARY_FOLDERS):
         return False
     package = str(name).partition(".")[0]
     folder, _, inside = path.rpartition(os.sep + str(name).replace(".", os.sep))
@@ -138,7 +151,7 @@ def _kind_of_type(cls: type) -> Kind | None:
     """Return None where it depends on the object."""
     if issubclass(cls, _VALUES + _MORE_VALUES):
         return Kind.VALUE
-    if issubclass(cls, (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, io.IOBase)):
+    if issubclass(cls, (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, io.IOBase, CACHED)):
         return None
     for kind, classes in (
         (Kind.GROUP, (tuple, frozenset, types.MethodType, functools.partial, staticmethod, classmethod)),
@@ -146,19 +159,23 @@ def _kind_of_type(cls: type) -> Kind | None:
         (Kind.ARRAY, _BUFFERS),
         (Kind.RUNNING, (types.GeneratorType, _BaseDataLoaderIter)),
         (Kind.OBJECT, (torch.nn.Module, Dataset, Sampler, DataLoader, types.SimpleNamespace, types.CellType)),
-        (Kind.OBJECT, (Variables,)),
+        (Kind.OBJECT, (Variables, threading.local, contextvars.ContextVar)),
     ):
         if issubclass(cls, classes):
             return kind
+    if _is_known(cls):
+        return Kind.OBJECT if is_scripts_module(cls.__module__) and not known_types.door_of(cls) else Kind.PROCESS
     if issubclass(cls, rng.GENERATOR_TYPES):
-        return Kind.PROCESS if cls.__name__ == "SystemRandom" else Kind.RANDOM
-    if cls.__module__ != _SHARED_NUMBERS and (
-        _comes_from(cls, _frameworks) or any(_comes_from(base, _OF_THE_PROCESS) for base in cls.__mro__)
-    ):
+        return Kind.RANDOM
+    if _comes_from(cls, _frameworks) or str(cls.__module__).startswith(_OURS):
         return Kind.PROCESS
     if _is_written_in_python(cls):
         return Kind.OBJECT
     return Kind.OPAQUE if cls.__hash__ in (None, object.__hash__) else Kind.VALUE
+
+
+def _is_known(cls: type) -> bool:
+    return known_types.is_harmless(cls) or known_types.door_of(cls) is not None
 
 
 def _is_written_in_python(cls: type) -> bool:
@@ -178,10 +195,15 @@ def kind_of(value: Any) -> Kind:
         return kind
     if isinstance(value, torch.Tensor):
         if is_dense(value):
-            return Kind.ARRAY
+            return Kind.PROCESS if hasattr(value, "ds_tensor") or _maps_a_file(value) else Kind.ARRAY
         return Kind.PROCESS if value.is_meta or value.layout == torch.strided else Kind.OPAQUE
     if isinstance(value, np.ndarray):
-        return Kind.PROCESS if isinstance(value, np.memmap) else Kind.ARRAY
+        is_read_only = not value.flags.writeable and isinstance(_base_of(value), mmap.mmap)
+        return Kind.PROCESS if is_read_only or _maps_a_file(value) else Kind.ARRAY
+    if isinstance(value, CACHED):
+        return Kind.CONTAINER if is_scripts_module(getattr(value, "__module__", None)) else Kind.VALUE
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return Kind.OPAQUE
     if isinstance(value, io.IOBase):
         return Kind.PROCESS if read_position(value) is None else Kind.RUNNING
     if isinstance(value, types.ModuleType):
@@ -190,6 +212,45 @@ def kind_of(value: Any) -> Kind:
         return Kind.OBJECT if is_scripts_module(value.__module__) and not issubclass(value, enum.Enum) else Kind.VALUE
     is_local = "<" in value.__code__.co_name or "<" in value.__qualname__ or value.__closure__
     return Kind.OBJECT if is_local or is_scripts_module(value.__module__) else Kind.VALUE
+
+
+def _base_of(array: Any) -> Any:
+    while (base := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)) is not None:
+        array = base
+    return array
+
+
+def _maps_a_file(array: Any) -> str | None:
+    """Return, for a very large array whose memory is a file, that map's permissions."""
+    if array.nbytes <= LARGEST_MAP or getattr(array, "is_cuda", False):
+        return None
+    address = array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+    with ignoring(OSError), io.FileIO("/proc/self/maps") as maps:
+        for span, permissions, *_, last in (line.split() for line in maps.readall().splitlines()):
+            start, end = (int(each, 16) for each in span.split(b"-"))
+            if start <= address < end and last.startswith(b"/") and not last.startswith(b"/dev/"):
+                return permissions.decode()
+    return None
+
+
+def is_a_shared_file(array: Any) -> bool:
+    """Return whether an array writes into a file that it has not made, and which others may be using."""
+    return getattr(array, "mode", None) == "r+" if is_a(array, np.memmap) else False
+
+
+def door_in(value: Any) -> str | None:
+    """Return what kind of door an object is, if it is an open one."""
+    if is_a(value, (np.ndarray, torch.Tensor)):
+        is_read_only = is_a(value, np.ndarray) and not value.flags.writeable
+        is_plain = is_a(value, np.ndarray) or is_dense(value)
+        return "a writable map" if is_plain and not is_read_only and "w" in (_maps_a_file(value) or "") else None
+    if is_a(value, queue.Queue):
+        return "a thread" if value.not_full._waiters else None  # one that fills it ahead of training
+    if is_a(value, io.IOBase):
+        with ignoring(OSError, ValueError):
+            is_piped = value.readable() and value.fileno() > 2 and not value.seekable()
+            return "a pipe" if is_piped else None
+    return known_types.open_door(value)
 
 
 def read_position(file: io.IOBase) -> int | None:
@@ -216,6 +277,17 @@ def _hidden_in(cls: type) -> frozenset[str]:
 
 
 @functools.lru_cache(4096)
+def _only_in(cls: type) -> frozenset[str] | None:
+    """Return the attributes that count, where not all do. What the script's subclass assigns always does."""
+    listed = next((names for types, names in _ONLY.items() if known_types.is_among(cls, types)), None)
+    if listed is None and not (known_types.is_wrapper(cls) or known_types.is_harmless(cls)):
+        return None
+    return frozenset(listed or ()).union(
+        *(assigned_by(base) for base in cls.__mro__ if is_scripts_module(base.__module__))
+    )
+
+
+@functools.lru_cache(4096)
 def assigned_by(cls: type) -> frozenset[str]:
     """Return the attributes that a class's own methods assign to `self`."""
     functions = (inspect.unwrap(each) for each in vars(cls).values() if isinstance(each, types.FunctionType))
@@ -235,11 +307,6 @@ def _slots_of(cls: type) -> dict[str, Any]:
     return {name: slot for base in cls.__mro__ for name, slot in _declared_slots(base).items()}
 
 
-@functools.lru_cache(4096)
-def _is_wrapper(cls: type) -> bool:
-    return any(_comes_from(base, _OF_THE_PROCESS) for base in _as_written(cls).__mro__)
-
-
 def _as_written(cls: type) -> type:
     """FSDP2 does not wrap a module. It gives it a new class, which inherits from its own."""
     return cls.__bases__[-1] if cls.__bases__ and cls.__bases__[0].__name__ == "FSDPModule" else cls
@@ -247,36 +314,48 @@ def _as_written(cls: type) -> type:
 
 def own_dict(value: Any) -> dict[str, Any]:
     try:  # not through the class's own __getattr__
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
+        return (threading.local if is_a(value, threading.local) else object).__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
         return {}
+
+
+@functools.lru_cache(4096)
+def has_only_a_dict(cls: type) -> bool:
+    """Return whether `attributes` of its objects is their `__dict__`."""
+    is_special = issubclass(cls, (torch.nn.Module, threading.local, contextvars.ContextVar, types.CellType, Variables))
+    is_whole = not (_hidden_in(cls) or _slots_of(cls)) and _only_in(cls) is None
+    return _kind_of_type(cls) is Kind.OBJECT and is_whole and not is_special
 
 
 def attributes(value: Any) -> dict[str, Any]:
     """Return what an OBJECT holds."""
-    if type(value) is Variables:
+    cls: Any = type(value)
+    if has_only_a_dict(cls):
+        return own_dict(value).copy()
+    if cls is Variables:
         return {name: each for name, each in value.read().items() if _may_hold_state(name, each)}
-    if isinstance(value, type | types.ModuleType):
+    if cls is contextvars.ContextVar:
+        return {_VALUE: value.get(None)}
+    if is_a(value, (type, types.ModuleType)):
         return {name: each for name, each in list(vars(value).items()) if _may_hold_state(name, each)}
-    if isinstance(value, types.FunctionType):
+    if cls is types.FunctionType:
         if not is_scripts_module(value.__globals__.get("__name__")):
             return {}
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         held = {f"({name})": cell for name, cell in cells if name != "__class__"}
         return {**held, **vars(value), "__defaults__": value.__defaults__, "(keywords)": value.__kwdefaults__}
-    if isinstance(value, types.CellType):
+    if cls is types.CellType:
         with ignoring(ValueError):
             return {"cell_contents": value.cell_contents}
         return {}
-    cls: Any = type(value)
-    hidden, own = _hidden_in(cls), own_dict(value)
-    found = {name: each for name, each in list(own.items()) if name not in hidden}
+    hidden, only, own = _hidden_in(cls), _only_in(cls), own_dict(value)
+    found = {name: each for name, each in list(own.items()) if (name not in hidden if only is None else name in only)}
     for name, slot in _slots_of(cls).items():
         with ignoring(AttributeError):
             found[name] = slot.__get__(value)
-    if isinstance(value, torch.nn.Module) and "_modules" in own:
-        if _is_wrapper(cls):  # FSDP's, or a compiled module's
-            return dict(own["_modules"].items())
+    if is_a(value, torch.nn.Module) and "_modules" in own:
+        if only is not None:
+            return found | dict(own["_modules"].items())
         weights = dict(own["_parameters"].items())
         if own.get("_is_fsdp_managed_module"):
             # FSDP swaps its weights as it gathers them, and keeps its own state under names that are random.
@@ -292,15 +371,22 @@ def _may_hold_state(name: str, value: Any) -> bool:
     if type(value) is types.FunctionType:
         has_cells = any(each != "__class__" for each in value.__code__.co_freevars)
         return bool(has_cells or value.__defaults__ or value.__kwdefaults__ or vars(value) or value.__name__ != name)
-    return not name.startswith(("__", "_abc_")) and not isinstance(value, types.ModuleType)
+    is_pythons = (name.startswith("__") and name.endswith("__")) or name == "_abc_impl"
+    return not is_pythons and not is_a(value, types.ModuleType)
 
 
 def hooks_of(module: Any) -> list[Any]:
     """Return the hooks that bear on the results: the script's own, and torch's pruning."""
-    if not isinstance(module, torch.nn.Module):
+    if not is_a(module, torch.nn.Module):
         return []
-    tables = (own_dict(module).get(f"_{way}_{when}hooks") for way in ("forward", "backward") for when in ("pre_", ""))
-    hooks = [hook for table in tables if table and isinstance(table, dict) for hook in table.values()]
+    own = own_dict(module)
+    tables = [own.get(name) for name in _HOOK_TABLES]
+    for weight in (
+        own["_parameters"].values() if type(own.get("_parameters")) in (dict, collections.OrderedDict) else ()
+    ):
+        tables += [getattr(weight, "_backward_hooks", None), getattr(weight, "_post_accumulate_grad_hooks", None)]
+    if not (hooks := [hook for table in tables if table and isinstance(table, dict) for hook in table.values()]):
+        return []
     owners = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
     is_ours = (is_scripts_module(owner) or owner.startswith("torch.nn.utils") for owner in owners)
     return list(itertools.compress(hooks, is_ours))
@@ -310,14 +396,16 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     """Set or, with ABSENT, delete an attribute, without running the class's own code."""
     if type(owner) is Variables:
         None if value is ABSENT else owner.write(name, value)
-    elif isinstance(owner, type | types.CellType) or name == "__defaults__":
+    elif type(owner) is contextvars.ContextVar:
+        owner.set(value)
+    elif is_a(owner, (type, types.CellType)) or name == "__defaults__":
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
     elif slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
         slot.__delete__(owner) if value is ABSENT else slot.__set__(owner, value)
     elif name == _TABLES and value is not ABSENT:
         _sort_into_tables(vars(owner), *value)
     elif not name.startswith("("):  # a function keeps its cells
-        place = _place_in(owner, name, value) if isinstance(owner, torch.nn.Module) else own_dict(owner)
+        place = _place_in(owner, name, value) if is_a(owner, torch.nn.Module) else own_dict(owner)
         place.pop(name, None) if value is ABSENT else place.update({name: value})
 
 
@@ -343,6 +431,8 @@ def _place_in(module: torch.nn.Module, name: str, value: Any) -> dict[str, Any]:
 
 def items(container: Any) -> Iterator[tuple[Any, Any]]:
     """Yield keys or positions, with the items there."""
+    if isinstance(container, CACHED):
+        return iter(interpreter.cached_results(container).items())
     if isinstance(container, dict):
         order = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
         return iter(order.items(container))
@@ -358,7 +448,7 @@ class Content(NamedTuple):
 
 def content_of(value: Any) -> Any:
     """Return what `fill` takes, for a CONTAINER, an ARRAY or a RANDOM. Arrays are not copied."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | CACHED):
         return dict(items(value))
     if isinstance(value, _CONTAINERS):
         return list(value)
@@ -374,7 +464,9 @@ def gradient_of(tensor: torch.Tensor) -> tuple[bool, torch.Tensor | None]:
 
 
 def fill(target: Any, content: Any) -> None:
-    if isinstance(target, dict):
+    if isinstance(target, CACHED):
+        interpreter.fill_cache(target, content)
+    elif isinstance(target, dict):
         order: Any = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
         order.clear(target)
         for key, item in content.items():
@@ -404,6 +496,9 @@ def fill(target: Any, content: Any) -> None:
 
 def recipe_for_empty(value: Any) -> tuple[Any, ...] | None:
     """Return a function and its arguments that make an object like this one, still to be filled."""
+    if kind_of(value) is Kind.OBJECT and not is_a(value, (torch.nn.Module, types.SimpleNamespace)):
+        cls: Any = type(value)
+        return (_new, cls) if _is_written_in_python(cls) and not _hidden_in(cls) and _only_in(cls) is None else None
     if isinstance(value, torch.Tensor):
         form = tuple(value.shape), value.dtype, value.device
         return _empty_tensor, *form, isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
@@ -418,10 +513,7 @@ def recipe_for_empty(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, torch.nn.Module):
         tables = list(value._parameters), list(value._buffers), value._non_persistent_buffers_set.copy()
         return _empty_module, type(value), value.training, *tables
-    if rng.is_generator(value):
-        return _same, copy.deepcopy(value)
-    is_instance = kind_of(value) is Kind.OBJECT and _is_written_in_python(type(value))
-    return (_new, type(value)) if is_instance and not _hidden_in(type(value)) else None  # type: ignore[arg-type]
+    return (_same, copy.deepcopy(value)) if rng.is_generator(value) else None
 
 
 @tagged("same")

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from hpcjobs.training.script_state.digests import bytes_of
 from hpcjobs.training.values import secrets
+from hpcjobs.training.values.checksums import bytes_of
 from hpcjobs.training.values.tensors import is_dense
 
 _LARGE = 1 << 16  # bytes
-_PLAIN = (int, float, bool, tuple, type(None))
+_PLAIN = frozenset({int, float, bool, tuple, type(None)})
+_RAW = "raw"
 
 
 def key_by_content(tensor: torch.Tensor) -> str:
@@ -46,6 +47,8 @@ class _Packer(pickle.Pickler):
             is_view = thing.untyped_storage().nbytes() > thing.nbytes  # torch would save all that it is a part of
             self._large[key := self._key_of(thing)] = thing.detach().clone() if is_view else thing.detach()
             return key, thing.is_cuda
+        if type(thing) is torch.Tensor and is_dense(thing) and thing.numel() and thing.is_contiguous():
+            return _RAW, bytes_of(thing).tobytes(), thing.dtype, tuple(thing.shape), thing.is_cuda  # torch.save is slow
         if isinstance(thing, torch.Tensor):
             self.tensors.append(thing.detach().to("cpu", copy=True))
             return len(self.tensors) - 1, thing.is_cuda
@@ -65,6 +68,10 @@ class _Unpacker(pickle.Unpickler):
             return self._live.get(reference)
         if reference[0] == secrets.SECRET:
             return secrets.text_for(*reference[1:])
+        if reference[0] == _RAW:
+            _, raw, dtype, shape, was_on_device = reference
+            tensor = torch.frombuffer(bytearray(raw), dtype=dtype).view(shape)
+            return tensor.to(self._device if was_on_device else "cpu", copy=True)
         index, was_on_device = reference
         if isinstance(index, str):  # equal tensors were stored once, but are not one
             return self._large[index].to(self._device if was_on_device else "cpu", copy=True)

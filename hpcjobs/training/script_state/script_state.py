@@ -6,23 +6,21 @@ Every attempt builds the same objects, so only what has changed since then is sa
 
 import contextlib
 import copy
+import importlib
 import os
-import re
-import types
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from hpcjobs.debug import debug
-from hpcjobs.redaction import SECRETS
-from hpcjobs.training.script_state import comparing, kinds
-from hpcjobs.training.script_state.advancing import advance
+from hpcjobs.debug import debug, ignoring
+from hpcjobs.training.script_state import comparing, kinds, module_roots, running
 from hpcjobs.training.script_state.capture import (
     OWN_STATE,
+    WORKERS,
     Capture,
-    Place,
     Snapshot,
     is_only_of_the_process,
     label_of,
@@ -30,16 +28,15 @@ from hpcjobs.training.script_state.capture import (
     own_state,
     saves_itself,
 )
-from hpcjobs.training.script_state.comparing import Difference, is_clock_reading
+from hpcjobs.training.script_state.comparing import Difference, Place, is_clock_reading
 from hpcjobs.training.script_state.digests import PLAIN, Reading, digest
-from hpcjobs.training.script_state.kinds import ABSENT, Kind, kind_of
+from hpcjobs.training.script_state.kinds import ABSENT, Kind, is_a, kind_of
 from hpcjobs.training.script_state.pickling import CLOSED, Reader
-from hpcjobs.training.script_state.walk import Area, Graph, Root, Visit, label, parts_of, scripts_modules
-from hpcjobs.training.values.in_place import keeping_groups
+from hpcjobs.training.script_state.variables import assigned_together
+from hpcjobs.training.script_state.walk import Area, Graph, Root, Visit, label, parts_of
+from hpcjobs.training.values.in_place import load_own_state
 
 T = TypeVar("T")
-# A flag with such a name says that something was opened. It must not be set in a process that has not opened it.
-_SAYS_IT_IS_OPEN = re.compile("init|open|connect|ready|start|set_?up|load|first", re.IGNORECASE)
 
 
 class ScriptState:
@@ -53,13 +50,22 @@ class ScriptState:
     ) -> None:
         self._own_roots, self._device = roots, device
         self._modules: list[Root] = []
+        self._imported: list[str] = []  # during training
+        self._environment = module_roots.Environment()
         self._graph = Graph(saved_elsewhere)
+        self._built: dict[str, bytes] = {}  # by stage
+        self._failed: set[Place] = set()
+        self.labels: dict[Place, str] = {}  # the texts that the script has built, and that may name its run
         self._from_epoch_hook: set[int] = set()
         self._leftovers: list[tuple[Any, str, Any, Any]] = []
         # Until the restore is over: each named object, and what it held when it got its name.
         self._objects: dict[str, Any] | None = {}
         self._as_named: dict[str, Any] = {}
         self._not_loaded: list[Difference] = []
+        self._only: dict[int, frozenset[str] | None] = {}
+        self._made_once: dict[Any, Any] = {}
+        self._iterators: list[tuple[Any, Any]] = []  # loaders' iterators, each with the state at which it is to open
+        self._expected: dict[Place, str] | None = None
         self.code_is_new = self.is_resized = False
         self.partitioned: set[int] = set()  # the ids of objects in which each rank has its own part of one state
 
@@ -69,8 +75,21 @@ class ScriptState:
     # Names.
 
     def note_built(self, with_globals: bool = True) -> None:
-        self._modules = scripts_modules() if with_globals else []
+        scripts = module_roots.scripts_modules() if with_globals else []
+        self._modules = [*scripts, self._environment.root, *module_roots.libraries_globals(scripts)] if scripts else []
         self._note_named(self._graph.name_new(self._roots(), "built", is_built=True, is_start_up=True), "built")
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For the time after `note_built`."""
+        with module_roots.noting_imports(self._note_imported), self._environment.noting():
+            yield
+
+    def _note_imported(self, root: Root) -> None:
+        if threading.current_thread() is threading.main_thread() and root.name not in self._imported:
+            self._imported.append(root.name)
+            self._modules.insert(sum(each.area is Area.GLOBAL for each in self._modules), root)
+            self.note_made(f"import of {root.name}", [root])
 
     def note_started(self, stage: str, has_moved: bool = False) -> None:
         """What has appeared by now is restored in place too. It is always saved, as hooks make it from other state.
@@ -92,13 +111,13 @@ class ScriptState:
 
     def _distrust(self, visit: Visit, earlier: Any) -> None:
         node, watch = visit.node, visit.node.watch
-        if watch and earlier and watch.first == earlier.first:
+        if watch and earlier and watch.as_built == earlier.as_built:
             node.is_built = True  # it has only been moved to the device
         elif node.kind is Kind.OBJECT and _is_a_client(visit):
             node.is_built = node.is_client = True  # its ports and ids are this attempt's own
         elif node.kind is Kind.OBJECT and visit.held is not None:
             node.changed.update(visit.held)
-        elif node.kind is not Kind.RUNNING and not (watch and watch.is_blind):
+        elif node.kind is not Kind.RUNNING and not (watch and watch.is_constant):
             node.changed.add(None)
 
     @contextlib.contextmanager
@@ -119,11 +138,17 @@ class ScriptState:
         self._note_named(self._graph.name_new(roots, stage, True, lambda parent, key: False), stage)
 
     def _note_named(self, visits: list[Visit], stage: str) -> None:
-        for visit in (visit for visit in visits if visit.node.stage == stage):
+        visits = [visit for visit in visits if visit.node.stage == stage]
+        self._built[stage] = comparing.as_built(self._graph, visits)
+        for visit in visits:
             if visit.node.is_built and saves_itself(visit):
-                visit.node.own_state_as_built = Reading(own_state(visit), sample=True).digest
+                visit.node.own_state_as_built = Reading(own_state(visit)).digest
             if self._objects is not None and visit.held is not None and visit.node.is_watched:
                 self._as_named[visit.node.name] = visit.held
+            for key, value in (visit.held or {}).items() if visit.area in (Area.MODEL, Area.GLOBAL) else ():
+                is_a_label = is_a(value, (str, os.PathLike)) or is_clock_reading(value)
+                if is_a_label and type(key) is str and len(text := str(value)) < 4096 and comparing.is_a_label(text):
+                    self.labels[visit.node.name, key] = text
         if self._objects is not None:
             self._objects |= {node.name: node.reference() for node in self._graph.nodes() if node.stage == stage}
 
@@ -153,7 +178,7 @@ class ScriptState:
 
     def release(self) -> None:
         """No restore is to come. Let go of whatever the script has let go of."""
-        self._objects, self._as_named = None, {}
+        self._objects, self._as_named, self._made_once, self._iterators = None, {}, {}, []
         self._graph.release()
 
     # Saving.
@@ -161,53 +186,95 @@ class ScriptState:
     def capture(self, for_data: bool = False) -> Snapshot:
         """Without `for_data`, the snapshot shares tensors with the script, so it is valid until training goes on."""
         with self._without_leftovers():
-            capture = Capture(self._graph, self._roots(), for_data, self._from_epoch_hook)
-            if not for_data:
-                capture.snapshot["fingerprints"] = comparing.fingerprints(self._graph, capture.visits, capture.snapshot)
+            capture = Capture(self._graph, self._roots(), for_data, self._from_epoch_hook, self._failed)
         snapshot = capture.snapshot
+        snapshot["modules"] = list(self._imported)
+        if not for_data:
+            snapshot["built"], snapshot["hooks"] = list(self._built.values()), comparing.hooks_of(capture.visits)
         del capture
         self._graph.release()
         return snapshot
 
     # Restoring.
 
+    def count(self) -> int:
+        return len(self._graph.nodes())
+
+    def names(self) -> Container[str]:
+        return self._objects or ()
+
     def advance_generators(self, snapshot: Snapshot, may_go_on: Callable[[], bool]) -> None:
         """This comes before `load`, which undoes whatever else they change on the way."""
         for (name, key), unsaved in snapshot["unsaved"].items():
             if unsaved["matters"] and (owner := (self._objects or {}).get(name)) is not None:
-                running: Any = owner if key is None else kinds.attributes(owner).get(key)
-                if _is_running(running):
-                    advance(running, unsaved["counts"], may_go_on)
+                generator: Any = owner if key is None else kinds.attributes(owner).get(key)
+                if _is_running(generator):
+                    running.advance(generator, unsaved["counts"], may_go_on)
+        if snapshot["has_generators"]:
+            generators = self._with_running(*self._read(snapshot))
+            self.open_iterators()
+            for generator, state in generators:
+                running.run_to(generator, state, may_go_on)
+
+    def _with_running(self, values: dict[Place, Any], new: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """Return the generators, each with its state. Loaders' iterators wait for `open_iterators`."""
+        objects = self._objects or {}
+        named = [(objects[name], values[name, key]) for name, key in values if key is None and name in objects]
+        pairs = [(each, state) for each, state in (*new, *named) if _is_running(each)]
+        self._iterators = [(each, state) for each, state in pairs if not isinstance(state, running.Suspended)]
+        return [(each, state) for each, state in pairs if isinstance(state, running.Suspended)]
+
+    def open_iterators(self) -> list[Difference]:
+        """Start the loaders that the script reads by itself, at their places in the state that was last loaded."""
+        iterators, self._iterators, failed = self._iterators, [], []
+        for iterator, state in iterators:
+            name = label(node.path) if (node := self._graph.node_of(state.loader)) else "A loader's iterator"
+            try:
+                state.open_in(iterator)
+            except Exception as error:  # a sampler's or a data set's own code
+                debug("%s cannot be opened again: %r", name, error)
+                failed.append(Difference(name, "running"))
+            nodes = filter(None, map(self._graph.node_of, state.not_kept))
+            if any((node.name, None) in (self._expected or ()) for node in nodes):
+                failed.append(Difference(name, "workers_data_changed"))
+        return failed
 
     def load(self, snapshot: Snapshot, with_order: bool = True) -> None:
         """Put everything as it was. `with_order` includes what samplers and streams hold."""
         assert self._objects is not None
         graph, objects = self._graph, self._objects
+        for module in snapshot["modules"]:
+            with ignoring(ImportError):  # new code may have done away with it
+                importlib.import_module(module)
         graph.look_again()
         areas = {visit.node.name: visit.area for visit in graph.walk(self._roots(), set())}
-        graph.move(snapshot.get("moved", {}), self._device())
-        values = self._read(snapshot)
-        kept = {place for place, _, _ in snapshot["places"]} | snapshot["unsaved"].keys()
-        is_skipped = {name for name, area in areas.items() if area is Area.ORDER and not with_order}
+        self._only = {id(root.value): root.only for root in reversed(self._own_roots())}
+        graph.move(snapshot["moved"], self._device())
+        values, new = self._read(snapshot)
+        kept = _places_in(snapshot)
+        unaffected = (Area.LIBRARY,) if with_order else (Area.LIBRARY, Area.ORDER)
+        is_skipped = {name for name, area in areas.items() if area in unaffected}
         resharded = {name for name, each in objects.items() if self.is_resized and id(each) in self.partitioned}
-        closed = self._with_something_closed(snapshot)
+        flags = self._flags_of_what_is_closed(snapshot)
         self._not_loaded += [Difference(label_of(place), "absent") for place in self._without_an_owner(snapshot)]
         for (name, key), area, by_start_hooks in snapshot["places"]:
             if name in resharded:
                 continue  # the framework has loaded this rank's part, and the snapshot has rank 0's
-            if name in objects and (name, key) in values and (with_order or area != Area.ORDER.name):
-                value = values[name, key]
-                if isinstance(value, bool) and name in closed and _SAYS_IT_IS_OPEN.search(key or ""):
-                    snapshot["fingerprints"].pop((name, key), None)
-                else:
-                    with self._noting_failure((name, key)):
-                        self._keep_as_built(name, key, Area[area])
-                        self._put(objects[name], key, value, Area[area], by_start_hooks)
+            is_wanted = name in objects and (name, key) in values and (with_order or area != Area.ORDER.name)
+            if is_wanted and not ((name, key) in flags and type(values[name, key]) is bool):
+                with self._noting_failure((name, key)):
+                    self._keep_as_built(name, key, Area[area])
+                    self._put(objects[name], key, values[name, key], Area[area], by_start_hooks)
         if not self.code_is_new:
             for name, held in self._as_named.items():
                 if name not in is_skipped and name not in resharded and (name, None) not in kept:
                     with self._noting_failure((name, None)):
                         self._put_back(name, held, kept)
+        self._environment.apply()
+        for generator, state in self._with_running(values, new):
+            if not running.put(generator, state):
+                node = graph.node_of(generator)
+                self._not_loaded.append(Difference(label(node.path) if node else generator.__name__, "running"))
 
     def _without_an_owner(self, snapshot: Snapshot) -> Iterator[Place]:
         """Yield what was saved of objects that this attempt should have made by now, under the same names."""
@@ -221,6 +288,8 @@ class ScriptState:
     def _keep_as_built(self, name: str, key: str | None, area: Area) -> None:
         """A loader may yet have to go back to a time before its data had changed."""
         if key is None and area is not Area.MODEL and name not in self._as_named and self._objects:
+            if _is_running(self._objects[name]):
+                return
             content = kinds.content_of(self._objects[name])
             is_array = kind_of(self._objects[name]) is Kind.ARRAY
             self._as_named[name] = copy.deepcopy(content) if is_array else content
@@ -233,9 +302,10 @@ class ScriptState:
             debug("%s cannot be restored: %r", place, error)
             self._not_loaded.append(Difference(label_of(place), "restored"))
 
-    def _read(self, snapshot: Snapshot) -> dict[Place, Any]:
+    def _read(self, snapshot: Snapshot) -> tuple[dict[Place, Any], list[tuple[Any, Any]]]:
+        """Return the values, and the new generators and iterators among them, each with its state."""
         assert self._objects is not None
-        reader = Reader(snapshot["pickled"], snapshot["apart"], self._objects, self._device())
+        reader = Reader(snapshot["pickled"], snapshot["apart"], self._objects, self._made_once, self._device())
         values: dict[Place, Any] = {}
         is_broken = False
         self._not_loaded = []
@@ -250,19 +320,26 @@ class ScriptState:
                 values[place] = value
             elif area != Area.ORDER.name and (is_broken or not _is_only_closed(value)):
                 self._not_loaded.append(Difference(label_of(place), "not_picklable"))
-        return values
+        return values, reader.running
 
-    def _with_something_closed(self, snapshot: Snapshot) -> set[str]:
-        objects = self._objects or {}
-        lost = (place for place, unsaved in snapshot["unsaved"].items() if unsaved["reason"] == "of_the_process")
-        return {
-            name for name, key in lost if key and name in objects and kinds.attributes(objects[name]).get(key) is None
-        }
+    def _flags_of_what_is_closed(self, snapshot: Snapshot) -> set[Place]:
+        """Return what the script sets together with a handle that is gone. Left unset, it has that opened again."""
+        objects, flags = self._objects or {}, set()
+        paths = [vars(root.value).get("__file__") for root in self._modules if root.area is Area.GLOBAL]
+        for (name, key), unsaved in snapshot["unsaved"].items():
+            is_handle = unsaved["reason"] == "of_the_process" and key and name in objects
+            if is_handle and kinds.attributes(objects[name]).get(key) is None:
+                function, dot, variable = key.rpartition(".")
+                for path in filter(None, paths):
+                    with ignoring(OSError, SyntaxError, ValueError):
+                        flags |= {(name, function + dot + each) for each in assigned_together(path, variable)}
+        return flags
 
     def _put(self, owner: Any, key: str | None, value: Any, area: Area, by_start_hooks: bool) -> None:
         if key == OWN_STATE:
-            with keeping_groups([owner]):
-                owner.load_state_dict(value)
+            load_own_state(owner, value)
+        elif key == WORKERS or _is_running(owner):
+            return
         elif key is None:
             # Filling a dict or a deque would break a stream that is going through it.
             if not (isinstance(owner, dict | set | deque) and _holds_the_same(owner, value)):
@@ -286,7 +363,7 @@ class ScriptState:
         """Return whether a value that the start-up hooks have set is better than what they set the last time."""
         if self.code_is_new or (self.is_resized and kind_of(value) is Kind.VALUE):
             return True
-        return is_clock_reading(value) or (isinstance(value, str | os.PathLike) and os.path.isabs(value))
+        return is_clock_reading(value) or (is_a(value, (str, os.PathLike)) and os.path.isabs(value))
 
     def _are_alike(self, one: Any, other: Any) -> bool:
         if type(one) is not type(other) or type(one) in PLAIN or self._graph.node_of(one):
@@ -305,7 +382,7 @@ class ScriptState:
             if not _holds_the_same(owner, content) and not (len(owner) and is_only_of_the_process(owner)):
                 kinds.fill(owner, content)
             return
-        only = next((root.only for root in self._own_roots() if root.value is owner), None)
+        only = self._only.get(id(owner))
         now = kinds.attributes(owner) if only is None else {key: vars(owner).get(key) for key in held}
         for key in held.keys() | now.keys():
             before, value = held.get(key, ABSENT), now.get(key, ABSENT)
@@ -320,25 +397,71 @@ class ScriptState:
             if kind_of(value) is Kind.VALUE or (before is not ABSENT and kind_of(value) not in _NOT_PUT_BACK):
                 self._set(owner, key, value, before)
 
+    # Checking a restore.
+
     def differences(self, snapshot: Snapshot) -> list[Difference]:
-        with self._without_leftovers(), contextlib.nullcontext() if "hides_secrets" in snapshot else SECRETS.ignored():
+        with self._without_leftovers():
             self._graph.look_again()
             visits = list(self._graph.walk(self._roots(), set()))
-            return [*self._not_loaded, *comparing.differences(self._graph, visits, snapshot)]
+            found = [*self._not_loaded, *self._not_as_saved(snapshot), *self._not_come_back(snapshot, visits)]
+            kept = _places_in(snapshot) | {(name, "has drawn") for name in snapshot["drawn"]}
+            found += comparing.built_differently(self._graph, visits, snapshot["built"], kept)
+            found += comparing.other_hooks(visits, snapshot["hooks"]) if snapshot["hooks"] is not None else []
+        return list(dict.fromkeys(found))
 
-    def seen_in_part(self) -> list[str]:
-        """Return what is too large, or too closed, for every change to show."""
-        nodes = self._graph.nodes()
-        watches = (node for node in nodes if node.watch and node.kind is not Kind.RUNNING and None not in node.changed)
-        partly = [node for node in watches if node.watch and (node.watch.is_sampled or node.watch.is_blind)]
-        names = (label(node.path) for node in (*partly, *(node for node in nodes if node.is_left_out)))
-        return [name for name in names if "._" not in name]  # a library's own bookkeeping is of no interest
+    def _not_as_saved(self, snapshot: Snapshot) -> Iterator[Difference]:
+        objects, not_loaded = self._objects or {}, self._not_loaded
+        if self._expected is None:
+            values, _ = self._read(snapshot)
+            self._not_loaded = not_loaded
+        names = {id(each): name for name, each in objects.items()}
+
+        def read(value: Any) -> str:
+            boxed = () if value is ABSENT else (value,)
+            return Reading(boxed, lambda each: names.get(id(each)) or self._graph.name_of(each)).digest
+
+        if self._expected is None:
+            self._expected = {
+                place: snapshot["fingerprints"].get(place) or read(each) for place, each in values.items()
+            }
+        flags = self._flags_of_what_is_closed(snapshot)
+        for (name, key), area, by_start_hooks in snapshot["places"]:
+            is_put = not (area == Area.ORDER.name or by_start_hooks or key == WORKERS or (name, key) in flags)
+            if is_put and (name, key) in self._expected and name in objects and not _is_running(objects[name]):
+                now = _value_at(objects[name], key, self._only.get(id(objects[name])))
+                if read(now) != self._expected[name, key] and kind_of(now) is not Kind.PROCESS:
+                    yield Difference(label_of((name, key)), "restored")
+
+    def _not_come_back(self, snapshot: Snapshot, visits: list[Visit]) -> Iterator[Difference]:
+        """What could not be saved must be the same by itself."""
+        by_name = {visit.node.name: visit for visit in visits}
+        for (name, key), unsaved in snapshot["unsaved"].items():
+            if not (unsaved["matters"] and unsaved["fingerprint"]):
+                continue
+            if (visit := by_name.get(name)) is None:
+                # What the script built and has now dropped was replaced by its own load_state_dict.
+                is_same = name.startswith("built:") and key is None
+            else:
+                value = visit.value if key is None else (visit.held or {}).get(key, ABSENT)
+                is_same = (
+                    Reading(value, self._graph.name_of).digest == unsaved["fingerprint"] and unsaved["is_readable"]
+                )
+            if not is_same:
+                yield Difference(unsaved["label"], unsaved["reason"])
+
+    def digests(self) -> dict[str, str]:
+        """Return one for each value that training has changed, by its label."""
+        capture = Capture(self._graph, self._roots(), False, set(), set())
+        visits = {visit.node.name: visit for visit in capture.visits if visit.area is not Area.ORDER}
+        places = (place for place in _places_in(capture.snapshot) if place[0] in visits and place[1] != WORKERS)
+        values = {(name, key): _value_at(visits[name].value, key, visits[name].root.only) for name, key in places}
+        return {label_of(place): Reading((each,), self._graph.name_of).digest for place, each in values.items()}
 
     # A loader's own `load_state_dict` often leaves a flag or a pending state behind, which spoils later passes.
 
     @contextlib.contextmanager
     def loading_into(self, loader: Any) -> Iterator[None]:
-        holders = [(part, kinds.attributes(part)) for part in parts_of(loader) if kind_of(part) is Kind.OBJECT]
+        holders = [(part, kinds.attributes(part)) for part in parts_of([loader]) if kind_of(part) is Kind.OBJECT]
         try:
             yield
         finally:
@@ -355,7 +478,7 @@ class ScriptState:
 
     def undo_leftovers(self, loader: Any) -> None:
         self.forget_used_leftovers()
-        its = set(map(id, parts_of(loader))) if self._leftovers else set()
+        its = set(map(id, parts_of([loader]))) if self._leftovers else set()
         for owner, key, before, _ in (each for each in self._leftovers if id(each[0]) in its):
             kinds.set_attribute(owner, key, before)
         self._leftovers = [each for each in self._leftovers if id(each[0]) not in its]
@@ -375,12 +498,25 @@ class ScriptState:
 _NOT_PUT_BACK = (Kind.PROCESS, Kind.RUNNING)
 
 
+def _places_in(snapshot: Snapshot) -> set[Place]:
+    return {place for place, _, _ in snapshot["places"]} | snapshot["unsaved"].keys()
+
+
+def _value_at(owner: Any, key: str | None, only: frozenset[str] | None) -> Any:
+    if key is None:
+        return owner if _is_running(owner) else kinds.content_of(owner)
+    if key == OWN_STATE:
+        with ignoring(Exception):
+            return owner.state_dict()
+    return (kinds.attributes(owner) if only is None or key not in only else vars(owner)).get(key, ABSENT)
+
+
 def _is_running(value: Any) -> bool:
     return kind_of(value) is Kind.RUNNING
 
 
 def _is_only_closed(value: Any) -> bool:
-    held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    held = value.values() if is_a(value, dict) else value if is_a(value, (list, tuple)) else [value]
     return all(each is None or each is CLOSED or kind_of(each) is Kind.PROCESS for each in held)
 
 
@@ -394,8 +530,7 @@ def _holds_the_same(container: Any, content: Any) -> bool:
 
 
 def _is_a_client(visit: Visit) -> bool:
-    """Return whether it is a library's object around a connection, a thread or a file."""
-    if kinds.is_scripts(visit.value) or isinstance(visit.value, torch.nn.Module | type | types.FunctionType):
+    """Return whether it is a library's object around a connection or a thread."""
+    if kinds.is_scripts(visit.value) or callable(visit.value):
         return False
-    held = (each for each in (visit.held or {}).values() if kind_of(each) is Kind.PROCESS)
-    return any(not type(each).__module__.startswith(("logging", "_thread", "weakref", "typing")) for each in held)
+    return any(map(kinds.door_in, (visit.held or {}).values()))

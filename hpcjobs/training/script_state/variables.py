@@ -1,7 +1,6 @@
 """The variables of the script's running functions, as one object. A plain loop keeps its state in them."""
 
 import ast
-import ctypes
 import functools
 import inspect
 import math
@@ -11,10 +10,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from hpcjobs.training.rank.call_identity import parsed
+from hpcjobs.training.script_state import interpreter
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-# Until Python 3.13, `f_locals` is a copy of a function's variables.
-_IS_A_COPY = sys.version_info < (3, 13)
 
 
 class Variables:
@@ -47,10 +45,8 @@ class Variables:
     def write(self, name: str, value: Any) -> None:
         function, dot, name = name.rpartition(".")
         if frame := self._by_prefix().get(function + dot):
-            (held := frame.f_locals)[name] = value
-            if _IS_A_COPY:
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-            _drop_copy(frame, held)
+            interpreter.write_locals(frame, {name: value})
+            _drop_copy(frame, frame.f_locals)
 
 
 def _is_function(frame: FrameType) -> bool:
@@ -59,7 +55,7 @@ def _is_function(frame: FrameType) -> bool:
 
 def _drop_copy(frame: FrameType, held: dict[str, Any]) -> None:
     """It would keep this step's activations in memory. But it is also what `locals()` has given the script."""
-    if _IS_A_COPY and _is_function(frame) and "locals" not in frame.f_code.co_names:
+    if interpreter.LOCALS_ARE_A_COPY and _is_function(frame) and "locals" not in frame.f_code.co_names:
         held.clear()
 
 
@@ -100,6 +96,32 @@ def temporaries(code: CodeType, line: int) -> frozenset[str]:
 
     visit(scope.body, {}, False)
     return frozenset(in_loops - needed)
+
+
+def names_read_in_training(path: str, lines: Iterable[int]) -> set[str]:
+    """Return the names that a file's code may read while it is at these lines: in its functions, and loops there."""
+    names: set[str] = set()
+    pending = [parsed(path)]
+    for node in pending:
+        is_running = isinstance(node, ast.stmt) and any(node.lineno <= line <= _end(node) for line in lines)
+        is_a_loop = isinstance(node, ast.For | ast.While) and is_running
+        if is_a_loop or (isinstance(node, _FUNCTIONS) and not is_running):
+            code = node.body if isinstance(node, ast.For) else [node]
+            names |= {each.id for each in _walk(code) if isinstance(each, ast.Name)}
+        else:
+            pending += ast.iter_child_nodes(node)
+    return names
+
+
+def assigned_together(path: str, name: str) -> set[str]:
+    """Return the attributes and variables that a file assigns in the same block as this one."""
+    blocks = (getattr(node, field, None) for node in ast.walk(parsed(path)) for field in ("body", "orelse"))
+    found: set[str] = set()
+    for block in (block for block in blocks if isinstance(block, list)):
+        targets = _walk(target for statement in block for target in getattr(statement, "targets", ()))
+        names = {getattr(each, "attr", None) or getattr(each, "id", "") for each in targets}
+        found |= names if name in names else set()
+    return found
 
 
 def _end(node: ast.stmt) -> int:

@@ -1,4 +1,4 @@
-"""A bounded walk over what a script holds, which gives each object a name that holds in the next process.
+"""A walk over all that a script holds, which gives each object a name that holds in the next process.
 
 The name is the path by which the object was first found. It stays with the object, wherever the script moves it.
 """
@@ -8,26 +8,27 @@ import itertools
 import sys
 import types
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from queue import Queue
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from hpcjobs.debug import ignoring
+from hpcjobs.object_paths import extended
 from hpcjobs.redaction import SECRETS
-from hpcjobs.training.script_state import kinds
-from hpcjobs.training.script_state.changes import Allowance, Watch
-from hpcjobs.training.script_state.digests import PLAIN, Reading
-from hpcjobs.training.script_state.kinds import Kind, kind_of
+from hpcjobs.training.script_state import interpreter, kinds
+from hpcjobs.training.script_state.changes import Watch
+from hpcjobs.training.script_state.digests import PLAIN
+from hpcjobs.training.script_state.kinds import Kind, is_a, kind_of
 from hpcjobs.training.values.tensors import is_dense
 
 MOST_ITEMS = 64  # a larger container is compared as a whole, and its items get no names
-_A_NODE, _AN_ITEM = 8000, 600  # nanoseconds
 _LARGE_TENSOR = 1 << 22  # elements
+_MOST_PARTS = 2000
 
 
 class Area(enum.Enum):
@@ -35,21 +36,17 @@ class Area(enum.Enum):
     DATA = enum.auto()
     ORDER = enum.auto()  # the samplers and streams of training, which are put in place by replay
     GLOBAL = enum.auto()
-
-
-# Milliseconds of each save, for finding objects in each area, and for reading large ones in full.
-_TO_FIND = {Area.MODEL: 500, Area.DATA: 15, Area.ORDER: 10, Area.GLOBAL: 10}
-_TO_READ = 27
+    LIBRARY = enum.auto()  # a library's globals
 
 
 class Root(NamedTuple):
     name: str
     value: Any
     area: Area
-    only: frozenset[str] | None = None  # the attributes that count, of one of the framework's own objects
+    only: frozenset[str] | None = None  # the attributes that count, of a framework's or a library's own object
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """An object with a name."""
 
@@ -60,7 +57,6 @@ class Node:
     # What the script built is the same in every attempt. What its start-up hooks make may depend on the checkpoint.
     is_built: bool
     is_watched: bool = True
-    is_left_out: bool = False  # for want of time
     is_client: bool = False  # a library's object around a connection
     began_on_gpu: bool | None = None  # of a tensor
     has_moved: bool = False  # to the other kind of device, at some time
@@ -81,9 +77,12 @@ class Visit(NamedTuple):
     area: Area
     held: dict[Any, Any] | None  # its attributes or items, unless it is compared as a whole
     root: Root
+    makes_batches: bool  # it is a loader, a data set or a sampler, or a part of one
 
 
 class _Strong:
+    __slots__ = ("value",)
+
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -93,10 +92,8 @@ class _Strong:
 
 def _reference(value: Any) -> Callable[[], Any]:
     # torch refuses to swap a tensor that has weak references, as it may when it moves a module.
-    if not isinstance(value, torch.Tensor) or (type(value) is torch.Tensor and value.numel() > _LARGE_TENSOR):
-        with ignoring(TypeError):
-            return weakref.ref(value)
-    return _Strong(value)
+    is_tensor = is_a(value, torch.Tensor) and (type(value) is not torch.Tensor or value.numel() <= _LARGE_TENSOR)
+    return weakref.ref(value) if type(value).__weakrefoffset__ and not is_tensor else _Strong(value)
 
 
 def _is_in_use(reference: Callable[[], Any]) -> bool:
@@ -106,40 +103,39 @@ def _is_in_use(reference: Callable[[], Any]) -> bool:
 
 def form_of(value: Any) -> Any:
     """Return what must be alike for one object to be filled from another."""
-    if isinstance(value, np.ndarray):
+    if is_a(value, np.ndarray):
         return value.shape, str(value.dtype)
-    return value.__qualname__ if isinstance(value, types.FunctionType | type) else type(value).__qualname__
+    return value.__qualname__ if is_a(value, (types.FunctionType, type)) else type(value).__qualname__
 
 
-def path_to(path: str, key: Any, is_attribute: bool = True) -> str:
+def _step_to(key: Any, is_attribute: bool = True) -> str:
     if is_attribute:
-        return path if key in (None, "cell_contents") else f"{path}.{key}"
-    is_lasting = isinstance(key, str) or (isinstance(key, int) and abs(key) < 1 << 32)  # and no id()
-    return f"{path}[{key!r}]" if is_lasting else f"{path}[…]"
+        return "" if key in (None, "cell_contents") else f".{key}"
+    is_lasting = is_a(key, str) or (is_a(key, int) and abs(key) < 1 << 32)  # and no id()
+    return f"[{key!r}]" if is_lasting else "[…]"
 
 
 def label(path: str, key: Any = None) -> str:
     """Return about what the script's author would write."""
-    return SECRETS.hidden(path_to(path, key)).replace("._hparams", ".hparams").removeprefix("__main__.")
+    return SECRETS.hidden(path + _step_to(key)).replace("._hparams", ".hparams").removeprefix("__main__.")
 
 
 def _is_short_group(value: Any, kind: Kind) -> bool:
     return kind is Kind.GROUP and not (isinstance(value, tuple | frozenset) and len(value) > MOST_ITEMS)
 
 
-def _changeable(value: Any, path: str) -> Iterator[tuple[Any, str]]:
-    """Yield a value if it can change, or else its members that can."""
+def _changeable(value: Any, step: str) -> list[tuple[Any, str]]:
+    """Return a value if it can change, or else its members that can."""
     kind = kind_of(value)
-    if _is_short_group(value, kind):
-        for number, member in enumerate(() if isinstance(value, frozenset) else kinds.members(value)):
-            yield from _changeable(member, f"{path}[{number}]")
-    elif kind is not Kind.VALUE:
-        yield value, path
+    if not _is_short_group(value, kind):
+        return [] if kind is Kind.VALUE else [(value, step)]
+    members = enumerate(() if isinstance(value, frozenset) else kinds.members(value))
+    return [one for at, each in members if type(each) not in PLAIN for one in _changeable(each, f"{step}[{at}]")]
 
 
-def _held_by(value: Any, kind: Kind, only: frozenset[str] | None) -> dict[Any, Any] | None:
+def _held_by(value: Any, kind: Kind, only: frozenset[str] | None = None) -> dict[Any, Any] | None:
     if only is not None:
-        return {name: each for name, each in vars(value).items() if name in only}
+        return {name: each for name, each in list(vars(value).items()) if name in only}
     if kind is Kind.OBJECT:
         try:
             return kinds.attributes(value)
@@ -152,26 +148,50 @@ def _held_by(value: Any, kind: Kind, only: frozenset[str] | None) -> dict[Any, A
 
 
 def _children(visit: Visit) -> Iterator[tuple[Any, Any, str]]:
-    value, path, is_object = visit.value, visit.node.path, visit.node.kind is not Kind.CONTAINER
-    for key, held in itertools.islice((visit.held or {}).items(), 100 * MOST_ITEMS):
-        if type(held) not in PLAIN:
-            yield from ((key, *found) for found in _changeable(held, path_to(path, key, is_object)))
+    """Yield each with its key and the step from its parent's path."""
+    value, held, is_object = visit.value, visit.held, visit.node.kind is not Kind.CONTAINER
+    if type(value) is types.GeneratorType and visit.area is not Area.ORDER and value.gi_frame:
+        held = interpreter.locals_of(value)
+    for key, each in (held or {}).items():
+        if type(each) not in PLAIN:
+            for child, step in _changeable(each, _step_to(key, is_object)):
+                yield key, child, step
         if type(key) not in PLAIN:
-            yield from ((None, *found) for found in _changeable(key, f"{path}.keys()"))
-    if kinds.is_scripts(value) and visit.held is not None:  # its class attributes, and what its methods close over
-        yield from ((None, cls, cls.__name__) for cls in type(value).__mro__ if kind_of(cls) is Kind.OBJECT)
+            yield from ((None, *found) for found in _changeable(key, ".keys()"))
+    if visit.held is not None and kinds.is_scripts(value):  # its class attributes, and what its methods close over
+        yield from ((None, cls, f"={cls.__name__}") for cls in type(value).__mro__ if kind_of(cls) is Kind.OBJECT)
     for hook in kinds.hooks_of(value):
-        yield from ((None, *found) for found in _changeable(hook, f"{path}.{kinds.HOOKS}"))
-    if isinstance(value, dict | list) and (own := kinds.own_dict(value)):
-        yield None, own, f"vars({path})"
+        yield from ((None, *found) for found in _changeable(hook, f".{kinds.HOOKS}"))
+    if not is_object and is_a(value, (dict, list)) and (own := kinds.own_dict(value)):
+        yield None, own, f"=vars({visit.node.path})"
 
 
-def _area_of(value: Any, key: Any, parent: Area, root: Root) -> Area:
-    name = key if isinstance(key, str) and parent is Area.ORDER else None
-    if isinstance(value, Sampler | IterableDataset | DataLoader):
-        return Area.ORDER if root.area is Area.ORDER else Area.DATA
-    is_data = name in ("dataset", "data_source") and hasattr(type(value), "__getitem__")
-    return Area.DATA if isinstance(value, Dataset) or is_data or name == "collate_fn" else parent
+def _path_to(parent: Visit | None, step: str) -> str:
+    """A step that begins with `=` is a whole path."""
+    return (
+        extended("", step.removeprefix("=")) if parent is None or step[:1] == "=" else extended(parent.node.path, step)
+    )
+
+
+def _area_of(value: Any, parent: Visit) -> Area:
+    if parent.area is Area.LIBRARY:
+        return parent.area
+    if is_a(value, (Sampler, IterableDataset, DataLoader)):
+        return Area.ORDER if parent.root.area is Area.ORDER else Area.DATA
+    of_loader = kinds.own_dict(parent.value) if is_a(parent.value, DataLoader) else {}
+    is_data = value is of_loader.get("dataset") and hasattr(type(value), "__getitem__")
+    return Area.DATA if is_data or value is of_loader.get("collate_fn") or is_a(value, Dataset) else parent.area
+
+
+def has_own_state(value: Any) -> bool:
+    cls = type(value)
+    is_stateful = callable(getattr(cls, "state_dict", None)) and callable(getattr(cls, "load_state_dict", None))
+    return is_stateful and not is_a(value, torch.nn.Module)
+
+
+def _answers_for_its_parts(value: Any) -> bool:
+    """A framework's base class has these two methods too, but saves nothing with them."""
+    return has_own_state(value) and kinds.is_scripts_module(type(value).state_dict.__module__)
 
 
 def _note_tokens(visits: list[Visit]) -> None:
@@ -183,19 +203,22 @@ def _note_tokens(visits: list[Visit]) -> None:
                 SECRETS.add_attribute(label(visit.node.path), key, value)
 
 
-def scripts_modules() -> list[Root]:
-    names = sorted(name for name in list(sys.modules) if kinds.is_scripts_module(name) and name != "__mp_main__")
-    return [Root(name, sys.modules[name], Area.GLOBAL) for name in names if name in sys.modules]
+def parts_of(roots: Iterable[Any], without: Iterable[Any] = ()) -> list[Any]:
+    """Return loaders or the like, and the objects nearest to them that they are made of. Models are none."""
+    parts, seen = [], {id(each) for each in without}
+    pending = [each for each, _ in _changeable(tuple(roots), "")]
+    for part in pending:
+        if id(part) in seen or is_a(part, (type, types.ModuleType, torch.nn.Module)):
+            continue
+        seen.add(id(part))
+        parts.append(part)
+        if len(pending) < _MOST_PARTS and (held := _held_by(part, kind := kind_of(part))):
+            values = held.values() if kind is Kind.OBJECT or len(held) <= MOST_ITEMS else ()
+            pending += [each for value in values if type(value) not in PLAIN for each, _ in _changeable(value, "")]
+    return parts
 
 
-def parts_of(root: Any) -> list[Any]:
-    """Return an object, and all that the walk finds in it."""
-    graph = Graph()
-    graph.name_new([Root("", root, Area.DATA)], "", is_built=True, watch=False)
-    return [node.reference() for node in graph.nodes()]
-
-
-Namer = Callable[[Any, str, Area, Visit | None, Any], Node | None]
+Namer = Callable[[Any, str, Visit | None, Any], Node | None]
 
 
 class Graph:
@@ -204,7 +227,9 @@ class Graph:
     def __init__(self, saved_elsewhere: Callable[[], Iterable[Any]] = tuple) -> None:
         self._saved_elsewhere = saved_elsewhere
         self._nodes: dict[int, Node] = {}
+        self.node_at = self._nodes.get
         self.elsewhere: set[int] = set()
+        self.doors: dict[str, str] = {}  # those that the walks since `look_again` have met, by their labels
         self._owners: dict[int, Node] | None = None
 
     def node_of(self, value: Any) -> Node | None:
@@ -216,9 +241,6 @@ class Graph:
             return f"id of {node.name}" if (node := self._nodes.get(value)) else None
         return node.name if (node := self.node_of(value)) else None
 
-    def node_at(self, address: int) -> Node | None:
-        return self._nodes.get(address)
-
     def nodes(self) -> list[Node]:
         return [node for node in self._nodes.values() if node.reference() is not None]
 
@@ -227,19 +249,19 @@ class Graph:
 
     def release(self) -> None:
         """Let go of what the script has let go of."""
-        while unused := [key for key, node in self._nodes.items() if not _is_in_use(node.reference)]:
-            for key in unused:
+        for key in list(self._nodes):  # holders come before what they hold
+            if not _is_in_use(self._nodes[key].reference):
                 self._nodes.pop(key).reference = lambda: None
 
     def moved(self) -> dict[str, bool]:
         """`Module.to` keeps each parameter, and gives it other memory."""
-        tensors = [(node, node.reference()) for node in self.nodes() if node.began_on_gpu is not None]
+        tensors = [(node, node.reference()) for node in self._nodes.values() if node.began_on_gpu is not None]
         for node, tensor in tensors:
-            node.has_moved |= tensor.is_cuda != node.began_on_gpu
-        return {node.name: tensor.is_cuda for node, tensor in tensors if node.has_moved}
+            node.has_moved |= tensor is not None and tensor.is_cuda != node.began_on_gpu
+        return {node.name: tensor.is_cuda for node, tensor in tensors if node.has_moved and tensor is not None}
 
     def move(self, moved: dict[str, bool], gpu: torch.device) -> None:
-        for node in self.nodes():
+        for node in self.nodes() if moved else ():
             if node.name in moved and is_dense(tensor := node.reference()):
                 node.has_moved = True
                 for each in (tensor, kinds.gradient_of(tensor)[1]):
@@ -248,7 +270,7 @@ class Graph:
 
     def mark(self, value: Any) -> Any:
         """Return something that is equal for as long as an attribute refers to the same."""
-        kind = kind_of(value)
+        kind = Kind.VALUE if type(value) in PLAIN else kind_of(value)
         if kind is Kind.VALUE:
             return type(value), value
         if _is_short_group(value, kind):
@@ -259,11 +281,11 @@ class Graph:
         assert visit.held is not None
         if visit.node.kind is Kind.CONTAINER:
             return [(self.mark(key), self.mark(value)) for key, value in visit.held.items()]
-        return {key: self.mark(value) for key, value in visit.held.items()}
+        return {key: (type(each), each) if type(each) in PLAIN else self.mark(each) for key, each in visit.held.items()}
 
     def look_again(self) -> None:
         self.elsewhere = set(map(id, self._saved_elsewhere()))
-        self._owners = None
+        self._owners, self.doors = None, {}
 
     def owner_of(self, storage: int) -> Node | None:
         """Return a named tensor that has this memory."""
@@ -277,22 +299,37 @@ class Graph:
         # A root is entered only as a root, so a stream that refers to the model does not make the model its own.
         roots = [root for root in roots if id(root.value) not in seen and not seen.add(id(root.value))]  # type: ignore[func-returns-value]
         for _, alike in itertools.groupby(roots, lambda root: root.area):
-            queue: deque[Any] = deque((root, root.value, root.name, root.area, None, None) for root in alike)
+            queue: deque[Any] = deque((root, root.value, root.name, None, None) for root in alike)
             while queue:
-                root, value, path, area, parent, key = queue.popleft()
-                node = self.node_of(value) or (name(value, path, area, parent, key) if name else None)
+                root, value, step, parent, key = queue.popleft()
+                node = self.node_of(value) or (name(value, _path_to(parent, step), parent, key) if name else None)
                 only = root.only if parent is None else None
                 if node is None:
                     seen.discard(id(value))
-                elif node.is_watched or only is not None:
+                    continue
+                if not (node.is_watched or node.kind is Kind.PROCESS or only is not None):
+                    continue
+                area = _area_of(value, parent) if parent else root.area
+                makes_batches = (parent and parent.makes_batches) or is_a(value, (DataLoader, Dataset, Sampler))
+                # Of the data, the batches tell. An object with a state of its own answers for its parts.
+                is_vouched_for = makes_batches or (parent and _answers_for_its_parts(parent.value))
+                if not (is_vouched_for or area in (Area.ORDER, Area.LIBRARY)):
+                    self._note_door(node, value)
+                if node.is_watched or only is not None:
                     held = None if node.watch else _held_by(value, node.kind, only)
                     if held and node.kind is Kind.CONTAINER and node.built is None and len(held) > MOST_ITEMS:
                         held = None
-                    yield (visit := Visit(node, value, area, held, root))
-                    for key, child, path in _children(visit):
+                    yield (visit := Visit(node, value, area, held, root, makes_batches))
+                    for key, child, step in _children(visit):
                         if id(child) not in seen:
                             seen.add(id(child))
-                            queue.append((root, child, path, _area_of(child, key, area, root), visit, key))
+                            queue.append((root, child, step, visit, key))
+
+    def _note_door(self, node: Node, value: Any) -> None:
+        if node.watch and node.watch.doors and None not in node.changed:
+            self.doors[label(node.path)] = node.watch.doors[0]
+        elif (node.kind is Kind.PROCESS or is_a(value, Queue)) and (door := kinds.door_in(value)):
+            self.doors[label(node.path)] = door
 
     def name_new(
         self,
@@ -300,7 +337,6 @@ class Graph:
         stage: str,
         is_built: bool,
         is_wanted: Callable[[Visit, Any], bool] = lambda parent, key: True,
-        watch: bool = True,
         is_start_up: bool = False,
     ) -> list[Visit]:
         """Walk, and name what has no name yet. `is_wanted` picks among what the objects with older names hold.
@@ -309,13 +345,11 @@ class Graph:
         """
         self.look_again()
         self.release()
-        earlier = {key: node for key, node in self._nodes.items() if node.stage == stage}
-        self._nodes = {key: node for key, node in self._nodes.items() if node.stage != stage}
-        to_find = {area: Allowance(milliseconds) for area, milliseconds in _TO_FIND.items()}
+        earlier = {key: self._nodes.pop(key) for key, node in list(self._nodes.items()) if node.stage == stage}
         fresh: set[Node] = set()
-        paths: set[str] = set()
+        paths: Counter[str] = Counter()
 
-        def name(value: Any, path: str, area: Area, parent: Visit | None, key: Any) -> Node | None:
+        def name(value: Any, path: str, parent: Visit | None, key: Any) -> Node | None:
             node = earlier.get(id(value))
             if node is None and parent and parent.node.stage != stage and not is_wanted(parent, key):
                 return None
@@ -323,43 +357,27 @@ class Graph:
                 fresh.add(node := Node(path, stage, kind_of(value), _reference(value), is_built))
                 node.is_watched = node.kind is not Kind.PROCESS and id(value) not in self.elsewhere
                 node.began_on_gpu = value.is_cuda if is_dense(value) else None
-            if node.is_watched and parent and not to_find[area].take(_A_NODE) and node in fresh:
-                node.is_watched, node.is_left_out = False, True
-            numbered = (f"{path}#{number}" for number in itertools.count(len(paths)))
-            node.path = next(each for each in itertools.chain([path], numbered) if each not in paths)
-            paths.add(node.path)
+            paths[path] += 1
+            node.path = path if paths[path] == 1 else extended(path, f"#{paths[path]}")
             self._nodes[id(value)] = node
             return node
 
-        visits = []
-        for visit in self.walk(roots, set(), name):
-            visits.append(visit)
-            if visit.node.stage == stage:
-                to_find[visit.area].spend(_AN_ITEM * len(visit.held or ()))
+        visits = list(self.walk(roots, set(), name))
         if is_start_up:
             _note_tokens(visits)
-        if watch:
-            self._watch([visit for visit in visits if visit.node in fresh])
+        self._watch([visit for visit in visits if visit.node in fresh])
         return visits
 
     def _watch(self, visits: list[Visit]) -> None:
         # As of now: what gets a name later must not look like a change.
-        names: dict[Node | None, str] = {node: node.name for node in self._nodes.values()}
-        to_sample = {area: Allowance(milliseconds) for area, milliseconds in _TO_FIND.items()}
-        to_read = Allowance(_TO_READ)
-        to_read.spend(sum(node.watch.cost_in_full for node in self._nodes.values() if node.watch))
-        for node, value, area, held, _ in visits:
-            if held is None and to_sample[area].take(0):
-                # A model's own objects, such as a replay buffer's, are worth more time than data is.
-                is_models = (
-                    area is Area.MODEL and not Reading(value, sample=True).is_plain and node.kind is Kind.CONTAINER
-                )
-                allowance = to_sample[area] if is_models else to_read
-                node.watch = Watch(value, node.kind, lambda each: names.get(self.node_of(each)), allowance)
-                node.watch.cost_in_full *= not is_models
-                to_sample[area].spend(node.watch.cost)
-            elif held is None:
-                node.is_watched, node.is_left_out = False, True
+        names = {key: (node, node.name) for key, node in self._nodes.items()}
+
+        def name_of(value: Any) -> str | None:
+            found = names.get(id(value))
+            return found[1] if found and found[0].reference() is value else None
+
         for visit in visits:
-            if visit.held is not None:
+            if visit.held is None:
+                visit.node.watch = Watch(visit.value, visit.node.kind, name_of)
+            else:
                 visit.node.built = self.marks(visit)

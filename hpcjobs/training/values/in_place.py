@@ -1,6 +1,5 @@
 """Load into the tensors that exist. The script may hold them, and a CUDA graph replays on their addresses."""
 
-import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,19 +11,24 @@ from hpcjobs.training.values.tensors import is_dense
 Key = tuple[str, str, int, Any]  # an optimizer's name, its table, the place in that, and a name there
 
 
-@contextlib.contextmanager
-def keeping_groups(optimizers: Iterable[Any]) -> Iterator[None]:
-    """An optimizer that loads a state makes new parameter groups, but the script may hold the old ones."""
-    before = [
-        (each, each.param_groups, list(each.param_groups)) for each in optimizers if hasattr(each, "param_groups")
-    ]
-    yield
-    for optimizer, groups, olds in before:
-        if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(olds):
-            for old, new in zip(olds, optimizer.param_groups, strict=True):
-                old.update(new)
-            groups[:] = olds
-            vars(optimizer).update({"param_groups": groups} if "param_groups" in vars(optimizer) else {})
+def load_own_state(owner: Any, state: Any) -> None:
+    """An optimizer makes new parameter groups, but the script may hold the old ones. It also casts its state."""
+    if not isinstance(owner, torch.optim.Optimizer):
+        return owner.load_state_dict(state)
+    groups, olds = owner.param_groups, list(owner.param_groups)
+    owner.load_state_dict(state)
+    if owner.param_groups is not groups and len(owner.param_groups) == len(olds):
+        for old, new in zip(olds, owner.param_groups, strict=True):
+            old.update(new)
+        groups[:] = olds
+        vars(owner).update({"param_groups": groups} if "param_groups" in vars(owner) else {})
+    for group, saved in zip(owner.param_groups, state.get("param_groups", ()), strict=False):
+        for weight, number in zip(group["params"], saved["params"], strict=False):
+            held, stored = owner.state.get(weight), state.get("state", {}).get(number)
+            for name in held.keys() & stored.keys() if isinstance(held, dict) and isinstance(stored, dict) else ():
+                if is_dense(held[name]) and is_dense(stored[name]) and held[name].dtype != stored[name].dtype:
+                    held[name] = stored[name].to(held[name].device, copy=True)
+    return None
 
 
 def load_gradient(parameter: torch.Tensor, stored: torch.Tensor | None) -> None:

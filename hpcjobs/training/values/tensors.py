@@ -1,6 +1,6 @@
 """Which tensors can be copied and compared element by element."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ _SUBCLASSES_THAT_ARE_NOT = ("torch.distributed", "torch._subclasses", "torch.nn.
 
 def is_dense(value: Any) -> bool:
     """Sparse, quantized, nested and meta tensors are not, nor are DTensors and the shards that FSDP has freed."""
-    if not isinstance(value, torch.Tensor):
+    if not issubclass(cls := type(value), torch.Tensor):
         return False
-    cls = type(value)
     if cls not in (torch.Tensor, torch.nn.Parameter) and (
         cls.__module__.startswith(_SUBCLASSES_THAT_ARE_NOT) or cls.__torch_dispatch__ != torch.Tensor.__torch_dispatch__
     ):
@@ -44,14 +43,6 @@ def replace_leaves(value: Any, replace: Callable[[Any], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(replace_leaves(item, replace) for item in value)
     return replace(value)
-
-
-def samples_of(tensors: Iterable[torch.Tensor]) -> list[str]:
-    """Return a few elements of each. All are asked for before any is read, so a device is waited for only once."""
-    samples = [each.detach().reshape(-1)[:: each.numel() // 7 + 1].to("cpu", non_blocking=True) for each in tensors]
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return [repr(sample.tolist()) for sample in samples]
 
 
 def statistics_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

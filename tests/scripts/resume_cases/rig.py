@@ -1,6 +1,7 @@
 """What the cases share: a tiny model, a record of its batches, a digest, and faults at a given step."""
 
 import hashlib
+import io
 import json
 import os
 import signal
@@ -30,8 +31,8 @@ def fault(place):
 
 
 def note(name, value):
-    with open(OUT / f"{name}-{RANK}.txt", "a") as file:
-        print(json.dumps(value), file=file)
+    with io.FileIO(OUT / f"{name}-{RANK}.txt", "a") as file:  # a resume would take back what goes through `open`
+        file.write(f"{json.dumps(value)}\n".encode())
 
 
 def finish(model, **more):

@@ -1,5 +1,6 @@
 """The Trainer's own state and the variables of its loop, and how the loop is entered again from them."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,7 @@ class LoopState:
 
     def put_back_state(self) -> None:
         """The script's callbacks see it in `on_train_begin`, as they would after the Trainer's own resume."""
-        vars(self._trainer.state).update(self._state)
+        vars(self._trainer.state).update(copy.deepcopy(self._state))
         if self.moved_to is not None:
             self._trainer.state.global_step = self.moved_to
 

@@ -27,7 +27,7 @@ from hpcjobs.training.resume.data import count_shares
 from hpcjobs.training.resume.engine import Engine, Point
 from hpcjobs.training.resume.fits import Fit, FitSequence
 from hpcjobs.training.resume.wrapped_loader import WrappedLoader
-from hpcjobs.training.script_state.walk import Root
+from hpcjobs.training.script_state.walk import Area, Root
 
 Call = Callable[..., Any]
 # The Trainer passes these to `_maybe_log_save_evaluate` by position. A subclass may have other names for them.
@@ -65,7 +65,7 @@ class TrainerAdapter(Adapter):
         self._logged: dict[str, Any] = {}
         self._losses: list[torch.Tensor] = []
         self._carried_loss: torch.Tensor | None = None  # the running sum, which is a variable of the Trainer's loop
-        self._is_step_end = self._is_in_resumed_epoch = self._is_described = False
+        self._is_step_end = self._is_in_resumed_epoch = self._is_described = self._has_begun = False
 
     # What the engine asks.
 
@@ -87,7 +87,15 @@ class TrainerAdapter(Adapter):
         )
 
     def roots(self) -> list[Root]:
-        return [*self.data.roots(), *unwrapping.roots_among(self.parts()), *roots_of(self.trainer)]
+        loaders = (*self.data.roots(), *self._evaluation_roots())
+        return [*loaders, *unwrapping.roots_among(self.parts()), *roots_of(self.trainer)]
+
+    def loaders_made(self) -> dict[str, State]:
+        return {f"eval {key}": {"key": key} for key in self._lasting_loaders()}
+
+    def make_loaders(self, stage: str, made: State) -> None:
+        named = self.trainer.eval_dataset
+        self.trainer.get_eval_dataloader(made["key"] if isinstance(named, dict) and made["key"] in named else None)
 
     def kept_files(self, fit: Fit) -> ScriptCheckpoints:
         self._checkpoints = ScriptCheckpoints(fit, self.trainer)
@@ -138,6 +146,7 @@ class TrainerAdapter(Adapter):
                 (trainer, "training_step", self._train_batch),
                 (trainer, "_maybe_log_save_evaluate", self._after_step_or_epoch),
                 (trainer, "_evaluate", self._evaluate),
+                (trainer, "get_eval_dataloader", self._get_evaluation_loader),
                 (trainer, "_save_checkpoint", self._save_scripts_checkpoint),
             ):
                 stack.enter_context(temporarily(owner, name, functools.partial(method, getattr(owner, name))))
@@ -172,9 +181,6 @@ class TrainerAdapter(Adapter):
     def _take_over_loader(self, count_steps: Call, args: Any, loader: Any, *more: Any, **kwargs: Any) -> Any:
         values = count_steps(args, loader, *more, **kwargs)
         self.data, self._steps_an_epoch = WrappedLoader(self._fit, loader, args.gradient_accumulation_steps), values[1]
-        collator = self.trainer.data_collator
-        if getattr(collator, "seed", None) and getattr(collator, "generator", True) is None:
-            collator.create_rng()  # it must be there from the first batch, to be seeded for each
         if self._fit.resumed:
             self._loop.write_entry(self._entry, self.data, self._steps_an_epoch)
         return values
@@ -205,6 +211,7 @@ class TrainerAdapter(Adapter):
         else:
             self._loop.epoch = trainer.state.global_step // self._steps_an_epoch - 1
         engine.reached(Point.BUILT)
+        self._has_begun = True
         engine.reached(Point.BEFORE_START_HOOKS)
         engine.start()
         if self._fit.was_finished:
@@ -336,12 +343,22 @@ class TrainerAdapter(Adapter):
     def _evaluate(self, evaluate: Call, *args: Any, **kwargs: Any) -> Any:
         if self._fit.is_restoring:  # eval_on_start
             return {}
-        # Workers that last would keep a random state of their own, also from or for the script's call of `evaluate`.
-        vars(self.trainer).pop("_eval_dataloaders", None)
-        with self._engine.validating(self.step):
-            metrics = evaluate(*args, **kwargs)
-        vars(self.trainer).pop("_eval_dataloaders", None)
-        return metrics
+        with self._engine.validating():
+            return evaluate(*args, **kwargs)
+
+    def _get_evaluation_loader(self, get: Call, eval_dataset: Any = None) -> Any:
+        """The Trainer keeps one whose workers are persistent, and so a resume must make it again."""
+        key = eval_dataset if isinstance(eval_dataset, str) else "eval"
+        if not self.trainer.args.dataloader_persistent_workers or key in self._lasting_loaders() or not self._has_begun:
+            return get(eval_dataset)
+        with self._engine.making_loaders(f"eval {key}", self._evaluation_roots, 0):
+            return get(eval_dataset)
+
+    def _lasting_loaders(self) -> dict[str, Any]:
+        return dict(vars(self.trainer).get("_eval_dataloaders", {}))
+
+    def _evaluation_roots(self) -> list[Root]:
+        return [Root(f"eval_dataloader[{key!r}]", each, Area.DATA) for key, each in self._lasting_loaders().items()]
 
     def _save_scripts_checkpoint(self, save: Call, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if not self._fits.store.published:

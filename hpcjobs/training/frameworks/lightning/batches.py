@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from hpcjobs.debug import ignoring
@@ -14,15 +13,11 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.loaders.map_style import MapLoader
-from hpcjobs.training.loaders.resumable import Position, ResumableLoader, persistent_loaders, problem_with
-from hpcjobs.training.loaders.seeding import NotForWorkers, seed_webdataset
-from hpcjobs.training.loaders.streams import StreamLoader
-from hpcjobs.training.rank.cpu_group import CpuGroup
-from hpcjobs.training.rank.seeds import Seeds, derive
-from hpcjobs.training.resume.data import Load, Problems, TrainingData, Try, loader_name
+from hpcjobs.training.loaders.resumable import Position, problem_with
+from hpcjobs.training.resume.data import Problems, TrainingData, Try, loader_name
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.script_state.digests import digest
-from hpcjobs.training.script_state.walk import parts_of
+from hpcjobs.training.values import rng
 
 _UNEQUAL_ADVICE = (
     "With DDP every rank must run the same number of batches, or the others wait for ever. Give each rank "
@@ -30,67 +25,23 @@ _UNEQUAL_ADVICE = (
 )
 
 
-def _seeds_of_loader(seeds: Callable[[], Seeds], number: int) -> Callable[[], Seeds]:
-    def own_seeds() -> Seeds:
-        base = seeds()
-        return Seeds(derive(base.shared, number), derive(base.own, number), base.rank)
+class TrainingBatches(TrainingData):
+    """It knows the place in the epoch, though Lightning reads ahead, and notices ranks with too few batches.
 
-    return own_seeds
+    The script still sees its own loaders in `trainer.train_dataloader`; only iteration goes through us.
+    """
 
-
-class _CombinedBatches(NotForWorkers):
-    """The script still sees its own loaders in `trainer.train_dataloader`; only iteration goes through us."""
-
-    combined: Any
-    resumables: list[Any]
-
-    def __iter__(self) -> Any:
-        with temporarily(self.combined, "flattened", self.resumables):
-            iter(self.combined)
-        return self
-
-    def __next__(self) -> Any:
-        return next(self.combined)
-
-    def __len__(self) -> int:
-        return len(self.combined)
-
-    def reset(self) -> None:
-        for resumable in self.resumables:
-            if isinstance(resumable, ResumableLoader):
-                resumable.close()
-        self.combined.reset()
-
-
-class ValidationBatches(_CombinedBatches):
-    """Persistent workers are seeded for each validation, and on a resume start from the state that they first had."""
-
-    def __init__(self, fit: Fit, combined: Any) -> None:
-        self.combined, self.resumables = combined, []
-        for number, loader in enumerate(combined.flattened):
-            seed_webdataset(parts := parts_of(loader))
-            seeds = _seeds_of_loader(fit.seeds, -1 - number)
-            self.resumables.append(
-                StreamLoader(loader, seeds, fit.script_state) if persistent_loaders(parts) else loader
-            )
-
-    def begin(self, batches_trained: int) -> None:
-        for resumable in self.resumables:
-            if isinstance(resumable, ResumableLoader):
-                resumable.begin_epoch(batches_trained)
-
-
-class TrainingBatches(_CombinedBatches, TrainingData):
-    """It knows the place in the epoch, though Lightning reads ahead, and notices ranks with too few batches."""
+    numbers_its_loaders = True
 
     def __init__(self, fit: Fit, trainer: Trainer, fetcher: Any, combined: Any) -> None:
-        super().__init__(fit, [(each, _seeds_of_loader(fit.seeds, at)) for at, each in enumerate(combined.flattened)])
+        super().__init__(fit, combined.flattened)
         self.combined, self._trainer, self._fetcher = combined, trainer, fetcher
         self._epoch_loop = trainer.fit_loop.epoch_loop
-        # Lightning would read ahead as soon as it has the loaders, before the epoch's hooks and set_epoch.
+        # Lightning begins the first pass as soon as it has the loaders. That waits until they have their names.
         self._read_ahead, fetcher.prefetch_batches = getattr(fetcher, "prefetch_batches", 0), 0
+        self._begins_a_pass = self._began_early = False  # when Lightning iterates; before the epoch's hooks
         self._may_run_dry = not all(isinstance(resumable, MapLoader) for resumable in self.resumables)
-        self._group: CpuGroup | None = None
+        self._group = fit.group if self._rank.world_size > 1 and not fit.is_restoring else None
         self._fetched = 0
         self._earlier_positions: deque[tuple[int, list[Position]]] = deque(maxlen=3)
         self._next: list[Any] = []  # a batch that was loaded early to take its fingerprint, or what that raised
@@ -98,32 +49,57 @@ class TrainingBatches(_CombinedBatches, TrainingData):
         self._shortfall: tuple[int, str] | None = None  # the batches of the rank with the fewest, and what to say
         self.batch_size: int | None = None
 
-    def begin_epoch(self, group: CpuGroup | None) -> None:
-        for resumable in self.resumables:
-            resumable.begin_epoch(self._trainer.current_epoch)
-        self._group = group if self._rank.world_size > 1 else None
-        self._start_fetcher(0)
+    def begin_first_pass(self) -> None:
+        self._begins_a_pass, self._fetcher.prefetch_batches = True, self._read_ahead
+        iter(self._fetcher)
+        self._began_early = True
+
+    def begin_epoch(self) -> None:
+        """Lightning has begun the epoch's pass, just now or before the hooks."""
+        for resumable in self.resumables if self._began_early else ():
+            resumable.note_hooks_have_run()
+        self._began_early = False
         self._check_lengths()
 
-    def _start_fetcher(self, fetched: int) -> None:
-        self._fetched, self._next, self._shortfall = fetched, [], None
-        self._earlier_positions.clear()
-        self._fetcher.prefetch_batches = self._read_ahead
+    def _go_on_from(self, fetched: int) -> None:
+        self._begins_a_pass, self._fetched, self._fetcher.prefetch_batches = False, fetched, self._read_ahead
         iter(self._fetcher)
-        self._fetcher.prefetch_batches = 0
         self._fetcher.fetched += self._epoch_loop.batch_progress.current.ready
 
     def __iter__(self) -> Any:
-        super().__iter__()
+        self._next, self._shortfall = [], None
+        self._earlier_positions.clear()
+        if self._begins_a_pass:
+            self._fetched, self._began_early = 0, False
+            for resumable in self.resumables:
+                resumable.begin_epoch(self._trainer.current_epoch)
+        with temporarily(self.combined, "flattened", self.resumables):
+            iter(self.combined)
+        for resumable in self.resumables if self._begins_a_pass else ():
+            resumable.open()
         cycling = self.combined._iterator
         cycling._idx = self._fetched
         if hasattr(cycling, "_consumed"):
             cycling._consumed = [resumable.pass_number > 0 for resumable in self.resumables]
         return self
 
+    def __len__(self) -> int:
+        return len(self.combined)
+
+    def reset(self) -> None:
+        for resumable in self.resumables:
+            resumable.close()
+        self.combined.reset()
+
+    @property
+    def _may_load_early(self) -> bool:
+        """A validation that comes before the next batch draws random numbers, so a loader that does so must wait."""
+        return not any(each.draws_for_each_batch for each in self.resumables)
+
     def __next__(self) -> Any:
         length = self._fetcher.length
-        if not self._next and (length is None or (self._stateful and self._fetcher.fetched == length - 1)):
+        may_be_refetched = self._stateful and (self._fetcher.fetched + 1 == length or not self._may_load_early)
+        if not self._next and (length is None or may_be_refetched):
             self._earlier_positions.append((self._fetched, self._positions()))
         began = self._rank.now()
         try:
@@ -203,11 +179,12 @@ class TrainingBatches(_CombinedBatches, TrainingData):
         loop, length = self._epoch_loop, self._fetcher.length
         epoch_is_over = fit_is_over or loop.batch_progress.is_last_batch
         # Validation comes before the next batch, and may change the data. But a loader's own state must be checked.
-        is_early = not self._stateful and length is not None and loop._should_check_val_fx(self._fetcher)
+        is_early = length is not None and not (self._stateful and self._may_load_early)
+        is_early = is_early and loop._should_check_val_fx(self._fetcher)
         if length is not None and not (epoch_is_over or is_early or loop.done):
             self._load_next_early()
         # Loaders differ on what a state from the very end of a pass means, but agree on one batch earlier.
-        refetch = epoch_is_over and not fit_is_over and bool(self._stateful)
+        refetch = (epoch_is_over or is_early) and not fit_is_over and bool(self._stateful)
         fetched = self._fetched - len(getattr(self._fetcher, "batches", [])) - refetch
         earlier = None if epoch_is_over and not refetch else dict(self._earlier_positions).get(fetched)
         return {
@@ -223,26 +200,30 @@ class TrainingBatches(_CombinedBatches, TrainingData):
     def _set_epoch(self, loader: Any, epoch: int) -> None:
         resolve(package_of(self._trainer), "loops.fit_loop._set_sampler_epoch")(loader, epoch)
 
-    def resume(self, state: dict[str, Any]) -> Iterator[Load]:
+    def resume(self, state: dict[str, Any]) -> None:
         resumed = self._fit.resume_point
         if resumed.final:  # the script may use the same loaders in its next fit
-            yield from self._go_to(state, Try(in_full=False, insist=True))
+            self._go_to(state, Try(in_full=False, insist=True))
             return
         if resumed.resized or state["length"] != self._fetcher.length:
             state = self._moved(state, resumed.world_size)
-        yield from self._find_place(state, state["marks"])
+        self._find_place(state)
         # Only now, as each rank has gone its own way until here.
         self._group = self._fit.group if self._rank.world_size > 1 else None
+        self._begins_a_pass, self._fetcher.prefetch_batches = True, self._read_ahead
         self._check_lengths()
 
-    def _go_to(self, state: dict[str, Any], how: Try) -> Generator[Load, None, Problems]:
+    def marks(self, state: dict[str, Any]) -> list[Position]:
+        return list(state["marks"])
+
+    def _go_to(self, state: dict[str, Any], how: Try) -> Problems:
         is_over = state["epoch_is_over"] and not state["refetch"]
-        yield from self._replay(state["marks"], self._trainer.current_epoch, is_over, how)
+        self._replay(state["marks"], self._trainer.current_epoch, is_over, how)
         # The script's state was captured after the next batch if Lightning reads ahead, and otherwise before it.
         was_ahead = not is_over and (state["refetch"] or (self._fetcher.length is None and self._read_ahead > 0))
         uses_own_state = bool(self._stateful) and not how.in_full
         if uses_own_state or not was_ahead:
-            yield Load()
+            self._fit.load_script_state()
         for resumable in self._stateful:
             resumable.load_own_state()
         problems = {self._name_of(each): each.problem for each in self.resumables if each.problem}
@@ -254,15 +235,16 @@ class TrainingBatches(_CombinedBatches, TrainingData):
             problem = Reason.DATA_DIFFERS
             for resumable in self._stateful:
                 resumable.note_refusal(error)
-        if problem and not problems:
+        if problem and set(problems.values()) <= {Reason.DRAWS_NOT_RECORDED}:
             problems = {loader_name("train", 0, 1): problem}
         self._fit.script_state.forget_used_leftovers()
         if was_ahead:
-            yield Load(with_order=not uses_own_state)
+            self._fit.load_script_state(with_order=not uses_own_state)
         return problems
 
     def _check_next_batch(self, state: dict[str, Any], last: str | None) -> Reason | None:
-        self._start_fetcher(state["fetched"])
+        rng.restore(state["marks"][0]["rng"])
+        self._go_on_from(state["fetched"])
         if self._fetcher.length is not None and (state.get("next") or state["refetch"]):
             self._load_next_early()
         if self._next and isinstance(error := self._next[0], Exception) and not isinstance(error, StopIteration):
@@ -295,10 +277,12 @@ class TrainingBatches(_CombinedBatches, TrainingData):
             {
                 **mark,
                 "position": mark["position"] * fetched // max(state["fetched"], 1),
-                "pass": mark["pass"] and {**mark["pass"], "fingerprints": {}},
+                "pass": mark["pass"] and {**mark["pass"], "fingerprints": {}, "sample": None, "source": source},
+                "rng": {},
                 "earlier": [{**each, "fingerprints": {}} for each in mark["earlier"]],
                 "lap_length": None,
             }
             for mark in state["marks"]
+            for source in [mark["pass"] and {**mark["pass"]["source"], "workers": None, "starts": (), "seed": None}]
         ]
         return {**state, "marks": positions, "fetched": fetched, "next": [], "last": None}

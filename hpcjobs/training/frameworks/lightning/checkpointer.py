@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a, package_of, scripts_callbacks
 from hpcjobs.libraries.patching import temporarily
 from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.training.checkpoints.formats import KEY
 from hpcjobs.training.frameworks.lightning import deepspeed
 from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.rank.rank import Rank
@@ -53,6 +54,10 @@ class LightningCheckpointer:
     def loads_optimizers(self) -> bool:
         return not self._strategy.lightning_restore_optimizer
 
+    @property
+    def leaves_out_frozen(self) -> bool:
+        return getattr(self._strategy, "exclude_frozen_parameters", False)
+
     def dump(self, shards: tuple[State, Callable[[Optimizer], State]] | None) -> State:
         with contextlib.ExitStack() as stack:
             if shards:
@@ -61,7 +66,9 @@ class LightningCheckpointer:
             return self._trainer._checkpoint_connector.dump_checkpoint(False)
 
     def write(self, content: State, path: str) -> None:
-        self._strategy.save_checkpoint(content, path)
+        needs_all = self.leaves_out_frozen and content[KEY]["has_frozen"]
+        with temporarily(self._strategy, "exclude_frozen_parameters", False) if needs_all else contextlib.nullcontext():
+            self._strategy.save_checkpoint(content, path)
 
     def read(self, path: str) -> State:
         with self._loading_ours():
@@ -71,13 +78,15 @@ class LightningCheckpointer:
         with self._loading_ours(), temporarily(self._strategy, "load_checkpoint", lambda *_, **__: content):
             self._take(path, content)
 
-    def _loading_ours(self) -> contextlib.AbstractContextManager[None]:
-        if deepspeed.is_used_by(self._trainer):  # that option is meant for the script's own `ckpt_path`
-            return temporarily(self._strategy, "load_full_weights", False)
-        if not self._inherits("Strategy", "save_checkpoint"):
-            return contextlib.nullcontext()
-        # Start-up hooks may yet add modules. The engine checks after them.
-        return temporarily(self._trainer.lightning_module, "_strict_loading", False)
+    @contextlib.contextmanager
+    def _loading_ours(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if deepspeed.is_used_by(self._trainer):  # that option is meant for the script's own `ckpt_path`
+                stack.enter_context(temporarily(self._strategy, "load_full_weights", False))
+            # Start-up hooks may yet add modules. The engine checks after them.
+            if self.leaves_out_frozen or self._inherits("Strategy", "save_checkpoint"):
+                stack.enter_context(temporarily(self._trainer.lightning_module, "_strict_loading", False))
+            yield
 
     def replace_optimizers(self, optimizers: list[Optimizer], schedules: list[Any]) -> None:
         self._strategy.optimizers, self._strategy.lr_scheduler_configs = optimizers, schedules

@@ -20,19 +20,19 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.checkpoints.formats import KEY
 from hpcjobs.training.frameworks.lightning import accelerators, deepspeed, fit_roots, loggers, loops, rehearsing
-from hpcjobs.training.frameworks.lightning.batches import TrainingBatches, ValidationBatches
+from hpcjobs.training.frameworks.lightning.batches import TrainingBatches
 from hpcjobs.training.frameworks.lightning.checkpointer import LightningCheckpointer, as_in_first_attempt
 from hpcjobs.training.frameworks.lightning.loops import callback
 from hpcjobs.training.frameworks.lightning.model_checkpoint import ModelCheckpointFiles
 from hpcjobs.training.frameworks.lightning.types import Trainer
-from hpcjobs.training.loaders.resumable import ResumableLoader
+from hpcjobs.training.loaders.webdataset_seeds import seed_webdataset
 from hpcjobs.training.resume.adapter import MOST_BATCHES_A_STEP, Adapter, Layout, Parts, State
 from hpcjobs.training.resume.curves import Log
 from hpcjobs.training.resume.data import count_shares
 from hpcjobs.training.resume.engine import Engine, Point
 from hpcjobs.training.resume.fits import Fit, FitSequence
 from hpcjobs.training.script_state.packing import unpack
-from hpcjobs.training.script_state.walk import Root
+from hpcjobs.training.script_state.walk import Root, parts_of
 from hpcjobs.training.values import rng
 
 Call = Callable[..., Any]
@@ -54,7 +54,6 @@ class FitAdapter(Adapter):
         self.engine = Engine(fits, self)
         self._fit = self.engine.fit
         self._restore: Call | None = None  # Lightning's, once it has asked to load
-        self._validation: ValidationBatches | None = None
         self._made_in_epoch: dict[str, int] = {}  # each stage's loaders
         self._format_1: Format1 | None = None
         self._is_training = False  # Lightning's Tuner runs trial loops, which are not the fit itself
@@ -80,7 +79,7 @@ class FitAdapter(Adapter):
         return strategy.distributed_sampler_kwargs["rank"] if is_a(strategy, "ModelParallelStrategy") else None
 
     def parts(self) -> Parts:
-        return fit_roots.parts_of(self.trainer)
+        return fit_roots.parts_of(self.trainer, self.layout)
 
     def roots(self) -> list[Root]:
         return fit_roots.roots_of(self.trainer)
@@ -99,10 +98,6 @@ class FitAdapter(Adapter):
 
     def kept_files(self, fit: Fit) -> ModelCheckpointFiles:
         return ModelCheckpointFiles(fit, self.trainer)
-
-    def validation_loaders(self) -> list[ResumableLoader | None]:
-        loaders = [] if self._validation is None else self._validation.resumables
-        return [each if isinstance(each, ResumableLoader) else None for each in loaders]
 
     def structure(self) -> State:
         trainer, callbacks = self.trainer, map(type, self.trainer.callbacks)
@@ -240,9 +235,17 @@ class FitAdapter(Adapter):
         before, epoch = loop._combined_loader, trainer.reload_dataloaders_every_n_epochs and trainer.current_epoch
         with self.engine.making_loaders(stage, lambda: fit_roots.loader_roots(trainer, stage), epoch):
             set_up()
-            if stage == "val" and loop._combined_loader is not before:
-                self._validation = ValidationBatches(self._fit, loop._combined_loader)
+            if stage == "val":
+                seed_webdataset(parts_of(fit_roots.loaders_of(trainer, stage)))
         self._made_in_epoch[stage] = trainer.current_epoch
+        if (
+            stage == "train"
+            and loop._combined_loader is not before
+            and self.data is not None
+            and not self._fit.is_restoring
+        ):
+            with self._fit.seeded("first pass", trainer.current_epoch):
+                self.data.begin_first_pass()
         return None
 
     def take_over_loaders(self, fetcher: Any, combined: Any) -> Any:
@@ -252,9 +255,6 @@ class FitAdapter(Adapter):
                 rehearsing.shorten_epochs(self.trainer, combined)
             self.data = TrainingBatches(self._fit, self.trainer, fetcher, combined)
             return self.data
-        if self._validation is not None and combined is self._validation.combined:
-            self._validation.begin(self._epoch_loop.batch_progress.total.ready)
-            return self._validation
         return combined
 
     def start_training(self, start: Call) -> None:
@@ -274,7 +274,7 @@ class FitAdapter(Adapter):
         self._is_first_batch = True
         start(fetcher)
         assert self.data is not None
-        self.data.begin_epoch(self._fit.group if self._is_training else None)
+        self.data.begin_epoch()
 
     def train_batch(self, advance: Call, fetcher: Any) -> None:
         progress = self._epoch_loop.batch_progress.total
@@ -350,7 +350,7 @@ class FitAdapter(Adapter):
 
     def validate(self, run: Call) -> Any:
         is_a_trial = self.trainer.sanity_checking or not self._is_training
-        with self.engine.validating(self._epoch_loop.batch_progress.total.ready, is_a_trial):
+        with self.engine.validating(is_a_trial):
             results = run()
         if not is_a_trial:
             self._report(keep=True)

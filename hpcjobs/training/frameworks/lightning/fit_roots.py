@@ -1,5 +1,7 @@
 """Where a Lightning script keeps its state, and what Lightning saves of it by itself."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -9,9 +11,9 @@ from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.lightning import is_a, package_of, scripts_callbacks
 from hpcjobs.training.frameworks.lightning.loops import loader_loop
 from hpcjobs.training.frameworks.lightning.types import Trainer
-from hpcjobs.training.resume.adapter import Parts
+from hpcjobs.training.resume.adapter import Layout, Parts
 from hpcjobs.training.resume.data import loader_name
-from hpcjobs.training.resume.unwrapping import optimizer_roots
+from hpcjobs.training.resume.unwrapping import hook_roots, is_saved_whole, optimizer_roots
 from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.walk import Area, Root
 
@@ -54,12 +56,27 @@ def roots_of(trainer: Trainer) -> list[Root]:
         # A state_dict leaves out the script's functions, and what they close over.
         roots.append(Root("scheduler", scheduler, Area.MODEL))
         roots += [Root("scheduler.lr_lambdas", each, Area.MODEL) for each in getattr(scheduler, "lr_lambdas", ())]
+    added = frozenset(name for name in vars(trainer) if name[0] != "_") - _of_a_new_trainer(package_of(trainer))
     return [
         *roots,
-        Root("trainer", trainer, Area.MODEL, _OF_THE_TRAINER | (_settings_of(trainer) or frozenset()) - _DERIVED),
+        *hook_roots({"model": trainer.strategy.model} if trainer.strategy.model is not None else {}),
+        Root(
+            "trainer", trainer, Area.MODEL, _OF_THE_TRAINER | (_settings_of(trainer) or frozenset()) - _DERIVED | added
+        ),
         Root("trainer.fit_loop", loop, Area.MODEL, frozenset({"max_epochs", "min_epochs"})),
         Root("trainer.fit_loop.epoch_loop", loop.epoch_loop, Area.MODEL, frozenset({"max_steps", "min_steps"})),
     ]
+
+
+@functools.cache
+def _of_a_new_trainer(package: str) -> frozenset[str]:
+    """Return the names that Lightning gives attributes of a Trainer, among others. The script may add its own."""
+    connectors = (f"trainer.connectors.{name}_connector" for name in ("data", "callback", "logger_connector.logger"))
+    modules = (resolve(package, name) for name in ("trainer.trainer", "trainer.setup", "loops.fit_loop", *connectors))
+    codes = [module.__loader__.get_code(module.__name__) for module in modules]
+    for code in codes:
+        codes += [each for each in code.co_consts if inspect.iscode(each)]
+    return frozenset(name for code in codes for name in code.co_names)
 
 
 def _settings_of(thing: Any) -> frozenset[str] | None:
@@ -85,9 +102,8 @@ def loader_roots(trainer: Trainer, stage: str) -> list[Root]:
     return [Root(loader_name(stage, number, len(loaders)), loader, area) for number, loader in enumerate(loaders)]
 
 
-def parts_of(trainer: Trainer) -> Parts:
+def parts_of(trainer: Trainer, layout: Layout) -> Parts:
     module, schedules = trainer.lightning_module, trainer.lr_scheduler_configs
-    stepped = (*trainer.optimizers, *(each.scheduler for each in schedules))
     hyperparameters = module.hparams.items() if isinstance(module.hparams, dict) else ()
     loads_as_usual = type(module).load_state_dict is torch.nn.Module.load_state_dict
     return Parts(
@@ -95,7 +111,8 @@ def parts_of(trainer: Trainer) -> Parts:
         optimizers=_optimizers(trainer),
         wrappers={"model": module if trainer.strategy.model is None else trainer.strategy.model},
         saved_elsewhere=[
-            *(each for each in stepped if not kinds.is_scripts(each)),
+            *(each for each in trainer.optimizers if is_saved_whole(each, layout)),
+            *(each.scheduler for each in schedules if not kinds.is_scripts(each.scheduler)),
             *(group for optimizer in trainer.optimizers for group in optimizer.param_groups),
             *(trainer.strategy, getattr(trainer.precision_plugin, "scaler", None)),
         ],

@@ -1,10 +1,13 @@
 """Keep `prepare_data` from setting ranks or attempts apart.
 
-It does its work on one rank and only while the data is missing. If it drew from the global
-generators, a `random_split` after it would differ between ranks and between attempts.
+It does its work on one rank and only while the data is missing. If that draws from the global generators, a
+`random_split` after it would differ between attempts. So later attempts go on with the generators as the first left
+them. In a script that sets no seed, they are left as they were, which also keeps the ranks alike.
 """
 
+import base64
 import itertools
+import pickle
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +15,22 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.libraries.internals import resolve
 from hpcjobs.libraries.patching import around, assign
+from hpcjobs.runs.choices import Choice, choose_once, chosen_value
 from hpcjobs.training.rank.rank import Rank
+from hpcjobs.training.resume.fits import fits_of
 from hpcjobs.training.values import rng
 
-_calls = itertools.count()
+_calls, _preparations = itertools.count(), itertools.count()
+
+
+def _as_in_first_attempt(rank: Rank, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    before, key = rng.capture(), (next(_preparations), rank.number)
+    result = prepare(*args, **kwargs)
+    if rank.local_rank == 0 and rank.config.attempt > 1 and (first := chosen_value(rank.state, Choice.PREPARED, *key)):
+        rng.restore(pickle.loads(base64.b64decode(first)))
+    elif rank.local_rank == 0 and (after := rng.capture()) != before:
+        choose_once(rank.state, Choice.PREPARED, *key, value=base64.b64encode(pickle.dumps(after)).decode())
+    return result
 
 
 def install(rank: Rank, package: str) -> None:
@@ -25,8 +40,10 @@ def install(rank: Rank, package: str) -> None:
         nonlocal nested
         was_nested, nested = nested, True
         try:
-            with rng.fork(for_data=False):
-                return prepare(*args, **kwargs)
+            if not fits_of(rank).script_has_seeded():
+                with rng.fork():
+                    return prepare(*args, **kwargs)
+            return prepare(*args, **kwargs) if was_nested else _as_in_first_attempt(rank, prepare, *args, **kwargs)
         finally:
             nested = was_nested
 

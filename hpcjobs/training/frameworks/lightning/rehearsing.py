@@ -88,11 +88,9 @@ def shorten_epochs(trainer: Trainer, combined: Any) -> None:
 
 def traced(trainer: Trainer) -> dict[str, Any]:
     callbacks = trainer.callbacks if trainer.is_global_zero else []  # only its callbacks' state is saved
-    attributes = vars(trainer.lightning_module).items()
     return {
         "metrics": {name: digest(value) for name, value in trainer._logger_connector._callback_metrics.items()},
         "callbacks": {each.state_key: digest(_without_paths(each.state_dict())) for each in callbacks},
-        "attributes": {name: digest(value) for name, value in attributes if isinstance(value, int | float)},
     }
 
 

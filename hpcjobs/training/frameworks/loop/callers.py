@@ -19,12 +19,13 @@ from hpcjobs.training.script_state.kinds import is_scripts_module
 # The iterators that count, or that move another one on. `map` and `filter` keep nothing.
 _WITH_A_POSITION = (enumerate, zip, itertools.islice, itertools.cycle, itertools.pairwise, itertools.accumulate)
 _DEPTH = 6
+_RUNS_THE_SCRIPT = "hpcjobs.training.run_script"
 
 
 def scripts_frames() -> dict[FrameType, int]:
     """Return the script's running functions, outermost first, with the lines that they are at."""
     frames, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while (frame := frame and frame.f_back) and frame.f_globals.get("__name__") != _RUNS_THE_SCRIPT:
         if is_scripts_module(frame.f_globals.get("__name__")) and frame.f_code.co_filename.endswith(".py"):
             frames.append(frame)
     return {frame: frame.f_lineno for frame in reversed(frames)}

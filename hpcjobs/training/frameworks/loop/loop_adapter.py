@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
@@ -34,7 +33,7 @@ from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.packing import pack
 from hpcjobs.training.script_state.variables import Variables
-from hpcjobs.training.script_state.walk import Area, Root, parts_of
+from hpcjobs.training.script_state.walk import Area, Root
 
 # A model that starts from zeros has the same first loss on any data.
 STEP_TO_COMPARE_LOSSES = 3
@@ -234,6 +233,7 @@ class LoopAdapter(Adapter):
                 raise HpcjobsError(
                     f"The run stopped inside loop.steps in epoch {self._epoch}, but did not get there again."
                 )
+            self._engine.end_epoch_start()
             self._epoch += epochs.step
             self.is_in_an_epoch, self._variables.frames = False, self._outer_frames
             if not self._steps_in_epoch and self._is_step_over():  # the epoch is one step, as on a whole graph
@@ -257,6 +257,7 @@ class LoopAdapter(Adapter):
         # A step that `break` ended, or that came after the last batch, must not make the next batch look like one.
         self._has_batches, self._has_stepped, self._was_cut_short = True, False, True
         frames, again = self._note_frames(), []
+        self._engine.end_epoch_start()
         if self._fit.is_restoring and isinstance(loader, range):
             states = self._fit.resume_point.states
             if then := states["counters"]["steps"]:
@@ -375,8 +376,6 @@ class LoopAdapter(Adapter):
     def _step_end(self) -> None:
         self._has_stepped = self._has_gradients = False
         self._step += 1
-        if not self._rank.record.trained or self._fit.steps_passed == 0:
-            self._let_workers_end()
         self._compare_ranks_data()
         self._estimate_length()
         self._batches_since_step = 0
@@ -399,13 +398,6 @@ class LoopAdapter(Adapter):
             self._are_lengths_equal = 0 < most == -negated_fewest
         elif self._steps_here == STEP_TO_COMPARE_LOSSES:
             self._shares = min(self._shares, count_shares(self._fit, self._loss))
-
-    def _let_workers_end(self) -> None:
-        """Other loaders' persistent workers would keep a random state that no checkpoint holds."""
-        training = set(map(id, parts_of(self.data.given))) if self.data else set()
-        for loader in self._fit.script_state.find(DataLoader):
-            if loader.persistent_workers and id(loader) not in training:
-                vars(loader).update(persistent_workers=False, _iterator=None)
 
     def _estimate_length(self) -> None:
         batches, progress, step = self.data, self._fits.progress, self._fit.step

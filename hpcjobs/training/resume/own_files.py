@@ -1,0 +1,58 @@
+"""The script's own files in a fit: a mark in their undo log with each checkpoint, and going back to it."""
+
+import os
+from typing import Any
+
+from hpcjobs.training.resume.fits import Fit
+from hpcjobs.training.script_files.putting_back import put_back
+from hpcjobs.training.script_files.undo_log import undo_log_of
+
+_SHORTEST_NAME = 6  # a shorter text could be part of any path
+
+
+class OwnFiles:
+    def __init__(self, fit: Fit) -> None:
+        self._fit, self._rank, self._log = fit, fit.rank, undo_log_of(fit.rank)
+        self._mark: dict[str, Any] = {}
+        self._names: tuple[int, dict[str, str]] = -1, {}
+
+    def _labels(self) -> dict[str, str]:
+        labels = self._fit.script_state.labels.items()
+        return {
+            f"{name} {key} {at}": part for (name, key), text in labels for at, part in enumerate(text.split(os.sep))
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """It also has the script's texts that are part of those files' paths, such as the time at which it started."""
+        if self._names[0] != len(self._log.paths):
+            paths = "\n".join(list(self._log.paths))
+            found = {
+                place: part for place, part in self._labels().items() if len(part) >= _SHORTEST_NAME and part in paths
+            }
+            self._names = len(self._log.paths), found
+        self._mark = self._log.mark() | {"names": self._names[1]}
+        return self._mark
+
+    def begin(self) -> None:
+        """For a fit with no checkpoint. An earlier attempt may have trained it for a while."""
+        fit, marks = self._fit, {}
+        if self._rank.config.attempt > 1:
+            rows = self._log.rows() if self._rank.number == 0 else []
+            began = [row for row in rows if row.get("kind") == "began" and row["fit"] == fit.number]
+            marks = fit.group.broadcast({row["rank"]: row["mark"] for row in began if row["at"] == began[0]["at"]})
+        if marks:
+            self.load_state_dict(marks.get(self._rank.number) or {**next(iter(marks.values())), "open": {}})
+        self._log.on_disk(self.state_dict(), fit.number, "began")
+
+    def after_save_to_disk(self) -> None:
+        self._log.on_disk(self._mark, self._fit.number, "final" if self._fit.is_final else "saved")
+
+    def before_stopping(self) -> None:
+        """Call this right after the save."""
+        self._rank.once_files_are_closed = self._log.seal
+
+    def load_state_dict(self, mark: dict[str, Any] | None) -> None:
+        if mark and not self._fit.continuation.origin:  # another run's files stay its own
+            now = self._labels()
+            renamed = {then: now[place] for place, then in mark["names"].items() if now.get(place, then) != then}
+            put_back(self._rank, self._fit.group, mark, dict(sorted(renamed.items(), key=lambda pair: -len(pair[0]))))
