@@ -67,6 +67,11 @@ class Reason(Enum):
         "Make it before the first epoch begins.",
         of_one_rank=True,
     )
+    SHARED_FILE = _inexact(
+        "{name} maps a file that this attempt has not made, and which is not as it was at the checkpoint.",
+        "Map it with mode c, or make it at each start.",
+        of_one_rank=True,
+    )
     RESTORED = _inexact(
         "{name} did not come back as it was saved.",
         "Keep its state in plain values, or give its owner state_dict and load_state_dict.",

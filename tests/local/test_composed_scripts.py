@@ -1,4 +1,7 @@
-"""Scripts drawn at random from places for state, hooks, loaders and interruptions. None may differ in silence."""
+"""Scripts drawn at random from places for state, hooks, loaders and interruptions. None may differ in silence.
+
+What they are compared with is the same script under plain Python.
+"""
 
 import collections
 import functools
@@ -13,24 +16,28 @@ from support import forked
 from support.user import SCRIPTS
 
 SCRIPT = SCRIPTS / "resume_cases/composed.py"
+WORDS = ["cache", "ready", "start", "time", "init", "dataset", "loaded", "mem", "x", "", "collate_fn", "logger"]
 
 
 @functools.cache
 def choices():
-    code = "import json, composed as c; print(json.dumps([list(c.PLACES), c.HOLDERS, c.HOOKS, c.LOADERS, c.TRAITS]))"
+    lists = "c.PLACES, c.HOLDERS, c.HOOKS, c.LOADERS, c.TRAITS, c.writing.WAYS, c.UNREACHABLE"
+    code = f"import json, composed as c; print(json.dumps(list(map(list, [{lists}]))))"
     command = [sys.executable, "-B", "-c", f"import os; os.environ['OUT'] = '.'; {code}"]
     return json.loads(subprocess.run(command, cwd=SCRIPT.parent, capture_output=True, check=True).stdout)
 
 
 def draw_case(seed):
-    draw, (places, holders, hooks, loaders, traits) = random.Random(seed), choices()
+    draw, (places, holders, hooks, loaders, traits, ways, _) = random.Random(seed), choices()
     case = {"loader": draw.choice(loaders), "traits": draw.sample(traits, draw.randint(0, 3)), "state": []}
+    case |= {"files": draw.sample(ways, draw.randint(0, 3)), "size": int(10 ** draw.uniform(1, 5))}
+    case["names"] = ["_".join([*draw.sample(WORDS, 2), str(number)]) for number in range(2)]
     has_workers = {"workers", "persistent"} & set(case["traits"])
     while len(case["state"]) < 1 + seed % 2:
         holder, place, hook = draw.choice(holders), draw.choice(places), draw.choice(hooks)
         # Lightning itself could not save the first, and the second is a race even without interruptions.
         is_unfit = holder == "hparams" and place not in ("number", "text", "list", "nested", "tensor", "namespace")
-        if not (is_unfit or (holder == "dataset" and place == "shared_memory" and has_workers)):
+        if not (is_unfit or (holder == "dataset" and place in ("shared_memory", "new_map") and has_workers)):
             case["state"].append([holder, place, hook])
     steps = 12 if "accumulate" in case["traits"] and "manual" not in case["traits"] else 24
     stops = sorted(draw.sample(range(1, steps + 1), draw.randint(1, 3)))
@@ -40,17 +47,16 @@ def draw_case(seed):
 def verdict(folder, seed, in_memory):
     case, faults = draw_case(seed)
     settings = ["checkpoint_every=1h", "memory_checkpoints=3steps"] if in_memory else ["checkpoint_every=3steps"]
-    straight, cut = (
-        forked.run(folder / f"{seed}-{name}", SCRIPT, [json.dumps(case)], each, settings)
-        for name, each in (("straight", ""), ("cut", faults))
-    )
+    plain = forked.plain(folder / f"{seed}-plain", SCRIPT, [json.dumps(case)])
+    cut = forked.run(folder / f"{seed}-cut", SCRIPT, [json.dumps(case)], faults, settings)
     about = f"seed {seed}: {faults} {json.dumps(case)} {cut.notices}"
-    assert straight.digest, f"{about}\n{straight.log[-2000:]}"
     if not cut.digest or cut.attempts < 2:
         return "broken", f"{about}\n{cut.log[-2000:]}"
-    if cut.exactness == "inexact":
-        return "inexact" if cut.digest != straight.digest else "equal, but called inexact", about
-    return "exact" if cut.digest == straight.digest else "silent", about
+    if cut.exactness == "bitwise":
+        return "exact" if cut.digest == plain else "silent", f"{about}\n{plain}\n{cut.digest}"
+    if any(place in choices()[-1] for _, place, _ in case["state"]):
+        return "out of reach, and says so", about
+    return "inexact" if cut.digest != plain else "doubted", about
 
 
 @pytest.mark.timeout(3600)
@@ -59,7 +65,7 @@ def verdict(folder, seed, in_memory):
     [
         (range(12), range(4, 12)),
         pytest.param(range(400), (), marks=pytest.mark.thorough),
-        pytest.param(range(100), range(100), marks=pytest.mark.thorough),
+        pytest.param(range(400, 500), range(400, 500), marks=pytest.mark.thorough),
     ],
     ids=str,
 )
@@ -70,7 +76,9 @@ def test_none_is_silent_and_nearly_all_are_exact(tmp_path, seeds, in_memory):
         found[name].append(about)
     print({name: len(each) for name, each in found.items()})
     assert not found["silent"] + found["broken"]
-    assert len(found["exact"]) >= 0.95 * len(seeds), found["inexact"] + found["equal, but called inexact"]
+    assert len(found["exact"]) >= 0.97 * (len(seeds) - len(found["out of reach, and says so"])), (
+        found["inexact"] + found["doubted"]
+    )
 
 
 def test_a_loader_that_is_made_again_from_a_class_that_was_imported_late(tmp_path):

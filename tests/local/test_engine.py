@@ -12,7 +12,7 @@ make_loaders
 BEFORE_START_HOOKS
 hooks
 set_counters weights
-on_restored weights optimizer script data
+on_restored weights optimizer script data rng
 READY weights optimizer script data rng
 """
 WITH_ONE = """
@@ -21,7 +21,7 @@ make_loaders weights optimizer
 BEFORE_START_HOOKS weights optimizer
 hooks
 set_counters weights optimizer
-on_restored weights optimizer script data
+on_restored weights optimizer script data rng
 READY weights optimizer script data rng
 """
 

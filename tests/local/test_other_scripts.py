@@ -8,7 +8,7 @@ from support import forked
 from support.user import SCRIPTS
 
 CASES = SCRIPTS / "resume_cases"
-HABITS = re.findall(r"^def (\w+)\(\):", (CASES / "habits.py").read_text().partition("# These cannot")[0], re.MULTILINE)
+HABITS = re.findall(r"^def (\w+)\(\):", (CASES / "habits.py").read_text().split("# These ")[1], re.MULTILINE)
 NEEDS = {"litdata": "litdata", "hf_stateful": "datasets", "pandas": "pandas", "omegaconf": "omegaconf"}
 
 
@@ -68,8 +68,6 @@ def test_it_resumes_exactly(tmp_path, line, faults):
         ("unseeded_generator", "model.rng is a random generator without a seed"),
         ("seed_from_the_system", "torch.seed(), which takes a seed from the system. That defeats --seed"),
         ("seed_from_the_clock", "The script chose another seed"),
-        ("second_loader_in_the_step", "model.unlabelled is a generator, an iterator or a file"),
-        ("object_that_cannot_be_read", "model.sum cannot be read"),
         ("hook_added_later", "model.head gained or lost hooks"),
         ("gradient_masked_later", "model.head.weight is not as it was"),
         ("callback_added_later", "trainer.callbacks is not as it was"),
@@ -79,6 +77,11 @@ def test_it_resumes_exactly(tmp_path, line, faults):
 def test_it_says_what_it_cannot_keep(tmp_path, name, says, step):
     cut = forked.run(tmp_path, CASES / "habits.py", [name], f"term@{step}")
     assert cut.digest and cut.exactness == "inexact" and says in " ".join(cut.notices), cut.log[-2000:]
+
+
+def test_an_object_that_cannot_be_read_is_named(tmp_path):
+    cut = forked.run(tmp_path, CASES / "habits.py", ["object_that_cannot_be_read"], "term@11")
+    assert cut.exactness == "unverified" and cut.notices[0].startswith("model.sum is a compiled object")
 
 
 def test_a_redone_step_shows_state_that_no_walk_can_find(tmp_path):

@@ -230,6 +230,9 @@ class Record(NotForWorkers):
     def __len__(self) -> int:
         return len(self.sampler)
 
+    def __bool__(self) -> bool:
+        return True
+
     def state_for_script(self, iterator: Any) -> "SideIterator | None":
         """For an iterator that the script reads by itself. Return None if its place cannot be found again."""
         loader, current = self._loader(), self.current

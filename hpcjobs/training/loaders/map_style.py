@@ -16,7 +16,9 @@ class MapLoader(ResumableLoader):
     _live: iterators.Pass | None = None
 
     def _batches_of(self, record: Pass, first: int) -> Iterator[Any]:
-        place = record.source or ({"position": first, "iters": 1, "is_new": not self.loader._iterator} if first else {})
+        place = record.source or (
+            {"position": first, "iters": 1, "is_new": self.loader._iterator is None} if first else {}
+        )
         if place.get("position", first) != first:
             place = {**place, "position": first, "workers": None}
         if any(place.get("workers") or ()) and len(place["workers"]) != self.loader.num_workers:
@@ -38,7 +40,7 @@ class MapLoader(ResumableLoader):
         return self._open(record, first)
 
     def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
-        if self._persistent and not self.loader._iterator:  # they keep the data set as it is when they start
+        if self._persistent and self.loader._iterator is None:  # they keep the data set as it is when they start
             no_pass = {"position": 0, "iters": 0, "seed": record.source.get("seed")}
             iterators.iterate_for_training(self.loader, no_pass, Draws())
         loads = in_full and bool(self._persistent)
@@ -46,7 +48,7 @@ class MapLoader(ResumableLoader):
         for each in earlier:
             if loads and not self.problem:
                 self._repeat(each, each.asked, replay)
-            elif self._carries_on:
+            elif self._carries_on and each.source:
                 self._draw_again(each, replay)
 
     def _draw_again(self, record: Pass, replay: Replay) -> None:

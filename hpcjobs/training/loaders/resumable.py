@@ -76,7 +76,9 @@ class ResumableLoader(NotForWorkers):
         self._at_pass_start: Snapshot | None = None
         self._draws: Draws | None = None  # of the pass that is open
         self._replay: Replay | None = None
-        self._had_workers = [bool(each._iterator) for each in self._persistent]  # the script has peeked at a batch
+        self._had_workers = [
+            each._iterator is not None for each in self._persistent
+        ]  # the script has peeked at a batch
         self._carries_on = False  # a generator lasts from one pass into the next
         self.first_batch: str | None = None  # the digest of the first that this process has loaded for training
         self._has_loaded = False
@@ -299,6 +301,10 @@ class ResumableLoader(NotForWorkers):
             self.problem = None
             self._load_pass_start(record, replay)
             self._repeat_sample(again, replay)
+
+    def suspended_state(self) -> str | None:
+        """Return a digest of all that the open pass holds, if that can be read."""
+        return None
 
     def load_own_state(self) -> None:
         """For a loader that has a `state_dict`. This follows `go_to`, and the restore of the script's state."""

@@ -17,13 +17,22 @@ from hpcjobs.training.loaders.resumable import Pass, Position, Replay, Resumable
 class StreamLoader(ResumableLoader):
     """Any other iterable. It resumes by replay."""
 
+    _iterator: Any = None
     _starts: list[iterators.Place] | None = None  # with which the persistent workers began the pass
 
     def _batches_of(self, record: Pass, first: int) -> Iterator[Any]:
         draws, self._starts = self._draws_for(record, record.source.get("draws")), None
         iterators.presets.update(zip(self._persistent, record.source.get("starts") or (), strict=False))
         with iterators.for_training():
-            return self._drawn(draws.call(iter, self.loader), draws)
+            self._iterator = draws.call(iter, self.loader)
+        return self._drawn(self._iterator, draws)
+
+    def suspended_state(self) -> str | None:
+        is_here = self._batches is not None and not self.has_workers
+        return self._script_state.digest_of(self._iterator) if is_here else None
+
+    def close(self) -> None:
+        self._batches = self._iterator = None
 
     def _drawn(self, batches: Iterator[Any], draws: Draws) -> Iterator[Any]:
         while True:
@@ -62,6 +71,13 @@ class StreamLoader(ResumableLoader):
         batches = super()._reopen(again, record, replay, in_full)
         if not self.problem or not self._insists:
             return batches
+        if self.problem is Reason.DATA_DIFFERS and again.asked > 1 and not self.has_workers:
+            # Training may have changed what it reads since its first batch. It can still come to the same place.
+            self.problem = None
+            self._pass_over(batches, again, record.again(), self._position - again.asked, replay)
+            if not self.problem:
+                self.problem = Reason.DATA_DIFFERS
+                return batches
         # Only where the epoch's length is unknown must batches be dropped to get their number right.
         if length := self._known_length():
             rest = max(length - self._position, 0)
@@ -114,7 +130,7 @@ class StatefulLoader(StreamLoader):
 
     def close(self) -> None:
         if self._batches is not None:
-            self._batches = None
+            super().close()
             self._script_state.undo_leftovers(self.loader)
 
     def was_cut_short(self) -> bool:

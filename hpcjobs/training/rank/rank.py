@@ -61,6 +61,7 @@ class Rank:
         self.saves_look_at_files = False  # the script's own, which may be on a server that stalls
         self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
         self.once_files_are_closed: Callable[[], None] = lambda: None  # at a stop
+        self.files_made: set[str] = set()  # by the script, in this attempt
         self._noticed: set[str] = set()
         self.lowered: dict[str, bool] = {}  # the notices that have lowered exactness, and whether to `inexact`
 

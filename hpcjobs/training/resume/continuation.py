@@ -39,6 +39,10 @@ class Continuation:
     def has_other_inputs(self) -> bool:
         return any(self._changes.values())
 
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.origin and self.origin.is_changed)
+
     def note_built(self, roots: Sequence[Root]) -> None:
         self._note("script", lambda: numbers_read.read_by_training((root.name, root.value) for root in roots))
 

@@ -60,18 +60,32 @@ class TrainingData(NotForWorkers):
         return loader_name("train", self.resumables.index(resumable), len(self.resumables))
 
     def _find_place(self, state: dict[str, Any]) -> None:
-        problems = self._go_to(state, Try(in_full=False, insist=True))
+        problems = self._try(state, Try(in_full=False, insist=True))
         # Workers, and loaders with a faulty state_dict, keep state that only a replay of every batch brings back.
         has_slow_way = self._stateful or any(resumable.has_workers for resumable in self.resumables)
         if has_slow_way and Reason.DATA_DIFFERS in problems.values():
             is_the_only_way = any(resumable.refuses_own_state for resumable in self._stateful)
-            problems = self._go_to(state, Try(in_full=True, insist=is_the_only_way))
+            problems = self._try(state, Try(in_full=True, insist=is_the_only_way))
             if problems and not is_the_only_way:
-                problems = self._go_to(state, Try(in_full=False, insist=True)) | problems
+                problems = self._try(state, Try(in_full=False, insist=True)) | problems
         for name, problem in problems.items():
             self._rank.lower(problem, name=name)
         if state.get("next") or any(mark["pass"] and mark["pass"].get("fingerprints") for mark in self.marks(state)):
             self._fit.checks.compared_batch()
+
+    def _suspended_state(self) -> str | None:
+        return self.resumables[0].suspended_state() if len(self.resumables) == 1 else None
+
+    def _try(self, state: dict[str, Any], how: Try) -> Problems:
+        """A stream that was replayed with other batches is in its place all the same if it holds what it held."""
+        problems = self._go_to(state, how)
+        may_be_in_place = problems and set(problems.values()) <= {Reason.DATA_DIFFERS, Reason.DRAWS_NOT_RECORDED}
+        is_in_place = may_be_in_place and state.get("suspended") and state["suspended"] == self._suspended_state()
+        return {} if is_in_place and self._has_next_batch(state) else problems
+
+    def _has_next_batch(self, state: dict[str, Any]) -> bool:
+        """Return whether the batch that has been loaded ahead is that of the earlier attempt."""
+        raise NotImplementedError
 
     def _replay(self, marks: list[Position], epoch: int, is_over: bool, how: Try) -> None:
         snapshot, replay = self._fit.resume_point.states["script_state"], Replay(self._fit, self._set_epoch)

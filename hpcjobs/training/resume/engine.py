@@ -202,6 +202,8 @@ class Engine:
             # A data set may load, with its next batch, what was too large to save.
             first = self._differences
             still = script_state.differences(snapshot) if first != [] else []
+            if self.fit.continuation.is_changed:  # it has said so
+                still = [each for each in still if each.reason != "built_value"]
             checks.compared_state(script_state.count(), [each for each in still if first is None or each in first])
         checks.report_doors(snapshot["doors"] if snapshot else {})
         secrets.report_missing(self._rank)

@@ -159,6 +159,7 @@ class WrappedLoader(TrainingData):
             "held": held,
             "mark": self._early[0] if self._early else self._resumable.state_dict(),
             "next": upcoming,
+            "suspended": self._suspended_state(),
         }
 
     # Resuming.
@@ -210,6 +211,9 @@ class WrappedLoader(TrainingData):
                 self._stateful[0].note_refusal(error)
         self._fit.script_state.forget_used_leftovers()
         return {_NAME: problem} if problem else {}
+
+    def _has_next_batch(self, state: dict[str, Any]) -> bool:
+        return bool(state["next"]) and not problem_with(state["next"][0], self._load_early())
 
     def _set_epoch(self, loader: Any, epoch: int) -> None:
         """The current epoch is in the script's state, if the script sets it at all."""

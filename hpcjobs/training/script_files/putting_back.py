@@ -8,6 +8,7 @@
 import contextlib
 import filecmp
 import gzip
+import itertools
 import os
 import shutil
 import zlib
@@ -27,7 +28,7 @@ from hpcjobs.runs.script_files.record import Record, is_below, place_in
 from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.script_files.undo_log import SMALL, Row, can_be_cut, is_compressor, is_whole, undo_log_of
-from hpcjobs.training.script_files.wrappers import Access, unwatched
+from hpcjobs.training.script_files.wrappers import Access, announce, unwatched
 
 _CLOCKS_DIFFER_BY = 2  # seconds, between a node and the file server
 
@@ -75,15 +76,13 @@ class _PuttingBack:
         for row in (row for row in rows if "path" in row):
             is_before = row["at"] == self._at and row["rank"] in sealed
             self._rows[row["path"]].append(row | {"is_later": row["at"] >= self._at and not is_before})
-        made = [row for row in rows if "folder" in row]
-        firsts = {row["folder"]: row["at"] for row in reversed(made)}
-        self._folders = {folder for folder, at in firsts.items() if at >= self._at and at[0] < self._attempt}
+        self._folders = {row["folder"] for row in rows if "folder" in row and row["at"] >= self._at}
         self._was_held = {path for mark, _ in gathered for path in mark["open"]}
         self._in_use = (
             {each.path for each in psutil.Process().open_files()} - self._held.keys() if self._rows else set()
         )
         self._changed: set[str] = set()
-        self._problems: dict[tuple[Reason, str], list[str]] = defaultdict(list)
+        self._problems: dict[str | None, list[str]] = defaultdict(list)  # by why they are left; None for lost
 
     def run(self, renamed: dict[str, str]) -> set[str]:
         """Return the paths that have changed."""
@@ -101,8 +100,11 @@ class _PuttingBack:
         for folder in sorted(self._folders, reverse=True):  # a script would take an empty checkpoint-N for a checkpoint
             with ignoring(OSError):
                 os.rmdir(folder) if any(is_below(path, folder) for path in self._changed) else None
-        for (reason, why), paths in self._problems.items():
-            self._rank.lower(reason, paths=words.some(paths, 2), why=why)
+        for why, paths in self._problems.items():
+            if why is None:
+                self._rank.lower(Reason.FILE_LOST, paths=words.some(paths, 2))
+            else:
+                self._rank.lower(Reason.FILE_LEFT, paths=words.some(paths, 2), why=why)
         self._log.take_over(self._log.rows(), self._at)
         return self._changed
 
@@ -111,9 +113,9 @@ class _PuttingBack:
         try:
             yield
         except _Lost:
-            self._problems[Reason.FILE_LOST, ""].append(path)
+            self._problems[None].append(path)
         except (_Left, OSError, zlib.error) as error:
-            self._problems[Reason.FILE_LEFT, getattr(error, "strerror", None) or str(error)].append(path)
+            self._problems[getattr(error, "strerror", None) or str(error)].append(path)
 
     def _was_written_in_training(self, path: str) -> bool:
         rows = self._rows[path]
@@ -184,7 +186,11 @@ class _PuttingBack:
         attempt, stamps = self._record.last_stamps
         if attempt == self._attempt - 1 and path in stamps and not os.path.islink(path):
             return bool(written_at <= stamps[path][1])
-        ends = [each["time"] for each in History.of(self._rank.run).all(AttemptEnded) if each["attempt"] == self._attempt - 1]
+        ends = [
+            each["time"]
+            for each in History.of(self._rank.run).all(AttemptEnded)
+            if each["attempt"] == self._attempt - 1
+        ]
         return not ends or written_at / 1e9 <= ends[0] + _CLOCKS_DIFFER_BY
 
     def _keep_what_was_lost(self, path: str, wanted: _Wanted) -> None:
@@ -218,7 +224,11 @@ class _PuttingBack:
             self._log.before_putting_back(path)
         if wanted.source is None:
             return None
+        for folder in itertools.takewhile(lambda each: not each.exists(), Path(path).parents):
+            self._log.before_making(str(folder))
         files.make_folder(Path(path).parent)
+        if wanted.link is None and not os.path.lexists(path):
+            announce(path, Access.CREATE)  # so that it is claimed for this run again
         if wanted.link is not None:
             return os.symlink(wanted.link, path)
         if is_linked:

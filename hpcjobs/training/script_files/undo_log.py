@@ -145,6 +145,8 @@ class UndoLog:
                 row["copy"] = self.keep(path, found.st_size, how) if is_needed else None
         except FileNotFoundError:
             row["is_absent"] = True
+        if "is_absent" in row or how is Access.REPLACE:
+            self._rank.files_made.add(path)
         self._noted[path] = is_whole(row)
         self.paths.add(path)
         self.write(**row)

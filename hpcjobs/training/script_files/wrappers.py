@@ -82,6 +82,12 @@ def _tell(method: str, *arguments: Any) -> Any:
         return getattr(_listener, method)(*arguments)
 
 
+def announce(path: str, how: Access) -> None:
+    """For a file that we make on the script's behalf, from where nothing is watched."""
+    if _listener is not None:
+        _listener.access(path, how, False)
+
+
 def _absolute(path: Any, folder_descriptor: int | None = None) -> str | None:
     """Return None for a descriptor or a file object. `shutil.rmtree` gives names relative to an open folder."""
     if not isinstance(path, str | bytes | os.PathLike):

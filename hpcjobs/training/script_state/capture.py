@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from hpcjobs.debug import debug
 from hpcjobs.redaction import SECRETS
+from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.script_state import kinds, running
 from hpcjobs.training.script_state.comparing import Place
 from hpcjobs.training.script_state.digests import PLAIN, Reading
@@ -17,7 +18,9 @@ from hpcjobs.training.script_state.pickling import IsRunning, OfTheProcess, TooL
 from hpcjobs.training.script_state.walk import Area, Graph, Node, Root, Visit, has_own_state, label
 
 OWN_STATE, WORKERS = "state_dict()", "(its workers)"
-WhyUnsaved = Literal["of_the_process", "running", "too_large", "not_picklable", "left_out", "of_a_library"]
+WhyUnsaved = Literal[
+    "of_the_process", "running", "too_large", "not_picklable", "left_out", "of_a_library", "shared_file"
+]
 
 MOST_BYTES = 4 << 30  # of one value
 _MOST_BESIDE_THE_DATA = 32 << 20
@@ -199,8 +202,9 @@ class Capture:
         visit, value = change.visit, change.value
         if visit.area is Area.LIBRARY and visit.node.kind is not Kind.RANDOM:
             return "of_a_library" if visit.root.name.partition(".")[0] in self._with_more_than_data else None
-        if change.key is None and kinds.is_a_shared_file(visit.value):
-            return "of_the_process"
+        path = kinds.file_written_by(visit.value) if change.key is None else None
+        if path and not (Rank.current and path in Rank.current.files_made):  # others may be using it
+            return "shared_file"
         if saves_itself(visit) and change.key != OWN_STATE and kind_of(value) is Kind.RUNNING:
             return "left_out"  # its load_state_dict makes a new one
         if value is visit.value and visit.node.kind is Kind.RUNNING:

@@ -12,10 +12,12 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from hpcjobs.debug import ignoring
 from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.digests import digest, lasting_text
 from hpcjobs.training.script_state.kinds import Kind
-from hpcjobs.training.script_state.variables import names_read_in_training
+from hpcjobs.training.script_state.module_roots import scripts_files
+from hpcjobs.training.script_state.variables import names_read_in_training, timers_in
 from hpcjobs.training.script_state.walk import Area, Graph, Node, Visit, label
 
 Place = tuple[str, Any]  # an object's name, and an attribute of it, or None for all of it
@@ -69,6 +71,8 @@ def _comparable(graph: Graph, mark: Any, is_data: bool) -> Any:
 
 def _values_of(graph: Graph, visit: Visit) -> dict[Any, Any]:
     node = visit.node
+    if visit.makes_batches and node.kind is Kind.OBJECT and not kinds.is_scripts(visit.value):
+        return {}  # a library's reader has the free disk space and the like. Its batches tell.
     if node.kind is Kind.CONTAINER:
         is_data = visit.makes_batches and isinstance(visit.value, list)
         marks = {key[1]: mark for key, mark in node.built if type(key) is tuple and key[0] in (str, int)}
@@ -115,17 +119,23 @@ def built_differently(graph: Graph, visits: list[Visit], built: list[bytes], kep
                 yield Difference(label(node.path), "built")
         else:
             for key, now in _values_of(graph, visit).items():
-                if _differ(then.get(key), now) and (node.name, key) not in kept and _may_be_read(node, key):
+                if _differ(then.get(key), now) and (node.name, key) not in kept and _may_matter(node, key):
                     is_item = node.kind is Kind.CONTAINER
                     yield Difference(
                         label(f"{node.path}[{key!r}]") if is_item else label(node.path, key), "built_value"
                     )
 
 
-def _may_be_read(node: Node, key: Any) -> bool:
-    """A variable that only the script's start has used, such as the seconds that it took to load, does not matter."""
-    if node.path.partition("#")[0] != "__main__":
-        return True
+def _may_matter(node: Node, key: Any) -> bool:
+    """A timer does not, nor does a variable that only the script's start has used."""
+    with ignoring(OSError, SyntaxError, ValueError):
+        if any(str(key).rpartition(".")[2] in timers_in(path) for path in scripts_files()):
+            return False
+        return node.path.partition("#")[0] != "__main__" or _may_be_read(key)
+    return True
+
+
+def _may_be_read(key: str) -> bool:
     stack = [(frame.f_code.co_filename, line, frame.f_globals) for frame, line in traceback.walk_stack(None)]
     paths = {path for path, _, held in stack if kinds.is_scripts_module(held.get("__name__")) and path.endswith(".py")}
     paths |= {path} if (path := getattr(sys.modules["__main__"], "__file__", None)) else set()

@@ -115,7 +115,7 @@ class _QuickReader(pickle.Pickler):
         return mark
 
     def _held_by(self, value: Any, kind: Kind) -> Any:
-        if kind is Kind.ARRAY or kinds.is_a(value, (pickle.PickleBuffer, memoryview)):
+        if kind is Kind.ARRAY or type(value) is memoryview:
             return self._of_array(value)
         if kind is Kind.CONTAINER:
             content = kinds.content_of(value)
@@ -142,7 +142,10 @@ class _QuickReader(pickle.Pickler):
         if kind is Kind.OBJECT and not _knows_best(type(value)):  # type: ignore[arg-type]
             return kinds.attributes(value)
         reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return reduced if isinstance(reduced, str) else (*reduced[1:3], *(list(each or ()) for each in reduced[3:5]))
+        if isinstance(reduced, str):
+            return reduced
+        arguments = [self._of_array(each) if type(each) is pickle.PickleBuffer else each for each in reduced[1]]
+        return arguments, reduced[2:3], [list(each or ()) for each in reduced[3:5]]
 
     def _of_the_process(self, value: Any) -> Any:
         if door := kinds.door_in(value):

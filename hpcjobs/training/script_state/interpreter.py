@@ -27,7 +27,7 @@ def write_locals(frame: types.FrameType, values: Mapping[str, Any]) -> None:
 def replace_reference(holder: Any, old: Any, new: Any) -> None:
     """Make the first pointer to `old` within `holder` point to `new`. The collector confirms that it is a reference."""
     if (count := sum(each is old for each in gc.get_referents(holder))) == 0 or old is new:
-        return None
+        return
     words = (ctypes.c_size_t * (holder.__sizeof__() // _WORD)).from_address(id(holder))
     for place in [place for place, word in enumerate(words) if word == id(old)]:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))

@@ -21,6 +21,7 @@ import sys
 import sysconfig
 import threading
 import types
+import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -83,6 +84,7 @@ _VALUES = (
     np.generic,
     enum.Enum,
     pathlib.PurePath,
+    uuid.UUID,
     range,
     slice,
 )
@@ -233,9 +235,10 @@ def _maps_a_file(array: Any) -> str | None:
     return None
 
 
-def is_a_shared_file(array: Any) -> bool:
-    """Return whether an array writes into a file that it has not made, and which others may be using."""
-    return getattr(array, "mode", None) == "r+" if is_a(array, np.memmap) else False
+def file_written_by(array: Any) -> str | None:
+    return (
+        os.path.realpath(array.filename) if is_a(array, np.memmap) and array.mode == "r+" and array.filename else None
+    )
 
 
 def door_in(value: Any) -> str | None:
@@ -335,7 +338,9 @@ def attributes(value: Any) -> dict[str, Any]:
     if cls is Variables:
         return {name: each for name, each in value.read().items() if _may_hold_state(name, each)}
     if cls is contextvars.ContextVar:
-        return {_VALUE: value.get(None)}
+        with ignoring(LookupError):
+            return {_VALUE: value.get()}
+        return {}
     if is_a(value, (type, types.ModuleType)):
         return {name: each for name, each in list(vars(value).items()) if _may_hold_state(name, each)}
     if cls is types.FunctionType:
@@ -397,7 +402,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     if type(owner) is Variables:
         None if value is ABSENT else owner.write(name, value)
     elif type(owner) is contextvars.ContextVar:
-        owner.set(value)
+        None if value is ABSENT else owner.set(value)
     elif is_a(owner, (type, types.CellType)) or name == "__defaults__":
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
     elif slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]

@@ -5,6 +5,9 @@ given by its package and its own name, so that nothing has to be imported. A row
 """
 
 import functools
+import queue
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,12 +48,20 @@ class Door(NamedTuple):
     is_open: Callable[[Any], object] = lambda _: True
 
 
+def _is_at_work(thread: Any) -> bool:
+    """One that waits for its next task, as a logger's does, is ahead of training in nothing."""
+    frame = sys._current_frames().get(thread.ident) if thread.is_alive() else None
+    return frame is not None and all(
+        each.f_code is not queue.Queue.get.__code__ for each, _ in traceback.walk_stack(frame)
+    )
+
+
 _DOORS = (
     Door("a child process", "subprocess: Popen", lambda child: child.returncode is None),
     Door("a child process", "multiprocessing: BaseProcess", lambda child: child.is_alive()),
     Door("a child process", "multiprocessing: Pool BaseProxy BaseManager; concurrent: ProcessPoolExecutor"),
     Door("a child process", "ray: ActorHandle"),
-    Door("a thread", "threading: Thread", lambda thread: thread.is_alive()),
+    Door("a thread", "threading: Thread", _is_at_work),
     Door("a pipe", "multiprocessing: _ConnectionBase", lambda pipe: not pipe.closed),
     Door("a pipe", "multiprocessing: Queue SimpleQueue; _queue: SimpleQueue"),
     Door("a connection", "_socket: socket", lambda socket: socket.fileno() >= 0),

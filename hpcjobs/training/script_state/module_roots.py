@@ -32,6 +32,10 @@ def scripts_modules() -> list[Root]:
     return [Root(name, sys.modules[name], Area.GLOBAL) for name in names if name in sys.modules]
 
 
+def scripts_files() -> list[str]:
+    return [path for root in scripts_modules() if str(path := vars(root.value).get("__file__")).endswith(".py")]
+
+
 def libraries_globals(scripts: list[Root]) -> list[Root]:
     modules = {name: each for name, each in sorted(sys.modules.copy().items()) if type(each) is types.ModuleType}
     by_package = defaultdict(list)

@@ -325,12 +325,11 @@ class ScriptState:
     def _flags_of_what_is_closed(self, snapshot: Snapshot) -> set[Place]:
         """Return what the script sets together with a handle that is gone. Left unset, it has that opened again."""
         objects, flags = self._objects or {}, set()
-        paths = [vars(root.value).get("__file__") for root in self._modules if root.area is Area.GLOBAL]
         for (name, key), unsaved in snapshot["unsaved"].items():
             is_handle = unsaved["reason"] == "of_the_process" and key and name in objects
             if is_handle and kinds.attributes(objects[name]).get(key) is None:
                 function, dot, variable = key.rpartition(".")
-                for path in filter(None, paths):
+                for path in module_roots.scripts_files():
                     with ignoring(OSError, SyntaxError, ValueError):
                         flags |= {(name, function + dot + each) for each in assigned_together(path, variable)}
         return flags
@@ -448,6 +447,10 @@ class ScriptState:
                 )
             if not is_same:
                 yield Difference(unsaved["label"], unsaved["reason"])
+
+    def digest_of(self, value: Any) -> str | None:
+        reading = Reading([value], self._graph.name_of)
+        return None if reading.has_failed or reading.doors else reading.digest
 
     def digests(self) -> dict[str, str]:
         """Return one for each value that training has changed, by its label."""

@@ -13,6 +13,7 @@ from hpcjobs.training.rank.call_identity import parsed
 from hpcjobs.training.script_state import interpreter
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_CLOCKS = {name + unit for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")}
 
 
 class Variables:
@@ -119,9 +120,33 @@ def assigned_together(path: str, name: str) -> set[str]:
     found: set[str] = set()
     for block in (block for block in blocks if isinstance(block, list)):
         targets = _walk(target for statement in block for target in getattr(statement, "targets", ()))
-        names = {getattr(each, "attr", None) or getattr(each, "id", "") for each in targets}
+        names = {_name_of(each) for each in targets if isinstance(each, ast.Attribute | ast.Name)}
         found |= names if name in names else set()
     return found
+
+
+@functools.cache
+def timers_in(path: str) -> set[str]:
+    """Return the attributes, keys and variables to which a file assigns a clock's reading, or the time since one."""
+
+    def is_timed(value: ast.AST) -> bool:
+        subtracted = (
+            each.left for each in ast.walk(value) if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Sub)
+        )
+        return any(isinstance(each, ast.Call) and _name_of(each.func) in _CLOCKS for each in (value, *subtracted))
+
+    pairs: list[tuple[Any, Any]] = []
+    for node in ast.walk(parsed(path)):
+        pairs += [(target, node.value) for target in node.targets] if isinstance(node, ast.Assign) else []
+        pairs += zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else []
+    for target, value in pairs:
+        pairs += zip(getattr(target, "elts", ()), getattr(value, "elts", ()), strict=False)
+    return {_name_of(target) for target, value in pairs if is_timed(value)}
+
+
+def _name_of(node: Any) -> str:
+    node = node.slice if isinstance(node, ast.Subscript) else node
+    return str(getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "value", ""))
 
 
 def _end(node: ast.stmt) -> int:

@@ -1,19 +1,25 @@
 """A script put together from a JSON argument: where it keeps state, which hook changes it, and how it loads data.
 
-    {"state": [[holder, place, hook], …], "loader": …, "traits": […]}
+    {"state": [[holder, place, hook], …], "loader": …, "traits": […], "files": […], "names": […], "size": …}
 
-Every piece of state bears on the loss or on the batches, so the weights show whether it was kept.
+Every piece of state bears on the loss or on the batches, so the weights show whether it was kept. The digest also has
+the files that it has written.
 """
 
 import argparse
 import array
 import collections
+import contextvars
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
 import multiprocessing
+import os
+import queue
 import random
+import sys
 import threading
 import time
 
@@ -21,12 +27,17 @@ import lightning.pytorch as L
 import numpy as np
 import torch
 import torchmetrics
+import writing
 from rig import MODE, OUT, Net, fault, finish, trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler, get_worker_info
 
+sys.path.append(os.path.join(os.path.dirname(__file__), "site-packages"))
+import counting_library
+
 CASE = json.loads(MODE[0]) if MODE else {"state": [], "loader": "shuffle", "traits": []}
-has = CASE["traits"].__contains__
+CASE = {"files": [], "names": ["state0", "state1"], "size": 300} | CASE
+has, SIZE = CASE["traits"].__contains__, CASE["size"]
 
 
 class Slotted:
@@ -137,6 +148,69 @@ def value_of(thing):
     return thing.value
 
 
+def cached_list():
+    return functools.lru_cache(lambda key: [1])
+
+
+def thread_local():
+    (local := threading.local()).value = 1
+    return local
+
+
+def waiting(items):
+    items.put(items.qsize())
+
+
+def environment_variable(change):
+    os.environ["COMPOSED"] = str(int(os.environ.get("COMPOSED", 0)) + change)
+    return int(os.environ["COMPOSED"])
+
+
+def late_module(change):
+    import imported_late
+
+    imported_late.COUNTS["calls"] += change
+    return imported_late.COUNTS["calls"]
+
+
+def library(change):
+    counting_library.calls += change
+    return counting_library.calls
+
+
+def serve(pipe):
+    for number in itertools.count():
+        pipe.recv(), pipe.send(number)
+
+
+def child():
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.Process(target=serve, args=[theirs], daemon=True).start()
+    return ours
+
+
+def mapped(mode):
+    np.save(path := OUT / f"table-{mode[0]}.npy", np.ones(SIZE))
+    return np.lib.format.open_memmap(path, mode, "f8", (SIZE,))
+
+
+def cycled(loader):
+    for _ in itertools.count():
+        yield from loader
+
+
+class Noise(Dataset):
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return index + torch.rand(())
+
+
+def second_loader(around, **options):
+    return drawn(lambda: around(DataLoader(Noise(), 2, shuffle=True, **options)), lambda batches: next(batches).sum())
+
+
 def in_place(make, change, read):
     return make, lambda thing: (change(thing), thing)[1], read
 
@@ -156,16 +230,21 @@ PLACES = {
         name: in_place(*functions)
         for name, functions in {
             "list": (list, lambda items: items.append(len(items)), sum),
-            "long_list": (lambda: [0.0] * 5000, lambda items: bump(items, 1237), sum),
+            "long_list": (lambda: [0.0] * SIZE, lambda items: bump(items, SIZE // 3), sum),
             "nested": (
                 lambda: {"a": [{"b": [1]}]},
                 lambda top: bump(top["a"][0]["b"], 0),
                 lambda top: top["a"][0]["b"][0],
             ),
             "records": (
-                lambda: [{"n": 0} for _ in range(300)],
-                lambda rows: bump(rows[77], "n"),
-                lambda rows: rows[77]["n"],
+                lambda: [{"n": 0} for _ in range(SIZE)],
+                lambda rows: bump(rows[SIZE // 3], "n"),
+                lambda rows: rows[SIZE // 3]["n"],
+            ),
+            "objects": (
+                lambda: [Settings() for _ in range(SIZE)],
+                lambda rows: bump(rows[SIZE // 3]),
+                lambda rows: rows[SIZE // 3].value,
             ),
             "set": (set, lambda items: items.add(len(items)), len),
             "deque": (lambda: collections.deque([1], 3), lambda items: items.append(items[-1] + 1), sum),
@@ -176,8 +255,8 @@ PLACES = {
                 lambda d: sum(d.values()),
             ),
             "tensor": (lambda: torch.ones(3), lambda tensor: tensor.data.mul_(1.1), torch.sum),
-            "large_tensor": (lambda: torch.zeros(300_000), lambda tensor: bump(tensor, 1237), torch.sum),
-            "array": (lambda: np.zeros((500, 300)), lambda table: bump(table, (3, 7)), np.sum),
+            "large_tensor": (lambda: torch.zeros(30 * SIZE), lambda tensor: bump(tensor, SIZE), torch.sum),
+            "array": (lambda: np.zeros((SIZE, 30)), lambda table: bump(table, (1, 7)), np.sum),
             "bytes": (lambda: array.array("i", [1]), lambda items: bump(items, 0), sum),
             "namespace": (lambda: argparse.Namespace(value=1), bump, value_of),
             "dataclass": (Settings, bump, value_of),
@@ -202,9 +281,30 @@ PLACES = {
             "iterator": drawn(lambda: iter(range(1000)), next),
             "shared_memory": (lambda: multiprocessing.Value("i", 1), bump, value_of),
             "generator": drawn(lambda: (number for number in range(1000)), next),
+            "cycled_loader": second_loader(cycled),
+            "cycled_workers": second_loader(cycled, num_workers=2),
+            "chained_loader": second_loader(lambda loader: itertools.chain.from_iterable(itertools.repeat(loader))),
+            "spawning_random": drawn(lambda: np.random.default_rng(1), lambda rng: rng.spawn(1)[0].random()),
+            "function_cache": (cached_list, lambda call: bump(call(1), 0), lambda call: call(1)[0]),
+            "thread_local": (thread_local, bump, value_of),
+            "context": (
+                lambda: contextvars.ContextVar("n", default=1),
+                lambda v: v.set(v.get() + 1),
+                lambda v: v.get(),
+            ),
+            "queue": (queue.Queue, waiting, queue.Queue.qsize),
+            "environment": (lambda: environment_variable, lambda call: call(1), lambda call: call(0)),
+            "late_module": (lambda: late_module, lambda call: call(1), lambda call: call(0)),
+            "library": (lambda: library, lambda call: call(1), lambda call: call(0)),
+            "library_random": drawn(lambda: None, lambda _: counting_library.draw()),
+            "new_map": (lambda: mapped("w+"), lambda table: bump(table, 1), np.sum),
+            "private_map": (lambda: mapped("c"), lambda table: bump(table, 1), np.sum),
+            "child_process": drawn(child, lambda pipe: pipe.send(1) or pipe.recv()),
+            "compiled": (hashlib.sha1, lambda sum: sum.update(b"x"), lambda sum: sum.digest()[0]),
         }.items()
     },
 }
+UNREACHABLE = ["child_process", "compiled"]
 HOLDERS = ["model", "submodule", "hparams", "callback", "datamodule", "dataset", "logger", "global", "class"]
 HOOKS = ["training_step", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end"]
 LOADERS = [
@@ -230,6 +330,8 @@ TRAITS = [
     "timers",
     "log_file",
     "manual",
+    "validation_workers",
+    "large_project",
 ]
 GLOBALS = {}
 
@@ -255,15 +357,15 @@ def table_of(holder):
 
 
 def get(number, holder):
-    name = f"state{number}"
+    name = CASE["names"][number]
     return table_of(holder)[name] if holder in ("global", "hparams") else getattr(owner_of(holder), name)
 
 
 def put(number, holder, value):
     if holder in ("global", "hparams"):
-        table_of(holder)[f"state{number}"] = value
+        table_of(holder)[CASE["names"][number]] = value
     else:
-        setattr(owner_of(holder), f"state{number}", value)
+        setattr(owner_of(holder), CASE["names"][number], value)
 
 
 def make_state():
@@ -381,6 +483,8 @@ class Data(L.LightningDataModule):
         return DataLoader(items, shuffle=True, generator=generator, **options)
 
     def val_dataloader(self):
+        if has("validation_workers"):
+            return DataLoader(Noise(), 2, num_workers=2, persistent_workers=True)
         return DataLoader(range(4), batch_size=4)
 
 
@@ -396,6 +500,9 @@ class Model(Net):
         if has("log_file"):
             self.file = (OUT / "epoch.txt").open("a")
 
+    def validation_step(self, batch, index):
+        self.held_out = getattr(self, "held_out", 0) + float(self.loss(batch))
+
     def training_step(self, batch, index):
         fault(self.global_step + 1)
         change_state("training_step")
@@ -405,6 +512,7 @@ class Model(Net):
             print(index, file=self.file)
         ids = torch.cat(batch) if isinstance(batch, list) else batch
         loss = self.loss(ids) * (1.5 + np.sin(read_state(of_the_data=False)))
+        files.write(self.global_step, loss.item(), self.state_dict())
         if has("manual"):
             optimizer = self.optimizers()
             optimizer.zero_grad()
@@ -432,6 +540,10 @@ class Silent(L.loggers.Logger):
 
 
 if __name__ == "__main__":
+    L.seed_everything(3)
+    files = writing.Files(OUT / "files", CASE["files"])
+    for number in range(min(SIZE, 3000) * has("large_project")):
+        globals()[f"Block{number}"] = type(f"Block{number}", (), {"run": lambda self, mask=None: mask})
     model, callback, data, items, logger = Model(), Changes(), Data(), Items(), Silent()
     model.automatic_optimization = not has("manual")
     if not has("made_at_start"):
@@ -447,4 +559,6 @@ if __name__ == "__main__":
         val_check_interval=2 if has("validate_often") else 1.0,
     )
     fit.fit(model, data)
-    finish(model, steps=fit.global_step, state=read_state(of_the_data=False))
+    finish(
+        model, steps=fit.global_step, state=read_state(of_the_data=False), held_out=model.held_out, files=files.read()
+    )

@@ -8,7 +8,7 @@ import os
 import queue
 import random
 import socket
-import sqlite3
+import sys
 import tempfile
 import threading
 import time
@@ -20,9 +20,13 @@ import torch
 from rig import MODE, OUT, Net, fault, features, finish, trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from tqdm import tqdm
 
-ATTEMPT = int(os.environ.get("HPCJOBS_ATTEMPT", 1))
 NOISE = np.random.default_rng(0)
+
+
+def attempt():
+    return int(os.environ.get("HPCJOBS_ATTEMPT", 1))
 
 
 def fit(model, *callbacks, data=None, val=None, **options):
@@ -48,6 +52,15 @@ def on(hook, action):
 # These resume exactly.
 
 
+def second_loader_in_the_step():
+    def weight(model):
+        return 1 + features(next(model.unlabelled))[1].mean()
+
+    model = weighted(weight)
+    model.unlabelled = iter(DataLoader(range(400), 4, shuffle=True))
+    fit(model)
+
+
 def raw_optimizer():
     class Model(Net):
         def training_step(self, ids, index):
@@ -68,7 +81,7 @@ def things_of_the_process():
         def __init__(self):
             self.pid, self.id, self.host, self.built_at = os.getpid(), uuid.uuid4(), socket.gethostname(), time.time()
             self.log_to, self.queue, self.lock = logging.getLogger("x"), queue.Queue(), threading.RLock()
-            self.load_seconds, self.database, self.is_connected = time.perf_counter() % 1, None, False
+            self.load_seconds, self.bar, self.is_connected = time.time() - self.built_at, None, False
 
         def on_train_start(self, trainer, model):
             self.folder, self.began = tempfile.mkdtemp(dir=OUT), time.monotonic()
@@ -79,9 +92,9 @@ def things_of_the_process():
 
         def on_train_batch_end(self, trainer, model, *_):
             if not self.is_connected:
-                self.database, self.is_connected = sqlite3.connect(":memory:"), True
+                self.bar, self.is_connected = tqdm(disable=True), True
             with self.lock:
-                self.database.execute("select 1")
+                self.bar.update()
                 self.rows += 1
                 self.last = time.time()
                 print(self.rows, file=self.files["train"])
@@ -502,15 +515,6 @@ def seed_from_the_clock():
     fit(Net())
 
 
-def second_loader_in_the_step():
-    def weight(model):
-        return 1 + features(next(model.unlabelled))[1].mean()
-
-    model = weighted(weight)
-    model.unlabelled = iter(DataLoader(range(400), 4, shuffle=True))
-    fit(model)
-
-
 def state_in_a_library():
     logging.calls = itertools.count(1)
     fit(weighted(lambda _: next(logging.calls)))
@@ -547,8 +551,9 @@ def too_large():
             return index + float(self.table[0])
 
     items = Items()
-    items.table = np.zeros(300 << 20, np.uint8)
+    items.table, sys.modules["hpcjobs.training.script_state.capture"].MOST_BYTES = np.zeros(2 << 20, np.uint8), 1 << 20
     fit(Net(), on("on_train_epoch_end", lambda *_: items.table.fill(items.table[0] + 1)), data=DataLoader(items, 4))
 
 
+L.seed_everything(1) if "seeded" in MODE else None
 globals()[MODE[0]]()

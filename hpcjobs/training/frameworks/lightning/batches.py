@@ -16,9 +16,11 @@ from hpcjobs.training.loaders.map_style import MapLoader
 from hpcjobs.training.loaders.resumable import Position, problem_with
 from hpcjobs.training.resume.data import Problems, TrainingData, Try, loader_name
 from hpcjobs.training.resume.fits import Fit
-from hpcjobs.training.script_state.digests import digest
+from hpcjobs.training.script_state.digests import Reading, digest
+from hpcjobs.training.script_state.packing import pack
 from hpcjobs.training.values import rng
 
+_LARGEST_AHEAD = 1 << 22  # bytes
 _UNEQUAL_ADVICE = (
     "With DDP every rank must run the same number of batches, or the others wait for ever. Give each rank "
     "at least one shard and end the epoch with with_epoch(N), or use hpcjobs.data.shards."
@@ -195,7 +197,17 @@ class TrainingBatches(TrainingData):
             "last": digest(self._latest) if refetch else None,  # training may have changed it in place
             "marks": earlier or self._positions(),
             "next": [] if epoch_is_over else list(map(digest, self._upcoming())),
+            "suspended": (suspended := None if epoch_is_over else self._suspended_state()),
+            # It was loaded before the last step, which may have changed what it is made of.
+            "ahead": _if_small(getattr(self._fetcher, "batches", [])) if suspended else [],
         }
+
+    def _has_next_batch(self, state: dict[str, Any]) -> bool:
+        if state["ahead"] and len(self._fetcher.batches) == len(state["ahead"]):
+            self._fetcher.batches[:] = state["ahead"]
+        return (
+            bool(state["next"]) and state["next"] == list(map(digest, self._upcoming())) and None not in state["next"]
+        )
 
     def _set_epoch(self, loader: Any, epoch: int) -> None:
         resolve(package_of(self._trainer), "loops.fit_loop._set_sampler_epoch")(loader, epoch)
@@ -285,4 +297,12 @@ class TrainingBatches(TrainingData):
             for mark in state["marks"]
             for source in [mark["pass"] and {**mark["pass"]["source"], "workers": None, "starts": (), "seed": None}]
         ]
-        return {**state, "marks": positions, "fetched": fetched, "next": [], "last": None}
+        return {**state, "marks": positions, "fetched": fetched, "next": [], "last": None, "suspended": None}
+
+
+def _if_small(batches: list[Any]) -> list[Any]:
+    with ignoring(Exception):  # whatever a class's own pickling may raise
+        if Reading(batches).bytes <= _LARGEST_AHEAD:
+            pack(batches, {})
+            return list(batches)
+    return []

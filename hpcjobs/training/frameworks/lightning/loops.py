@@ -122,7 +122,7 @@ def reenter(trainer: Trainer, restore: Callable[[], None]) -> None:
             epoch_loop.on_advance_end(fit_loop._data_fetcher)
             _run_until_done(epoch_loop, [epoch_loop.advance, epoch_loop.on_advance_end], fit_loop._data_fetcher)
         fit_loop.on_advance_end()
-        fit_loop._restarting = False
+        _end_iteration(fit_loop)
         _run_until_done(fit_loop, [fit_loop.on_advance_start, fit_loop.advance, fit_loop.on_advance_end])
         fit_loop.on_run_end()
 
@@ -132,8 +132,14 @@ def _run_until_done(loop: Any, stages: list[Callable[..., None]], *args: Any) ->
         while not loop.done:
             for stage in stages:
                 stage(*args)
+            _end_iteration(loop)
     except StopIteration:
-        pass
+        _end_iteration(loop)
+
+
+def _end_iteration(loop: Any) -> None:
+    loop._restarting = False
+    getattr(loop, "on_iteration_done", lambda: None)()  # Lightning 2.2 has none
 
 
 def _wake_callbacks(trainer: Trainer) -> None:
