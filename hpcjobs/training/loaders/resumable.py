@@ -68,7 +68,7 @@ class ResumableLoader(NotForWorkers):
         self.has_workers = any(isinstance(part, DataLoader) and part.num_workers for part in self._parts)
         self._epoch, self.pass_number, self._position, self._to_skip = 0, -1, 0, 0
         self._batches: Iterator[Any] | None = None
-        self._is_in_place = False
+        self._is_in_place, self._length_before = False, 0
         self._pass: Pass | None = None
         self._earlier: tuple[dict[str, Any], ...] = ()  # the fields of each `Pass` before this one
         self._pass_length: int | None = None
@@ -99,6 +99,7 @@ class ResumableLoader(NotForWorkers):
         """The pass begins with `open`, or when a batch is asked for."""
         if not self._is_in_place:
             self.close()
+            self._length_before = self._position or self._length_before
             self.pass_number, self._position = self.pass_number + 1, 0
         self._is_in_place = False
         return self

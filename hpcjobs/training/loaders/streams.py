@@ -69,8 +69,6 @@ class StreamLoader(ResumableLoader):
 
     def _reopen(self, again: Pass, record: Pass, replay: Replay, in_full: bool) -> Iterator[Any]:
         batches = super()._reopen(again, record, replay, in_full)
-        if not self.problem or not self._insists:
-            return batches
         if self.problem is Reason.DATA_DIFFERS and again.asked > 1 and not self.has_workers:
             # Training may have changed what it reads since its first batch. It can still come to the same place.
             self.problem = None
@@ -78,6 +76,8 @@ class StreamLoader(ResumableLoader):
             if not self.problem:
                 self.problem = Reason.DATA_DIFFERS
                 return batches
+        if not self.problem or not self._insists:
+            return batches
         # Only where the epoch's length is unknown must batches be dropped to get their number right.
         if length := self._known_length():
             rest = max(length - self._position, 0)
@@ -138,18 +138,4 @@ class StatefulLoader(StreamLoader):
         if self._resumed is None or self._resumed[0] in (self._pass, None):
             return False
         skipped, self._resumed = self._resumed[1], None
-        resumed = Pass(**self._earlier[-1])
-        return skipped > 0 and self._position in (0, resumed.asked - skipped, resumed.asked - 1 - skipped)
-
-    def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
-        if in_full:
-            super()._make_up(earlier, record, replay, in_full)
-
-    def _repeat_finished(self, record: Pass, replay: Replay, in_full: bool, leaves_running: bool) -> bool:
-        return True
-
-    def _reopen(self, again: Pass, record: Pass, replay: Replay, in_full: bool) -> Iterator[Any]:
-        if in_full:
-            return super()._reopen(again, record, replay, in_full)
-        again.asked = self._position
-        return iter(())  # until `load_own_state`
+        return skipped > 0 and self._position in (0, self._length_before - skipped)

@@ -108,12 +108,8 @@ class UndoLog:
             self._linked.add(target)
 
     def before_making(self, folder: str) -> None:
-        if (
-            self._count
-            and os.getpid() == self._rank.pid
-            and len(self.paths) < MOST_PATHS
-            and not os.path.exists(folder)
-        ):
+        is_wanted = os.getpid() == self._rank.pid and (self._count or self._has_earlier_marks)
+        if is_wanted and len(self.paths) < MOST_PATHS and not os.path.exists(folder):
             self.write(folder=os.path.realpath(folder))
 
     def before_putting_back(self, path: str) -> None:

@@ -183,7 +183,7 @@ class Watcher:
         if is_below(real, self._folder):
             self._write_in_own_folder(real)
         is_watched = self._is_watched(real, is_weights)
-        if not is_watched or (os.path.exists(real) and not self._holds_data(real)):
+        if not is_watched or (os.path.lexists(real) and not self._holds_data(real)):
             if is_watched or self._is_a_result(real):
                 self._before_change(path, real, how)
             return None

@@ -460,7 +460,7 @@ def content_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return Content(value.detach()), *gradient_of(value)
     if isinstance(value, np.ndarray):
-        return Content(value.view())
+        return Content(value.view(np.ndarray) if isinstance(value, np.memmap) else value.view())
     return bytes(value) if isinstance(value, _BUFFERS) else rng.state_of(value)
 
 
