@@ -115,7 +115,6 @@ class _Batches(Dataset):
 
     @functools.cached_property
     def _file_cache(self) -> Callable[[str, Path], _OpenShard]:
-        # "cache" in the name tells a resume that it may do without it.
         return functools.lru_cache(2 * SHARDS_MIXED)(_OpenShard)
 
     def __getstate__(self) -> dict[str, Any]:

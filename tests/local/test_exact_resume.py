@@ -115,3 +115,14 @@ def test_a_stream_that_cannot_repeat_itself_runs_the_epochs_remaining_batches(us
     assert [record["at"][1:] for record in run.records("batch")] == [[e, b] for e in range(3) for b in range(6)]
     assert status["exactness"] == "inexact"
     assert "does not repeat itself" in status["notices"][0] and "seed=" in run.logs()
+
+
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.thorough), 1])
+def test_two_ranks_end_with_the_weights_that_torchrun_gives(user, workers):
+    run = user.submit("as_under_torchrun.py", "--gpus", 2, args=[workers])
+    user.env["OUT"] = str(theirs := user.make_folder(user.folder / "torchrun"))
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    user.python("-m", *torchrun, "as_under_torchrun.py", workers)
+    status = run.wait()
+    assert (status["attempts"], status["exactness"]) == (3, "bitwise")
+    assert all((run.out / name).read_text() == (theirs / name).read_text() for name in ("weights-0", "weights-1"))

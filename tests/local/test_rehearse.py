@@ -14,7 +14,8 @@ def rehearse(user, *arguments, status):
 def test_a_sound_script_is_exact_and_its_outputs_go_elsewhere(user):
     said, out = rehearse(user, "kinds.py", "--gpus", 2, "--", "shuffle", "one_cycle", "accumulate", status=0)
     assert said.splitlines()[0] == "exact"
-    assert not list(out.iterdir()) and list(user.home.glob("runs/*/outputs/**/rank-1.jsonl"))
+    assert {path.name for path in out.iterdir()} == {"rank-0.jsonl", "rank-1.jsonl"}  # the probe writes unseen
+    assert list(user.home.glob("runs/*/**/*.ckpt"))
 
 
 @pytest.mark.resume
@@ -25,14 +26,14 @@ def test_state_that_no_resume_can_see_is_caught(user):
 
 
 def test_it_says_what_a_real_resume_would(user):
-    said, _ = rehearse(user, "resume_cases/habits.py", "--", "second_loader_in_the_step", status=1)
-    assert said.startswith("differs after a resume") and "model.unlabelled is a generator" in said
+    said, _ = rehearse(user, "resume_cases/habits.py", "--", "hook_added_later", status=1)
+    assert said.startswith("differs after a resume") and "gained or lost hooks" in said, said
 
 
 def test_a_stream_gets_to_its_end(user):
-    assert rehearse(user, "resume_cases/rollout_stream.py", status=0)[0].splitlines()[0] == "exact"
-    noted = sorted(user.home.glob("runs/*/outputs/**/batches-0.txt*"))
-    batches = [json.loads(line) for path in noted for line in path.read_text().splitlines()]
+    said, out = rehearse(user, "resume_cases/rollout_stream.py", status=0)
+    assert said.splitlines()[0] == "exact"
+    batches = [json.loads(line) for line in (out / "batches-0.txt").read_text().splitlines()]
     assert [1, 0, [100, 101, 102, 103]] in batches
 
 

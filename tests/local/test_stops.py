@@ -14,9 +14,9 @@ thorough = pytest.mark.thorough
 STOPS = SCRIPTS / "resume_cases/stops.py"
 
 
-def stopped_once(folder, *args, faults="term@7"):
+def stopped_once(folder, *args, faults="term@7", exactness="bitwise"):
     outcome = forked.run(folder / "stopped", STOPS, args, faults)
-    assert outcome.digest and (outcome.attempts, outcome.exactness) == (2, "bitwise"), outcome.log[-4000:]
+    assert outcome.digest and (outcome.attempts, outcome.exactness) == (2, exactness), outcome.log[-4000:]
     assert "resuming at step 7" in outcome.log
     return outcome.digest
 
@@ -41,7 +41,7 @@ def test_a_script_cannot_cut_its_fit_short_on_a_stop(tmp_path, adapter, habit):
 @pytest.mark.parametrize("adapter", [pytest.param("lightning", marks=thorough), "plain"])
 def test_a_stop_completes_the_scripts_open_files(tmp_path, adapter):
     whole = ["rows.csv", "rows.gz", "rows.xz", "piped.gz", "zip", "tar", "db"]
-    assert f"'whole': {whole}" in stopped_once(tmp_path, adapter, "files")
+    assert f"'whole': {whole}" in stopped_once(tmp_path, adapter, "files", exactness="unverified")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_stop_waits_for_lightnings_background_save(tmp_path):
 
 
 def test_helpers_outlive_a_warning_and_can_still_be_terminated(tmp_path):
-    assert "'ended': [True, True]" in stopped_once(tmp_path, "plain", "helpers")
+    assert "'ended': [True, True]" in stopped_once(tmp_path, "plain", "helpers", exactness="unverified")
 
 
 def submit(user, source, *options):

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -89,10 +90,22 @@ def with_a_model(batches, count):
     return [(batch.tolist(), random.random(), np.random.randn(), torch.rand(1).item()) for batch in batches]
 
 
+@pytest.fixture(autouse=True)
+def no_iterator_in_a_cycle():
+    """torch waits 5 s for each worker of an iterator that the garbage collector finds."""
+    yield
+    while Attempt.made:
+        (attempt := Attempt.made.pop()).resumable.close()
+        vars(attempt.resumable.loader)["_iterator"] = None
+
+
 class Attempt:
     """One process's loader, and the little that it needs of the engine."""
 
+    made: ClassVar = []
+
     def __init__(self, loader, has_time=True):
+        self.made.append(self)
         self.state = ScriptState(lambda: [Root("loader", loader, Area.ORDER)])
         self.state.note_built(with_globals=False)
         self.resumable = resumable_type(loader)(loader, self.state)

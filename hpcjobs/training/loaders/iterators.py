@@ -110,7 +110,7 @@ class Pass:
             0,
             place.get("is_new", "position" not in place and record.passes == 1),
         )
-        self.start = place.get("position", 0) if self._sampler is not None else 0
+        self.start = int(place.get("position", 0)) if self._sampler is not None else 0
         self._first = place.get("first", self.start)
         states, count = place.get("workers"), self._workers.count if self._workers else 0
         self._number = self._workers.begin_pass(states if _fit(states, count) else None) if self._workers else 0
@@ -266,7 +266,7 @@ class SideIterator(NamedTuple):
         _put(self.at_fork)
         _put(self.order[0] if self.order else [])
         if later := self.order[1:]:
-            draws.before_call[self.place["iters"]] = lambda: (_put(_of(now, self.order[0])), _put(later[0]))[0]
+            draws.before_call[self.place["iters"]] = lambda: _put([*_of(now, self.order[0]), *later[0]])
         try:
             iterate(loader, lambda: iterator.__init__(loader) or iterator, self.place, draws)
             if self.stream is not None:

@@ -124,7 +124,7 @@ class ResumableLoader(NotForWorkers):
         fields = {"epoch": record.epoch, "number": record.number, "asked": record.asked}
         if not (self.outlasts_a_pass or (self._at_pass_start and self._at_pass_start["running"])):
             return fields
-        source = (self._source() or record.source) | {"workers": None, "starts": ()}
+        source: dict[str, Any] = (self._source() or record.source) | {"workers": None, "starts": ()}
         if sum(len(each["source"]["draws"][0]) + 1 for each in self._earlier if "source" in each) > MOST_RECORDS // 16:
             source |= {"draws": ({}, source["draws"][1]), "seed": None}
         first = {"fingerprints": {1: record.fingerprints[1]} if 1 in record.fingerprints else {}, "source": source}

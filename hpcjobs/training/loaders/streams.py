@@ -49,7 +49,7 @@ class StreamLoader(ResumableLoader):
         return [{"workers": each and each.current.place(0)["workers"]} for each in records]
 
     def _source(self) -> dict[str, Any] | None:
-        return self._draws and {"draws": self._draws.saved(), "starts": self._starts}
+        return {"draws": self._draws.saved(), "starts": self._starts} if self._draws else None
 
     def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
         # Workers that only count their passes need no more than the start of each.
@@ -107,6 +107,16 @@ class StatefulLoader(StreamLoader):
     def go_to(self, saved: Position, replay: Replay, is_over: bool, in_full: bool, insist: bool) -> None:
         self._own, self._resumed = None if in_full else saved["own"], None
         super().go_to(saved, replay, is_over, in_full, insist)
+
+    def _make_up(self, earlier: list[Pass], record: Pass, replay: Replay, in_full: bool) -> None:
+        if in_full:
+            super()._make_up(earlier, record, replay, in_full)
+
+    def _reopen(self, again: Pass, record: Pass, replay: Replay, in_full: bool) -> Iterator[Any]:
+        if in_full:
+            return super()._reopen(again, record, replay, in_full)
+        again.asked = self._position
+        return iter(())  # until `load_own_state`
 
     def load_own_state(self) -> None:
         if self._own is not None:

@@ -17,6 +17,7 @@ from hpcjobs.runs.event_types import ResumeChecked
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.script_state.comparing import Difference
+from hpcjobs.training.values import rng
 
 _MOST_NAMES = 3
 
@@ -71,6 +72,12 @@ class ResumeChecks:
             first, *others = (name for name, its in doors.items() if its == what)
             more = f" (like {words.count(len(others), 'other object')})" if others else ""
             self._rank.lower(Reason.DOOR, name=first + more, what=what)
+
+    def compare_generators(self, saved: rng.States) -> None:
+        now = rng.capture()
+        self.report_all(
+            [Difference(f"The {name} generator", "restored") for name in saved if now.get(name) != saved[name]]
+        )
 
     def compared_batch(self) -> None:
         self._checked["batch"] = True

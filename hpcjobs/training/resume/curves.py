@@ -22,6 +22,7 @@ from hpcjobs.runs.events import of_kind, read_events
 from hpcjobs.training.integrations.wandb.tracking import tracking
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume.fits import Fit
+from hpcjobs.training.script_files.wrappers import unwatched
 
 # For each file, its bytes (TensorBoard) or its rows (CSV).
 Ends = dict[str, int]
@@ -126,7 +127,7 @@ class Curves:
             here = [event for event in opened if folder in event["folders"]]
             # A later fit that logs here has the last word.
             if not any(event["fit"] > self._fit.number for event in here):
-                with ignoring(OSError, csv.Error):
+                with ignoring(OSError, csv.Error), unwatched():
                     _cut(Path(folder), folders.get(folder, []), its_ends, {event["writer"] for event in here})
 
 

@@ -154,6 +154,7 @@ class Engine:
             rng.seed_all(derive(fit.seeds().own, resumed.step))
         else:
             rng.restore(states["rng"])
+            fit.checks.compare_generators(states["rng"] if resumed.format == FORMAT else {})
         fit.is_restoring, resumed.states = False, {}
         self._script_state.release()
 
@@ -203,7 +204,7 @@ class Engine:
             first = self._differences
             still = script_state.differences(snapshot) if first != [] else []
             if self.fit.continuation.is_changed:  # it has said so
-                still = [each for each in still if each.reason != "built_value"]
+                still = [each for each in still if each.reason not in ("built", "built_value")]
             checks.compared_state(script_state.count(), [each for each in still if first is None or each in first])
         checks.report_doors(snapshot["doors"] if snapshot else {})
         secrets.report_missing(self._rank)

@@ -106,8 +106,8 @@ class Model:
             for weight in (
                 self._fit.script_state.find(torch.nn.Parameter) if self._adapter.layout is Layout.DEEPSPEED else ()
             ):
-                if hasattr(weight, "ds_tensor"):
-                    weight.partition()  # ZeRO-3 keeps a small one gathered, and would not see its new parts
+                if partition := getattr(weight, "partition", None):
+                    partition()  # ZeRO-3 keeps a small one gathered, and would not see its new parts
             for wrapper, syncs in zip(self._ddp(), state["syncs_next"], strict=False):
                 assign(wrapper, "require_forward_param_sync", syncs)
 

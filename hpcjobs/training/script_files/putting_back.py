@@ -27,7 +27,15 @@ from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files.record import Record, is_below, place_in
 from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.rank.rank import Rank
-from hpcjobs.training.script_files.undo_log import SMALL, Row, can_be_cut, is_compressor, is_whole, undo_log_of
+from hpcjobs.training.script_files.undo_log import (
+    MOST_PATHS,
+    SMALL,
+    Row,
+    can_be_cut,
+    is_compressor,
+    is_whole,
+    undo_log_of,
+)
 from hpcjobs.training.script_files.wrappers import Access, announce, unwatched
 
 _CLOCKS_DIFFER_BY = 2  # seconds, between a node and the file server
@@ -83,6 +91,8 @@ class _PuttingBack:
         )
         self._changed: set[str] = set()
         self._problems: dict[str | None, list[str]] = defaultdict(list)  # by why they are left; None for lost
+        if any(row.get("is_full") and row["at"] >= self._at for row in rows):
+            self._problems[f"the script has written over {MOST_PATHS:,} files"].append("A file")
 
     def run(self, renamed: dict[str, str]) -> set[str]:
         """Return the paths that have changed."""
@@ -95,8 +105,8 @@ class _PuttingBack:
             for then, now in renamed.items():
                 new = new.replace(then, now)
             with self._naming_failure(new):
-                if new != path and os.path.lexists(path) and self._differs(new, wanted := _as_it_is(path)):
-                    self._put(new, wanted)
+                if new != path and os.path.lexists(path) and self._differs(new, there := _as_it_is(path)):
+                    self._put(new, there)
         for folder in sorted(self._folders, reverse=True):  # a script would take an empty checkpoint-N for a checkpoint
             with ignoring(OSError):
                 os.rmdir(folder) if any(is_below(path, folder) for path in self._changed) else None
@@ -168,6 +178,8 @@ class _PuttingBack:
             raise _Left("a library has it open")
         self._keep_what_was_lost(path, wanted)
         self._put(path, wanted)
+        if not (wanted.was_open and _is_gzip(path)) and self._differs(path, wanted):
+            raise _Left("writing it had no effect")
 
     def _is_own(self, path: str) -> bool:
         rows = self._rows[path]

@@ -76,7 +76,7 @@ class UndoLog:
 
     def write(self, **row: Any) -> None:
         self._unwritten.append({**row, "at": self.now, "time": time.time(), "rank": self._rank.number})
-        self._has_rows |= "path" in row
+        self._has_rows |= "path" in row or "is_full" in row
         if self._has_rows or self._has_earlier_marks:
             with ignoring(OSError), unwatched():  # a full disk must not end the script
                 text = "".join(f"\n{json.dumps(each)}\n" for each in self._unwritten)  # the last may be torn
@@ -86,9 +86,14 @@ class UndoLog:
     # The script's calls.
 
     def before(self, path: str, how: Access, is_renamed: bool = False) -> None:
-        if os.getpid() != self._rank.pid or (len(self.paths) >= MOST_PATHS and path not in self.paths):
+        if os.getpid() != self._rank.pid:
             return
         with self._lock, ignoring(OSError):
+            if len(self.paths) >= MOST_PATHS and path not in self.paths:
+                if "" not in self._noted:
+                    self._noted[""] = True
+                    self.write(is_full=True)
+                return
             is_noted = self._noted.get(path)
             if is_noted is None or not (is_noted or how in _KEEPS_CONTENT):
                 self._note(path, how)

@@ -139,7 +139,7 @@ class _QuickReader(pickle.Pickler):
             return None
         if kind is Kind.PROCESS:
             return self._of_the_process(value)
-        if kind is Kind.OBJECT and not _knows_best(type(value)):  # type: ignore[arg-type]
+        if kind is Kind.OBJECT and not _knows_best(type(value)):
             return kinds.attributes(value)
         reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(reduced, str):
@@ -177,7 +177,8 @@ class _Reader(_QuickReader):
         if cls is str or (cls is bytes and SECRETS and SECRETS.are_in(value)):
             value = lasting_text(secrets.as_str(value)).encode(errors="replace")
         elif cls in (set, frozenset):
-            plain = (repr(each) if type(each) in PLAIN else Reading(each, self._names).digest for each in value)
+            texts = (lasting_text(each) if type(each) is str else each for each in value)
+            plain = (repr(each) if type(each) in PLAIN else Reading(each, self._names).digest for each in texts)
             value = repr(sorted(plain)).encode(errors="replace")
         elif cls is not bytes:
             return None

@@ -74,7 +74,8 @@ def function_of(generator: Any) -> Any:
 
 @functools.cache
 def _keywords_follow() -> object:
-    (cached := functools.cache(dict))(name=None)
+    cached: Any = functools.cache(dict)
+    cached(name=None)
     return next(iter(_table_of(cached)))[0]
 
 

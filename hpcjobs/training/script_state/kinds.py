@@ -61,6 +61,7 @@ _ONLY = {
     "datasets: InMemoryTable": ("table",),
     "datasets: ConcatenationTable": ("blocks",),
     "wandb: Config": (),
+    "hpcjobs: _Batches": ("_paths", "_decode", "transform", "_collate"),
     "queue: Queue": ("queue", "unfinished_tasks"),
 }
 _hidden: dict[type, frozenset[str]] = {
@@ -166,7 +167,7 @@ def _kind_of_type(cls: type) -> Kind | None:
         if issubclass(cls, classes):
             return kind
     if _is_known(cls):
-        return Kind.OBJECT if is_scripts_module(cls.__module__) and not known_types.door_of(cls) else Kind.PROCESS
+        return Kind.OBJECT if is_scripts_module(cls.__module__) and not known_types.is_door(cls) else Kind.PROCESS
     if issubclass(cls, rng.GENERATOR_TYPES):
         return Kind.RANDOM
     if _comes_from(cls, _frameworks) or str(cls.__module__).startswith(_OURS):
@@ -177,7 +178,7 @@ def _kind_of_type(cls: type) -> Kind | None:
 
 
 def _is_known(cls: type) -> bool:
-    return known_types.is_harmless(cls) or known_types.door_of(cls) is not None
+    return known_types.is_harmless(cls) or known_types.is_door(cls)
 
 
 def _is_written_in_python(cls: type) -> bool:

@@ -118,6 +118,10 @@ def door_of(cls: type) -> Door | None:
     return next((door for door in _DOORS if is_among(cls, door.types)), None)
 
 
+def is_door(cls: type) -> bool:
+    return door_of(cls) is not None
+
+
 def open_door(value: Any) -> str | None:
     """Return what kind of door it is, if it is one that is open."""
     door = door_of(type(value))  # type: ignore[arg-type]

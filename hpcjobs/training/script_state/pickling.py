@@ -371,7 +371,7 @@ class Reader(pickle.Unpickler):
     def __init__(
         self, data: torch.Tensor, apart: list[Any], objects: dict[str, Any], once: dict[Any, Any], device: torch.device
     ) -> None:
-        super().__init__(io.BytesIO(data.numpy()))
+        super().__init__(io.BytesIO(data.numpy().data))
         self._apart, self._objects, self._device = apart, objects, device
         self._made: dict[int, Any] = {}
         self.missing = 0  # a count of the references that led nowhere

@@ -25,7 +25,9 @@ def load_own_state(owner: Any, state: Any) -> None:
     for group, saved in zip(owner.param_groups, state.get("param_groups", ()), strict=False):
         for weight, number in zip(group["params"], saved["params"], strict=False):
             held, stored = owner.state.get(weight), state.get("state", {}).get(number)
-            for name in held.keys() & stored.keys() if isinstance(held, dict) and isinstance(stored, dict) else ():
+            if not (isinstance(held, dict) and isinstance(stored, dict)):
+                continue
+            for name in held.keys() & stored.keys():
                 if is_dense(held[name]) and is_dense(stored[name]) and held[name].dtype != stored[name].dtype:
                     held[name] = stored[name].to(held[name].device, copy=True)
     return None

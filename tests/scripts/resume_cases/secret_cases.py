@@ -13,11 +13,15 @@ from rig import OUT, Net, fault, finish, trainer
 
 import hpcjobs
 
-AGE = "renewed-and-longer" if (OUT / "term@5").exists() else "first"
-os.environ.update(HF_TOKEN=f"FAKE-hf-{AGE}", SORT_KEY="validation_loss")
-if "forgets" not in sys.argv or AGE == "first":
-    os.environ["OPENAI_KEY"] = f"FAKE-openai/{AGE}"
-Path(".env").write_text(f"export DB_PASSWORD='FAKE-db-{AGE}'  # renewed\n")
+
+def age():
+    return "renewed-and-longer" if os.environ["HPCJOBS_ATTEMPT"] == "2" else "first"
+
+
+os.environ.update(HF_TOKEN=f"FAKE-hf-{age()}", SORT_KEY="validation_loss")
+if "forgets" not in sys.argv or age() == "first":
+    os.environ["OPENAI_KEY"] = f"FAKE-openai/{age()}"
+Path(".env").write_text(f"export DB_PASSWORD='FAKE-db-{age()}'  # renewed\n")
 
 
 @dataclasses.dataclass
@@ -28,7 +32,7 @@ class Login:
 
 def fetched():
     """A token that is in no variable."""
-    return f"FAKE-fetched-{AGE}"
+    return f"FAKE-fetched-{age()}"
 
 
 def tokens():

@@ -14,6 +14,7 @@ from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.lightning.types import Trainer
 from hpcjobs.training.loaders.map_style import MapLoader
 from hpcjobs.training.loaders.resumable import Position, problem_with
+from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.resume.data import Problems, TrainingData, Try, loader_name
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.script_state.digests import Reading, digest
@@ -43,13 +44,18 @@ class TrainingBatches(TrainingData):
         self._read_ahead, fetcher.prefetch_batches = getattr(fetcher, "prefetch_batches", 0), 0
         self._begins_a_pass = self._began_early = False  # when Lightning iterates; before the epoch's hooks
         self._may_run_dry = not all(isinstance(resumable, MapLoader) for resumable in self.resumables)
-        self._group = fit.group if self._rank.world_size > 1 and not fit.is_restoring else None
+        self._is_in_place = not fit.is_restoring
         self._fetched = 0
         self._earlier_positions: deque[tuple[int, list[Position]]] = deque(maxlen=3)
         self._next: list[Any] = []  # a batch that was loaded early to take its fingerprint, or what that raised
         self._latest: Any = None
         self._shortfall: tuple[int, str] | None = None  # the batches of the rank with the fewest, and what to say
         self.batch_size: int | None = None
+
+    @property
+    def _group(self) -> CpuGroup | None:
+        """Each rank finds its place in its own way. DeepSpeed may want the loaders before the ranks have joined."""
+        return getattr(self._fit, "group", None) if self._rank.world_size > 1 and self._is_in_place else None
 
     def begin_first_pass(self) -> None:
         self._begins_a_pass, self._fetcher.prefetch_batches = True, self._read_ahead
@@ -220,8 +226,7 @@ class TrainingBatches(TrainingData):
         if resumed.resized or state["length"] != self._fetcher.length:
             state = self._moved(state, resumed.world_size)
         self._find_place(state)
-        # Only now, as each rank has gone its own way until here.
-        self._group = self._fit.group if self._rank.world_size > 1 else None
+        self._is_in_place = True
         self._begins_a_pass, self._fetcher.prefetch_batches = True, self._read_ahead
         self._check_lengths()
 
