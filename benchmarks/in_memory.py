@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.figures import at_most, measured, row, shown
+from benchmarks.figures import against, at_most, measured, shown
 from benchmarks.saving import train
 
 CASES = {
@@ -19,7 +19,10 @@ def measure(lab, user):
         beside = f"a stall of {shown(result['stalls'], ' s')} every {shown(result['intervals'], ' s')}"
         measured[what] = result
         yield at_most(f"Memory checkpoints of {what}, of training time", [share], 0.5, "%", beside)
-    pairs = (train("hpcjobs", lab, user, every=0, saves=0, in_memory="5steps", killed=1)["set_up"] for _ in range(3))
-    added = [resumed - first for first, resumed in pairs]
+        if "small" in what:
+            yield at_most("Their interval, which is the most that a dead node costs", result["intervals"], 5, " s")
+    results = [train("hpcjobs", lab, user, every=0, saves=0, in_memory="5steps", killed=1) for _ in range(3)]
+    added = [each["set_up"][1] - each["set_up"][0] for each in results]
     measured["loading 1 GiB"] = statistics.median(added)
-    yield row("Added to a restart by loading 1 GiB from memory", shown(added, " s"))
+    copies = {"one copy into existing tensors": [each["copy"] for each in results]}
+    yield against("Added to a restart by loading 1 GiB from memory", added, copies, 3)

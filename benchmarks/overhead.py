@@ -53,8 +53,8 @@ def file_operations(lab, user, **settings):
 
 
 def measure(lab, user):
-    yield at_most("Time in our own hooks, of a 50 ms step on 4 ranks", share_of_hooks(lab, user, 0), 1, "%")
-    yield at_most("The same, with a loader worker for each rank", share_of_hooks(lab, user, 1), 1, "%")
+    yield at_most("Time in our own hooks, of a 50 ms step on 4 ranks", share_of_hooks(lab, user, 0), 0.5, "%")
+    yield at_most("The same, with a loader worker for each rank", share_of_hooks(lab, user, 1), 0.5, "%")
     launchers = {name: functools.partial(step_milliseconds, name, lab, user) for name in ("hpcjobs", "torchrun")}
     periods = interleaved(launchers, ROUNDS)
     yield against("The whole of such a step", periods.pop("hpcjobs"), periods, 1.01, unit=" ms")

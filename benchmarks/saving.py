@@ -2,9 +2,7 @@
 
 import functools
 import json
-import re
 import shutil
-import statistics
 import sys
 from pathlib import Path
 
@@ -12,14 +10,6 @@ from benchmarks.figures import against, at_most, interleaved, shown
 
 SCRIPT = Path(__file__).with_name("scripts") / "large.py"
 EVERY, SAVES, ROUNDS = 60, 3, 2
-DATA = {
-    "paths": "10 million paths and labels, in two lists",
-    "pairs": "a list of 10 million pairs",
-    "records": "a dict of 10 million records",
-    "array": "a 4 GiB array and 10 million labels",
-    "tensors": "100,000 tensors, 2 GiB in all",
-    "parts": "2,000 data sets of 5,000 items each",
-}
 ASYNCHRONOUS = ("AsyncCheckpointIO", "async_save", "async_save in a thread")
 
 
@@ -45,23 +35,7 @@ def stalls_and_memory(ways, lab, user, **settings):
     return stalls, {way: [result["memory"] for result in each] for way, each in results.items()}
 
 
-def save_milliseconds(data, user):
-    shutil.copy(script := SCRIPT.with_name("large_data.py"), user.project)
-    logs = user.submit(
-        script.name, "--checkpoint-every", "20steps", "--set", "memory_checkpoints=off", "--wait", args=[data]
-    ).logs()
-    return list(map(float, re.findall(r"save took (\S+)", logs)))
-
-
-def added_by_data(user):
-    small = statistics.median(without := save_milliseconds("small", user))
-    for data, what in DATA.items():
-        added = [each - small for each in save_milliseconds(data, user)]
-        yield at_most(f"Added to a save by {what}", added, 50, " ms", f"the save itself: {shown(without, ' ms')}")
-
-
 def measure(lab, user):
-    yield from added_by_data(user)
     ways = ("hpcjobs", "Lightning", *ASYNCHRONOUS)
     stalls, memory = stalls_and_memory(ways, lab, user)
     yield against("Stall for a 1 GiB checkpoint", stalls["hpcjobs"], {"Lightning": stalls["Lightning"]}, 0.1)

@@ -30,6 +30,25 @@ WARM_UP = 2  # saves that are not counted: each of the first two may fault in a 
 starts, saved_at, memory = [], [], []
 
 
+def note_moment(name):
+    """A resume restores the script's variables and files, but leaves empty files alone."""
+    (out / f"{name}-{os.getpid()}").touch()
+
+
+def set_up_seconds():
+    stepped = sorted(out.glob("stepped-*"), key=os.path.getmtime)
+    return [os.path.getmtime(each) - os.path.getmtime(out / each.name.replace("stepped", "built")) for each in stepped]
+
+
+def copy_seconds(model):
+    weights = list(model.layers.parameters())
+    sources = [each.clone() for each in weights]
+    began = time.perf_counter()
+    for weight, source in zip(weights, sources, strict=True):
+        weight.copy_(source)
+    return time.perf_counter() - began
+
+
 def watch_memory():
     """The whole machine's, so that writer processes and shared memory count, and count once."""
     while True:
@@ -46,7 +65,7 @@ class Model(L.LightningModule):
             # Nothing is computed with them, so that a step takes the same time whatever their size.
             self.layers.register_parameter(str(number), torch.nn.Parameter(torch.rand(1 << 20), requires_grad=False))
         self.head = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 1))
-        os.environ["BUILT_AT"] = str(time.perf_counter())
+        note_moment("built")
 
     def configure_model(self):
         for part in (self.layers, self.head) if kind == "sharded" else ():
@@ -56,11 +75,8 @@ class Model(L.LightningModule):
         starts.append(time.perf_counter())
         if len(starts) == 3 and self.global_rank == 0:
             threading.Thread(target=watch_memory, daemon=True).start()
-        # A resume restores the script's variables, but not its environment.
-        if self.global_rank == 0 and not os.environ.get("HAS_STEPPED"):
-            os.environ["HAS_STEPPED"] = "1"
-            with (out / "set-up").open("a") as file:
-                print(starts[-1] - float(os.environ["BUILT_AT"]), file=file)
+        if self.global_rank == 0 and not (out / f"stepped-{os.getpid()}").exists():
+            note_moment("stepped")
         if "KILLED" in os.environ and len(saved_at) == 2 and os.environ["HPCJOBS_ATTEMPT"] == "1":
             os.kill(os.getpid(), 9)
         if not every and len(saved_at) > saves + WARM_UP:
@@ -125,7 +141,7 @@ def main():
         **options,
     )
     L.seed_everything(0)
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.rand(100_000, 4)))
+    trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.rand(100_000, 4)))
     if trainer.global_rank:
         return
 
@@ -142,7 +158,8 @@ def main():
     result = {
         "stalls": [sum(window) - usual * len(window) for window in windows],
         "intervals": [sum(periods[one:other]) for one, other in pairwise(marks[WARM_UP:][: saves + 1])],
-        "set_up": list(map(float, (out / "set-up").read_text().split())),
+        "set_up": set_up_seconds(),
+        "copy": copy_seconds(model) if "KILLED" in os.environ else None,
         "memory": (max(used) - used[0]) / 2**30,
     }
     (out / "result.json").write_text(json.dumps(result))

@@ -13,7 +13,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcjobs.training.frameworks.lightning.batches import TrainingBatches
 from hpcjobs.training.frameworks.lightning.fit_adapter import FitAdapter
-from hpcjobs.training.loaders.seeding import SamplerProxy
+from hpcjobs.training.loaders.iterators import Record
 from hpcjobs.training.resume.stop_vote import SETTLING_STEPS
 
 steps = [0.0]
@@ -44,10 +44,10 @@ wrapper = _TrainingEpochLoop.advance
 lightnings_own.cell_contents = counted(wrapper.__wrapped__, -1)
 _TrainingEpochLoop.advance = counted(wrapper, +1, ends_a_step=True)
 FitAdapter._note_loss = counted(FitAdapter._note_loss, +1)
-# Getting a batch: we call torch's loader, which calls our sampler proxy, which calls torch's sampler.
+# Getting a batch: we call torch's loader, which calls our record, which calls torch's sampler.
 TrainingBatches.__next__ = counted(TrainingBatches.__next__, +1)
 _BaseDataLoaderIter.__next__ = counted(_BaseDataLoaderIter.__next__, -1)
-SamplerProxy.__iter__ = counted_items(SamplerProxy.__iter__, +1)
+Record.__iter__ = counted_items(Record.__iter__, +1)
 BatchSampler.__iter__ = counted_items(BatchSampler.__iter__, -1)
 
 runpy.run_path(str(Path(__file__).with_name("train.py")))

@@ -1,5 +1,6 @@
 """The script that every launcher runs. It does what Lightning's manual advises for jobs that get interrupted."""
 
+import io
 import json
 import os
 import time
@@ -13,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 OUT = Path(os.environ["BENCH_OUT"])
 SETTINGS = json.loads((OUT / "settings.json").read_text())
+STEPS = io.FileIO(OUT / "steps", "a")  # a resume would take back the redone steps of a file from `open`
 
 
 class Model(L.LightningModule):
@@ -22,7 +24,6 @@ class Model(L.LightningModule):
 
     def on_train_start(self):
         (OUT / f"pid-{self.global_rank}").write_text(str(os.getpid()))
-        self.steps = (OUT / "steps").open("a", buffering=1)
 
     def training_step(self, batch, index):
         time.sleep(SETTINGS["step_seconds"])  # as if a GPU were at work
@@ -32,7 +33,7 @@ class Model(L.LightningModule):
 
     def on_train_batch_end(self, *_):
         if self.global_rank == 0:
-            print(time.time(), self.global_step, os.getpid(), file=self.steps)
+            STEPS.write(f"{time.time()} {self.global_step} {os.getpid()}\n".encode())
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())

@@ -26,6 +26,7 @@ PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _HASHED = 1 << 16  # bytes; a larger array gets a checksum
+_type_name = functools.lru_cache(256)(str)  # NumPy takes 3 µs
 
 
 def digest(value: Any) -> str | None:
@@ -161,9 +162,13 @@ class _QuickReader(pickle.Pickler):
         if isinstance(array, np.ndarray) and array.dtype.hasobject:
             return array.tolist()
         if array.nbytes <= _HASHED:
-            return tuple(array.shape), str(array.dtype), zlib.crc32(bytes_of(array).data)
+            return tuple(array.shape), _type_name(array.dtype), zlib.crc32(bytes_of(array).data)
         self._reading.bytes += array.nbytes
-        return tuple(array.shape), str(array.dtype), checksum(array if type(self) is _QuickReader else bytes_of(array))
+        return (
+            tuple(array.shape),
+            _type_name(array.dtype),
+            checksum(array if type(self) is _QuickReader else bytes_of(array)),
+        )
 
 
 class _Reader(_QuickReader):

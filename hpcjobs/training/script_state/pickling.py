@@ -38,7 +38,7 @@ from hpcjobs.training.values.tensors import is_dense
 # These stand for a named object that this process does not have. The second belonged to the earlier process.
 MISSING: Any = object()
 CLOSED: Any = object()
-_NEVER_NAMED = frozenset({float, bool, type(None), torch.dtype})
+_NEVER_NAMED = frozenset({float, bool, type(None), torch.dtype, *(type(np.dtype(code)) for code in "?bBhiqlefd")})
 _SMALL = 1 << 14  # bytes
 _CSV_WRITER = type(csv.writer(io.StringIO()))
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
@@ -84,7 +84,7 @@ class Writer(pickle.Pickler):
         return torch.from_numpy(np.frombuffer(self._file.getbuffer(), np.uint8))
 
     def _check_size(self, coming: float = 0) -> None:
-        if self.size + coming > self._most_bytes:
+        if self._file.tell() + self._bytes_apart + coming > self._most_bytes:
             raise TooLarge
 
     def persistent_id(self, value: Any) -> Any:
@@ -176,7 +176,7 @@ class Writer(pickle.Pickler):
         self._check_size()
         # pickle's own way takes several times longer, which counts in a replay buffer.
         if cls is np.ndarray and value.dtype.kind in "fiub" and value.flags.c_contiguous:
-            return _small_array, (value.tobytes(), value.dtype.str, value.shape)
+            return _small_array, (value.tobytes(), value.dtype, *value.shape)
         if cls is torch.Tensor and is_dense(value) and _is_small(value):
             raw = ctypes.string_at(value.data_ptr(), value.nbytes)
             return _small_tensor, (raw, value.dtype, *value.shape)
@@ -254,7 +254,7 @@ def _csv_writer(file: Any, settings: dict[str, Any]) -> Any:
 
 
 @tagged("small_array")
-def _small_array(raw: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+def _small_array(raw: bytes, dtype: np.dtype, *shape: int) -> np.ndarray:
     return np.frombuffer(raw, dtype).reshape(shape).copy()
 
 

@@ -13,7 +13,7 @@ from hpcjobs.training.rank.call_identity import parsed
 from hpcjobs.training.script_state import interpreter
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_CLOCKS = {name + unit for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")}
+_CLOCKS = {each for name in ("time", "monotonic", "perf_counter", "process_time") for each in (name, f"{name}_ns")}
 
 
 class Variables:
