@@ -31,7 +31,8 @@ from hpcjobs.training.checkpoints import pickles
 from hpcjobs.training.checkpoints.backend import Backend, Save
 from hpcjobs.training.checkpoints.formats import KEY, SHARDS
 from hpcjobs.training.checkpoints.integrity import checksums, keep_checksums, write_manifest
-from hpcjobs.training.checkpoints.memory import RankMemory, aligned, read_tensor
+from hpcjobs.training.checkpoints.mapped_records import MappedRecords
+from hpcjobs.training.checkpoints.memory import RankMemory, aligned
 from hpcjobs.training.checkpoints.store import CheckpointStore, reason_of
 from hpcjobs.training.rank import failures
 from hpcjobs.training.rank.cpu_group import CpuGroup
@@ -242,7 +243,7 @@ def _fill(state: Any, index: Any, buffer: Buffer) -> Any:
     """Copy into a state's tensors, and return it with its other leaves replaced."""
     if isinstance(index, _Staged):
         with torch.no_grad():
-            local_part(state).copy_(index.over(read_tensor(buffer, DATA_START + index.offset, index.nbytes)))
+            local_part(state).copy_(index.over(MappedRecords().read(buffer, DATA_START + index.offset, index.nbytes)))
         return state
     if isinstance(state, dict):
         state.update({key: _fill(item, index[key], buffer) for key, item in state.items()})

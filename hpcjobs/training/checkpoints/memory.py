@@ -11,6 +11,7 @@ from hpcjobs.debug import debug, ignoring
 from hpcjobs.node.cgroups import available_bytes
 from hpcjobs.node.memory_slots import DATA_START, Buffer, Label, Slot
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
+from hpcjobs.training.checkpoints.mapped_records import MappedRecords
 from hpcjobs.training.checkpoints.store import reason_of
 from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.rank.rank import Rank
@@ -19,7 +20,6 @@ from hpcjobs.training.rank.rank import Rank
 SHARE_FOR_TWO_COPIES, SHARE_FOR_ONE_COPY = 0.5, 0.8
 # A checkpoint's size varies a little, and mapping a buffer again costs more than a copy.
 _SLACK = 1 << 18
-_HUGE_PAGE = 1 << 21
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
@@ -47,6 +47,7 @@ class RankMemory:
         self.ranks_per_node = rank.world_size // rank.nodes
         self.node = rank.number // self.ranks_per_node
         self._mappings: dict[int, _Mapping] = {}
+        self.loaded = MappedRecords()
         self.newest = 0  # the slot of the last save
         self.being_written: int | None = None  # the slot from which the disk is being written
         self.set_up_seconds = 0.0  # spent on new mappings, which later saves do not need
@@ -143,6 +144,7 @@ class RankMemory:
 
     def close(self) -> None:
         """What the slots hold stays, for the next attempt."""
+        self.loaded.detach()
         for slot in list(self._mappings):
             self._unmap(slot)
 
@@ -154,15 +156,3 @@ def _pin(data: torch.Tensor) -> bool:
     with ignoring(RuntimeError):  # CUDA keeps the error for the next kernel to report
         torch.ones(1, device="cuda").add_(1)
     return False
-
-
-def read_tensor(buffer: Buffer, offset: int, nbytes: int) -> torch.Tensor:
-    """Return bytes of a buffer, in memory of their own."""
-    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):  # most of the time goes to faulting in small pages
-        with ignoring(OSError):
-            (memory := mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)).madvise(mmap.MADV_HUGEPAGE)
-            buffer.read_into(memoryview(memory), offset)
-            return torch.frombuffer(memory, dtype=torch.uint8)
-    tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-    buffer.read_into(tensor.numpy().data, offset)
-    return tensor

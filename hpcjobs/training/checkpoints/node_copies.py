@@ -18,7 +18,8 @@ from hpcjobs.node.memory_slots import DATA_START, Label, Place
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint
 from hpcjobs.training.checkpoints import pickles
 from hpcjobs.training.checkpoints.formats import KEY
-from hpcjobs.training.checkpoints.memory import RankMemory, aligned, read_tensor
+from hpcjobs.training.checkpoints.mapped_records import read_tensor
+from hpcjobs.training.checkpoints.memory import RankMemory, aligned
 from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.values.tensors import is_dense
@@ -185,7 +186,7 @@ class NodeCopies:
         slot = self._memory.slots[self._memory.newest]
         places = {name: (slot.buffers[part], *range_) for name, part, *range_ in json.loads(slot.buffers[0].index)}
         pickled = read_tensor(*places[pickles.PICKLE]).numpy().tobytes()
-        return dict(pickles.loads(pickled, lambda name: read_tensor(*places[name])))
+        return dict(pickles.loads(pickled, lambda name: self._memory.loaded.read(*places[name])))
 
 
 def _joined(tensors: list[torch.Tensor]) -> bytearray:

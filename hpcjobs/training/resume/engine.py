@@ -308,7 +308,7 @@ class Engine:
         """Join the other ranks, and read the fit's checkpoint if it has one. With `is_built`, it reaches `BUILT`."""
         fit, fits, rank, adapter = self.fit, self.fit.fits, self._rank, self._adapter
         fit.group = group = CpuGroup()
-        memory = RankMemory(rank, group)
+        self._memory = memory = RankMemory(rank, group)
         self._storage = storage_for(fit, adapter, memory)
         backend = self._storage.backend
         self.saver = Saver(fit, backend, memory, self._collect, self.curves, self.kept_files, self._own_files)
@@ -366,6 +366,8 @@ class Engine:
         while self.fit.is_restoring and self._awaited <= self._point:
             debug("restoring from %s", self._awaited.name)
             self._awaited = next(self._restoring, Point.READY)
+            if not self.fit.is_restoring:
+                self._memory.loaded.detach()
 
     @contextlib.contextmanager
     def making_loaders(self, stage: str, roots: Callable[[], list[Root]], epoch: int) -> Iterator[None]:

@@ -92,6 +92,7 @@ class Saver:
         fit, fits, rank, memory = self._fit, self._fits, self._rank, self._memory
         checkpoint, to_disk = Checkpoint(fit.number, fit.step, fit.is_final), how is not Save.TO_MEMORY
         with rank.timer.during(Phase.SAVE):
+            memory.loaded.detach()  # a restore that never came to its end has not done so
             if to_disk:
                 self._backend.wait()
             began, set_up = rank.now(), memory.set_up_seconds
