@@ -1,5 +1,6 @@
 """Tell Lightning's objects apart without importing it. `lightning` and `pytorch_lightning` have distinct classes."""
 
+import functools
 from typing import Any
 
 
@@ -14,10 +15,12 @@ def package_of(thing: Any) -> str:
 
 def is_a(thing: Any, *class_names: str) -> bool:
     """isinstance by name, for Lightning's classes in either package and any version."""
-    return any(
-        ancestor.__name__ in class_names and ancestor.__module__.startswith(("lightning", "pytorch_lightning"))
-        for ancestor in type(thing).__mro__
-    )
+    return not _lightnings_ancestors(type(thing)).isdisjoint(class_names)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(256)
+def _lightnings_ancestors(cls: type) -> set[str]:
+    return {each.__name__ for each in cls.__mro__ if each.__module__.startswith(("lightning", "pytorch_lightning"))}
 
 
 def scripts_callbacks(trainer: Any) -> dict[int, Any]:

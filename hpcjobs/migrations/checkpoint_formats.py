@@ -1,5 +1,6 @@
 """Checkpoints of formats 1 and 4. `lightning_1.py` has what needs the script's own objects."""
 
+import marshal
 import pickle
 import re
 from collections.abc import Container
@@ -63,7 +64,7 @@ def _format_5_from_4(states: State) -> State:
 
 def _generators(states: State) -> State:
     tensors = {name: states[name].cpu().numpy().tobytes() for name in states.keys() & {"torch", "gpu"}}
-    return {"python": states["python"], "numpy": pickle.dumps(states["numpy"]), **tensors}
+    return {"python": marshal.dumps(states["python"], 2), "numpy": pickle.dumps(states["numpy"]), **tensors}
 
 
 def current_snapshot(snapshot: State, known: Container[str]) -> None:

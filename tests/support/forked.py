@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -51,10 +52,7 @@ def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
         paths = [f"/proc/{os.getpid()}/fd/{slot}" for slot in slots]
         given = (folder, str(script), list(args), settings, continues, attempt, env, paths)
         process = SERVER.Process(target=_attempt, args=given)
-        process.start()
-        process.join(300)
-        if process.is_alive():
-            process.kill()
+        _run_to_its_end(process)
         if process.exitcode not in (0, -9):
             break
     for slot in slots:
@@ -69,10 +67,16 @@ def plain(folder, script, args=(), **env):
     """Return the digest that the script writes without hpcjobs."""
     env = _prepare(folder := Path(folder), env)
     process = SERVER.Process(target=_plain, args=(folder, str(script), list(args), env))
-    process.start()
-    process.join(300)
+    _run_to_its_end(process)
     assert process.exitcode == 0, (folder / "log").read_text()[-3000:]
     return (folder / "out/digest-0.txt").read_text()
+
+
+def _run_to_its_end(process):
+    process.start()
+    process.join(300)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # what it has left behind, as a launcher would
 
 
 def _prepare(folder, env):
@@ -117,6 +121,7 @@ def _serve(preload):
 def _begin(folder, env):
     import torch
 
+    os.setsid()
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.current_process().name = "MainProcess"
     torch.set_num_threads(1)

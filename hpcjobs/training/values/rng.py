@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import marshal
 import pickle
 import random
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-States = dict[str, Any]  # of the global generators, in values that compare with ==
+States = dict[str, bytes]  # of the global generators
 
 
 def seed_all(seed: int) -> None:
@@ -48,7 +49,8 @@ class _Numpy:
 
 
 def capture() -> States:
-    state = {"python": random.getstate(), "numpy": _Numpy.state(), "torch": torch.get_rng_state().numpy().tobytes()}
+    python = marshal.dumps(random.getstate(), 2)  # a pickler that looks at each object would meet 625
+    state = {"python": python, "numpy": _Numpy.state(), "torch": torch.get_rng_state().numpy().tobytes()}
     if torch.cuda.is_initialized():  # never in a forked worker
         state["gpu"] = torch.cuda.get_rng_state().numpy().tobytes()
     return state
@@ -58,7 +60,7 @@ def restore(states: States) -> None:
     """Set those that are given."""
     for name, state in states.items():
         if name == "python":
-            random.setstate(state)
+            random.setstate(marshal.loads(state))
         elif name == "numpy":
             _Numpy.set_state(state)
         elif name == "torch":
