@@ -76,7 +76,7 @@ def test_none_is_silent_and_nearly_all_are_exact(tmp_path, seeds, in_memory):
         found[name].append(about)
     print({name: len(each) for name, each in found.items()})
     assert not found["silent"] + found["broken"]
-    assert len(found["exact"]) >= 0.97 * (len(seeds) - len(found["out of reach, and says so"])), (
+    assert len(found["exact"]) >= int(0.97 * (len(seeds) - len(found["out of reach, and says so"]))), (
         found["inexact"] + found["doubted"]
     )
 

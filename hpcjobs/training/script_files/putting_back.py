@@ -178,7 +178,9 @@ class _PuttingBack:
             raise _Left("a library has it open")
         self._keep_what_was_lost(path, wanted)
         self._put(path, wanted)
-        if not (wanted.was_open and _is_gzip(path)) and self._differs(path, wanted):
+        # Its source may be longer than it, and finishing a gzip file changes its size.
+        as_written = wanted._replace(source=wanted.source and path)
+        if not (wanted.was_open and _is_gzip(path)) and self._differs(path, as_written):
             raise _Left("writing it had no effect")
 
     def _is_own(self, path: str) -> bool:
