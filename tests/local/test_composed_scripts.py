@@ -85,3 +85,21 @@ def test_a_loader_that_is_made_again_from_a_class_that_was_imported_late(tmp_pat
     case = [json.dumps({"loader": "torchdata", "traits": ["reload"], "state": []})]
     straight, cut = (forked.run(tmp_path / str(n), SCRIPT, case, each) for n, each in enumerate(("", "term@18")))
     assert (cut.attempts, cut.exactness, cut.digest) == (2, "bitwise", straight.digest)
+
+
+@pytest.mark.parametrize(
+    "traits",
+    [
+        ["persistent"],
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in ([], ["workers"], ["persistent", "reload"])),
+    ],
+    ids=str,
+)
+def test_each_loader_goes_on_from_the_end_of_an_epoch(tmp_path, traits):
+    """No next batch is there to check, and no step is redone."""
+    for loader in choices()[3] if traits != ["persistent"] else ("endless_sampler", "in_place", "cursor"):
+        case = [json.dumps({"loader": loader, "traits": traits, "state": []})]
+        cut = forked.run(tmp_path / loader, SCRIPT, case, "term@6,term@12")
+        assert (cut.digest, cut.exactness) == (forked.plain(tmp_path / f"{loader}-plain", SCRIPT, case), "bitwise"), (
+            loader
+        )

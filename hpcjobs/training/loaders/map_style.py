@@ -70,7 +70,7 @@ class MapLoader(ResumableLoader):
             replay.expect(record.asked)
             self._repeat(record, record.asked, replay)
             return True
-        if not self._carries_on:
+        if not (self._carries_on or leaves_running):
             self._repeat_sample(record, replay)  # it differs if the workers keep anything but generators
             self._load_pass_start(record, replay)
         self._batches = self._open(record.again(), self._position)
