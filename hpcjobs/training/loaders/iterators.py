@@ -94,10 +94,13 @@ def iterate(loader: DataLoader, begin: Callable[[], Any], place: Place, draws: D
 
 
 def iterate_for_training(loader: DataLoader, place: Place, draws: Draws) -> Any:
-    if loader.persistent_workers and not record_of(loader._iterator):  # torchdata's, at which the script has peeked
-        vars(loader).update(_iterator=None, _initial_iter_for_state_dict=False)
+    # Asked for its state, as Accelerate does at once, torchdata's loader makes the iterator of its first pass ahead.
+    is_made = vars(loader).get("_initial_iter_for_state_dict")
+    if (is_made and place.get("iters")) or (loader.persistent_workers and not record_of(loader._iterator)):
+        vars(loader).update(_iterator=None, _initial_iter_for_state_dict=(is_made := False))
     with for_training():
-        return iterate(loader, functools.partial(inspect.unwrap(type(loader).__iter__), loader), place, draws)
+        iterator = iterate(loader, functools.partial(inspect.unwrap(type(loader).__iter__), loader), place, draws)
+    return dropping(iterator, place.get("position", 0)) if is_made else iterator
 
 
 class Pass:
