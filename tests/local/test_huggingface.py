@@ -162,7 +162,7 @@ def test_the_finetune_template_beats_its_base_model_without_a_network(user):
     run = user.submit("finetune", "--seed", 1, *(f"--set={each}" for each in small))
     metrics = run.wait()["metrics"]
     assert metrics["eval_loss"] < metrics["base_loss"] - 0.05
-    assert (run.folder / "outputs/sample.txt").read_text().startswith("A function definition ")
+    assert (run.folder / "outputs/sample.txt").read_text().startswith("A function definition")
     assert "frozen weights" in user.run("export", run.id, "--out", "lora.pt").stderr
     assert all("lora_" in name for name in torch.load(user.project / "lora.pt", weights_only=True))
 

@@ -189,3 +189,7 @@ def test_rehearse(user):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def test_an_earlier_epochs_workers_end_without_the_garbage_collector(tmp_path):
+    assert "'children': [1, 1, 1]" in forked.run(tmp_path, SCRIPTS / "resume_cases/fresh_workers.py").digest

@@ -84,6 +84,11 @@ class WrappedLoader(TrainingData):
         self._again: deque[Any] = deque()
         self._early: tuple[Position, Any] | None = None  # a batch that was loaded for its digest, or what that raised
 
+    def close(self) -> None:
+        """torch waits for the workers of an iterator that the garbage collector finds, and then fails."""
+        self._resumable.close()
+        self._outer = None
+
     def __iter__(self) -> "WrappedLoader":
         return self
 
@@ -129,7 +134,7 @@ class WrappedLoader(TrainingData):
 
     def _load(self) -> Any:
         try:
-            return next(self._resumable)
+            return next(self._resumable, StopIteration())  # one with a traceback would keep this object alive
         except Exception as error:  # it is raised when the batch is due; a save must not be lost to it
             return error
 

@@ -1,5 +1,7 @@
 """What had changed in a script's state at one moment, and how that is taken."""
 
+import inspect
+import os
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -90,6 +92,18 @@ def _is_data(value: Any) -> bool:
     return type(value) is not bool and is_a(value, (int, float, np.number, np.ndarray, torch.Tensor, str))
 
 
+class _Pid(int):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return os.getpid, ()
+
+
+def _keeps_its_state_by_pid(visit: Visit) -> bool:
+    """It would begin again in another process, as a seeded collator does. One with a handle has to."""
+    methods = (each for cls in type(visit.value).__mro__ for each in vars(cls).values() if inspect.isfunction(each))
+    changed = (kind_of((visit.held or {}).get(key)) for key in visit.node.changed)
+    return any("getpid" in each.__code__.co_names for each in methods) and {Kind.VALUE, Kind.RANDOM} >= set(changed)
+
+
 class Capture:
     """`for_data` is for the moments that a loader must go back to. It leaves out what is large and not the data's.
 
@@ -170,7 +184,9 @@ class Capture:
                 yield _Change(visit, OWN_STATE, state)
         for key in sorted(node.changed, key=str):
             by_start_hooks = node.started is not None and node.started.get(key) == marks.get(key)
-            yield _Change(visit, key, held.get(key, ABSENT), by_start_hooks)
+            value = held.get(key, ABSENT)
+            is_pid = type(value) is int and value == os.getpid() and _keeps_its_state_by_pid(visit)
+            yield _Change(visit, key, _Pid(value) if is_pid else value, by_start_hooks)
         is_side_loader = is_a(visit.value, DataLoader) and visit.area is not Area.ORDER and not self._for_data
         if is_side_loader and visit.value.persistent_workers and running.is_recorded(visit.value._iterator):
             yield _Change(visit, WORKERS, visit.value._iterator)

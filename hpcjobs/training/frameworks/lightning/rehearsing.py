@@ -95,7 +95,7 @@ def traced(trainer: Trainer) -> dict[str, Any]:
 
 
 def _without_paths(state: Any) -> Any:
-    """Each pass has its own folder."""
+    """Each pass has its own folder. Whether two equal values are one object does not count."""
     if isinstance(state, dict):
         return [(_without_paths(key), _without_paths(value)) for key, value in state.items()]
-    return None if isinstance(state, str) and os.path.isabs(state) else state
+    return None if isinstance(state, str) and os.path.isabs(state) else digest(state)

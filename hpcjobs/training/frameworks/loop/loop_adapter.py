@@ -263,6 +263,8 @@ class LoopAdapter(Adapter):
             if then := states["counters"]["steps"]:
                 loader = self._with_first_start(loader, then, states["training_data"]["done"])
         if self.data is None or self.data.given is not loader:
+            if self.data:
+                self.data.close()
             self.data = WrappedLoader(self._fit, loader)
             if self._fit.script_state.is_new(loader):
                 self._fit.script_state.note_made("train loader", self.data.roots())
