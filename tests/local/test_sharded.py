@@ -57,7 +57,7 @@ def test_a_strategy_that_saves_by_itself_keeps_each_ranks_buffers(user):
 @thorough
 def test_optimizer_state_that_differs_between_ranks_and_is_not_distributed_is_reported(user):
     status = user.submit("wide.py", "--gpus", 2, args=["fsdp2", "own_moment"], faults="term@batch:3").wait()
-    assert status["exactness"] == "inexact" and "trainer.optimizers[0] is not as it was" in status["notices"][0]
+    assert status["exactness"] == "inexact" and "optimizers[0].state is not as it was" in status["notices"][0]
 
 
 @thorough
@@ -163,7 +163,7 @@ def test_a_plain_loop_goes_on_with_more_ranks_and_is_exported(user, case):
     status = run.wait()
     assert resumes(run) == [(step, False)] and status["step"] == 18
     assert ["from 2 ranks to 3" in notice for notice in status["notices"]] == [True]
-    user.run("export", run.id, out := user.folder / "weights.pt")
+    user.run("export", run.id, "--out", out := user.folder / "weights.pt")
     assert torch.load(out)["0.weight"].shape == (16, 8)
 
 

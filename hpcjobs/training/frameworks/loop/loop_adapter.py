@@ -131,7 +131,7 @@ class LoopAdapter(Adapter):
     def position(self) -> State | None:
         if self.data is None or self._is_between_epochs:
             return None
-        return self.data.position(may_load=self._break is None)
+        return self.data.position(may_load=self._break is None and not self._rehearsal_is_over(in_epoch=True))
 
     # The iterators. Each is a generator, so that we learn when the script leaves it.
 
