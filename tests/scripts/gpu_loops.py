@@ -147,8 +147,8 @@ augments_on_the_gpu = draws_on_the_gpu
 def reseeds():
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for _ in steps(optimizer):
-        if "SEEDED" not in os.environ:
-            os.environ["SEEDED"] = str(torch.cuda.manual_seed(5))
+        if not hasattr(os, "seeded"):  # no resume looks there
+            os.seeded = torch.cuda.manual_seed(5)
         update(optimizer, loss_on(torch.randn(4, 8, device="cuda")))
 
 

@@ -172,7 +172,7 @@ class Record(NotForWorkers):
         self._slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self.sampler: Any = None if isinstance(loader.dataset, IterableDataset) else getattr(loader, self._slot)
         self.workers = Workers(loader) if loader.num_workers else None
-        self._own_generator, self._generator = loader.generator, loader.generator or torch.default_generator
+        self._own_generator, self._generator = loader.generator, loader.generator or _default_generator()
         self.seed: Any = None
         self.passes = 0
         self._prepared: Iterator[Any] | None = None
@@ -281,9 +281,14 @@ class SideIterator(NamedTuple):
         vars(loader)["_iterator"] = iterator if loader.persistent_workers else None
 
 
+def _default_generator() -> torch.Generator:
+    device = torch.empty(()).device  # the script may have set another default
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def draw_seed(generator: torch.Generator | None) -> None:
     """As torch does for a new iterator's workers, whether it has any or not."""
-    torch.empty((), dtype=torch.int64, device=generator.device if generator else "cpu").random_(generator=generator)
+    torch.empty((), dtype=torch.int64, device=generator.device if generator else None).random_(generator=generator)
 
 
 def _fit(states: Any, count: int) -> bool:

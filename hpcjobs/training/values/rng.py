@@ -106,7 +106,7 @@ def set_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
-        generator.set_state(torch.as_tensor(state) if isinstance(generator, torch.Generator) else state)
+        generator.set_state(torch.as_tensor(state, device="cpu") if isinstance(generator, torch.Generator) else state)
 
 
 def set_state_if_generator(value: object, state: Any) -> None:
