@@ -19,6 +19,7 @@ class ErrorCode(str, Enum):
     NO_CHECKPOINT = "no_checkpoint"  # restart_args made the script look for one before it had written any
     COPIES = "copies"  # the ranks each ran the same training
     NESTED_LAUNCH = "nested_launch"  # the ranks each started ranks of their own
+    OWN_RANKS = "own_ranks"  # the script starts them, and so must itself run only once
     LAYOUTS = "layouts"  # the script fits on different numbers of devices
     UNSET_VARIABLE = "unset_variable"  # one that the job file uses
 

@@ -26,6 +26,12 @@ _UNUSED_SECONDS = 100 * 86400  # longer than any allocation
 _NEVER_CHECKED = (1).to_bytes(4, "little") + bytes(8)  # against its source; see PEP 552
 
 
+def needed_packages() -> dict[str, Path]:
+    """Return what supervisor, launcher and ranks import. Each works under another Python than it was installed for."""
+    found = map(importlib.util.find_spec, ("braceexpand", "cloudpickle", "jinja2", "markupsafe", "psutil", "yaml"))
+    return {"hpcjobs": INSTALLED} | {each.name: Path(each.origin).parent for each in found if each and each.origin}
+
+
 def copy_in_use() -> Path | None:
     root = Path(sys.modules["hpcjobs"].__path__[0]).parent
     return root if root.suffix == ".zip" else None

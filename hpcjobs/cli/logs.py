@@ -8,7 +8,7 @@ from hpcjobs.cli.output import exit_unless_completed, print_log, report_ending, 
 from hpcjobs.errors import InputError
 from hpcjobs.runs import index
 from hpcjobs.runs.history import State
-from hpcjobs.runs.logs.run_log import RunLog
+from hpcjobs.runs.logs.run_log import RunLog, ranks_of
 from hpcjobs.status.observe import observe
 from hpcjobs.status.run_status import RunStatus
 
@@ -23,7 +23,7 @@ from hpcjobs.status.run_status import RunStatus
 def logs(run: str, follow: bool, rank: str | None, attempt: int | None, tail: int | None, grep: str | None) -> None:
     """Print a run's output: rank 0 across attempts, and the error of any other rank that failed first.
 
-    Without RUN, it is the last run.
+    For a batch file, a wrapper or a launcher, it is all that this printed. Without RUN, it is the last run.
 
     \b
       hpcjobs logs --tail 20 --follow
@@ -55,7 +55,7 @@ def logs(run: str, follow: bool, rank: str | None, attempt: int | None, tail: in
 
 def _check(status: RunStatus, rank: int | None, attempt: int | None) -> None:
     attempts, run_id = status.history.attempts, status.entry.id
-    ranks = max([status.run.read_spec().world_size, *(each.world_size or 0 for each in attempts)])
+    ranks = max([status.run.read_spec().world_size, *(ranks_of(status.run, each) for each in attempts)])
     if rank is not None and rank >= ranks:
         raise InputError(f"Run {run_id} has no rank {rank}; its ranks are 0 to {ranks - 1}.")
     if attempt and attempt > len(attempts):

@@ -88,12 +88,13 @@ def _command(status: RunStatus) -> list[tuple[str, str]]:
         spec = status.spec
     except HpcjobsError:
         return []  # `state` says that the folder is gone
-    script = Path(spec.script)
+    script = Path(spec.shell_file or spec.script)
     shown = script.relative_to(spec.workdir) if script.is_relative_to(spec.workdir) else script
+    target = spec.command if spec.command and not spec.shell_file else [spec.module or str(shown)]
     spares = f" --spare-nodes {spec.spare_nodes}" if spec.spare_nodes else ""
     size = f"--nodes {spec.nodes}{spares} --gpus {':'.join(filter(None, [spec.gpu_model, str(spec.gpus)]))}"
     return [
-        ("command", shlex.join([spec.module or str(shown), *spec.args])),
+        ("command", shlex.join([*target, *spec.args])),
         ("", f"in {spec.workdir}, with {size} --seed {spec.seed}"),
         ("on restart", shlex.join(spec.restart_args)),
         *_listed("outputs", status.outputs),

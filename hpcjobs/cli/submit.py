@@ -24,6 +24,7 @@ class _Submit(click.Command):
 @click.command(cls=_Submit)
 @flags.setting_flags()
 @flags.sweeps
+@click.option("--array", metavar="TASKS", help="For a batch file: a run for each task, as in 0-9 or 1-100%4.")
 @click.option("--after", multiple=True, metavar="RUN", shell_complete=flags.run_names, help="Start once it completes.")
 @click.option(
     "--from",
@@ -53,18 +54,20 @@ def submit(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Start a run. TARGET is a template's name, a job.yaml, a script.py, or an installed command or module.
+    """Start a run. TARGET is a script, a batch file, a launcher, a job.yaml, a template, or an installed command.
 
     \b
       hpcjobs submit onset --nodes 2 --gpus 4 --set data=/data/seismic
       hpcjobs submit train.py --gpus 4 --time 12h -- --lr 3e-4
+      hpcjobs submit job.sbatch
+      hpcjobs submit torchrun -- --nproc-per-node 4 train.py --lr 3e-4
       hpcjobs submit chemprop --gpus 1 -- train --data-path molecules.csv
       hpcjobs submit train.py --sweep lr=1e-3,1e-4 --sweep gpus=1,2 --at-once 2
       hpcjobs submit --from last --continue -- --epochs 20
     """
     if dry_run and as_json:
         raise click.UsageError("--dry-run prints a script, not runs; leave out --json.")
-    if from_run is not None and sweeps:
+    if from_run is not None and (sweeps or settings["array"]):
         raise click.UsageError("--from makes one run; leave out --sweep, and submit once for each value.")
     if from_run is None and (continues or current_code):
         raise click.UsageError("--continue and --current-code need --from RUN.")

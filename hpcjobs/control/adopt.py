@@ -12,9 +12,9 @@ from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.index import IndexEntry
-from hpcjobs.schedulers.directives import read_directives
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec import places
+from hpcjobs.spec.directives import read_directives
 from hpcjobs.spec.job import JobSpec, with_folder_moved, with_texts_changed
 from hpcjobs.spec.staging import local_dir_marker
 

@@ -1,6 +1,5 @@
 """Make a project's own environment ready for a job, which needs hpcjobs in it."""
 
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -8,12 +7,10 @@ from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.errors import HpcjobsError, InputError
-from hpcjobs.package import INSTALLED
+from hpcjobs.package import needed_packages
 from hpcjobs.spec import interpreter
 from hpcjobs.spec.job import JobSpec
 
-# What supervisor, launcher and ranks import. Each works under another version of Python than it was installed for.
-_OURS = ("hpcjobs", "braceexpand", "cloudpickle", "jinja2", "markupsafe", "psutil", "yaml")
 FIND_MISSING = "import importlib.util as u, sys; print(); print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
 
 
@@ -44,12 +41,12 @@ def _make_environment(spec: JobSpec) -> None:
 
 def _lend_packages(python: str, folder: Path) -> None:
     """The folder is on the job's PYTHONPATH, so it must hold nothing that the environment has itself."""
-    command = [python, "-I", "-c", FIND_MISSING, *_OURS]
+    ours = needed_packages()
+    command = [python, "-I", "-c", FIND_MISSING, *ours]
     answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     missing = answer.stdout.splitlines()[-1].split() if answer.returncode == 0 and answer.stdout else []
-    for name in _OURS:
-        found = importlib.util.find_spec(name)
-        if name in missing and found and found.origin:
-            files.link(files.make_folder(folder) / name, INSTALLED if name == "hpcjobs" else Path(found.origin).parent)
+    for name, place in ours.items():
+        if name in missing:
+            files.link(files.make_folder(folder) / name, place)
         elif answer.returncode == 0:
             (folder / name).unlink(missing_ok=True)

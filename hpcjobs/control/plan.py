@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ from hpcjobs.runs.index import Group
 from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec import arguments, layout, places
-from hpcjobs.spec.groups import Expansion, Member, Trial, expand
+from hpcjobs.spec import arguments, commands, layout, places
+from hpcjobs.spec.batch_file import ARRAY_TASK
+from hpcjobs.spec.groups import Member, Trial, expand
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resolve import random_seed, resolve, scratch_of, with_script_values
 from hpcjobs.spec.resources import check_request, in_partition, with_defaults
@@ -58,7 +60,8 @@ def plan(
     cluster = None if scheduler_name == "local" else scheduler.cluster_name(remember=False)
     expansion = expand(target, flags, assignments, script_args, sweeps, cluster)
     if trials:
-        expansion = Expansion(expansion.shared, "sweep", [trial.as_member(expansion.members[0]) for trial in trials])
+        members = [trial.as_member(expansion.members[0]) for trial in trials]
+        expansion = dataclasses.replace(expansion, kind="sweep", members=members)
     allocation = enclosing_job() if scheduler_name == "local" else None
     name = f"{'rehearse-' * rehearsal}{expansion.shared.values['name']}"
     whole = RunFolder.new(places.home(scratch_of(expansion.shared)), name)
@@ -70,7 +73,7 @@ def plan(
     # One seed for all, so that the runs differ only in what was asked for.
     seed = first_trial.spec.seed if first_trial else random_seed()
     outside: dict[str, list[RunFolder]] = {}
-    job_file = find_target(target)[0]
+    job_file = None if expansion.shared.values.get("command") else find_target(target)[0]
     is_private = job_file is not None and not job_file.stat().st_mode & 0o040
     plans: list[Plan] = []
     for position, member in enumerate(expansion.members, trials[0].number if trials else 0):
@@ -80,7 +83,7 @@ def plan(
         before = [*map(whole.member, member.after), *(each for text in references for each in outside[text])]
         spec = resolve(
             member.settings,
-            [*script_args, *member.args],
+            [*expansion.args, *member.args],
             _paths(whole, member),
             functools.partial(
                 _fitted, scheduler, takes_all_nodes=bool(allocation) and "nodes" not in member.settings.values
@@ -93,15 +96,23 @@ def plan(
             position=position,
             swept=member.swept,
             allocation=allocation,
-            tasks_per_node=tasks_per_node,
+            **({"tasks_per_node": tasks_per_node} if tasks_per_node else {}),
         )
+        spec = _as_array_task(spec, whole) if ARRAY_TASK in spec.env and spec.is_batch_file else spec
         spec = with_script_values(spec, member.script_values, member.sources)
         if rehearsal:
             time_limit = spec.time if "time" in flags else min(spec.time, REHEARSAL_TIME)
             spec = dataclasses.replace(spec, rehearsal=True, time=time_limit, max_restarts=1)
-        notes = _notes(spec, member) + ([] if plans else _notes_for_all(spec, member, run))
+        notes = _notes(spec, member) + ([] if plans else [*expansion.notes, *_notes_for_all(spec, member, run)])
         plans.append(Plan(run, spec, render(spec, run), group, member.label, notes, is_private))
     return plans
+
+
+def _as_array_task(spec: JobSpec, sweep: RunFolder) -> JobSpec:
+    """Unlike the runs of a sweep, an array's tasks often differ in nothing but their chance seeds."""
+    seed = zlib.crc32(f"{spec.seed} {spec.env[ARRAY_TASK]}".encode()) >> 1
+    of_array = {"SLURM_ARRAY_JOB_ID": str(int(sweep.id.rpartition("-")[2], 16))}
+    return dataclasses.replace(spec, seed=seed, shell_env=spec.shell_env | of_array)
 
 
 def _fitted(scheduler: Scheduler, spec: JobSpec, takes_all_nodes: bool) -> JobSpec:
@@ -126,12 +137,29 @@ def _notes(spec: JobSpec, member: Member) -> list[str]:
 def _notes_for_all(spec: JobSpec, member: Member, run: RunFolder) -> list[str]:
     counts = layout.device_counts(member.sources or sources_of(spec))
     notes = [f"{layout.several_layouts(counts)} Otherwise the run fails at such a fit."] if counts[1:] else []
+    notes += _notes_on_command(spec) if spec.command else []
     if any("${SLURM_JOB_ID@job}" in text for text in (*spec.args, *spec.env.values())):
         notes.append("$SLURM_JOB_ID changes when the run goes on in a new job; {{ run_id }} stays the same.")
     if spec.scheduler == "slurm":
         notes += unused_sbatch_variables(member.settings)
         if run.home.parent == Path.home() and "HPCJOBS_HOME" not in os.environ:
             notes.append(f"No scratch was found, so checkpoints go to {run.home}. Set `scratch` in your site profile.")
+    return notes
+
+
+def _notes_on_command(spec: JobSpec) -> list[str]:
+    asked = {
+        each.key: int(str(each.value)) for each in commands.size_asked_for(spec.command[-1], spec.shell_file, spec.args)
+    }
+    nodes, each = asked.get("nodes", 1), asked.get("gpus")
+    ours = (spec.nodes if "nodes" in spec.sized else nodes, spec.processes_set or each)
+    notes = []
+    if each and (nodes, each) != ours:
+        notes.append(f"The command asks for {nodes} x {each} processes, but the flags win: {ours[0]} x {ours[1]}.")
+    if spec.shell_file and spec.rehearsal:
+        notes.append(
+            f"{os.path.basename(spec.shell_file)} runs once for each pass. What it does outside Python is real."
+        )
     return notes
 
 

@@ -76,7 +76,12 @@ def check_modules(spec: JobSpec) -> None:
 
 
 def _check_program(spec: JobSpec) -> None:
-    if is_installed_program(spec.script) and (spec.python != sys.executable or spec.has_setup) and not spec.container:
+    if (
+        spec.module
+        and is_installed_program(spec.script)
+        and (spec.python != sys.executable or spec.has_setup)
+        and not spec.container
+    ):
         command = in_job_environment(spec, [spec.python, "-m", "hpcjobs.spec.programs", str(spec.module)])
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if result.stdout.split()[-1:] == ["False"]:
@@ -87,8 +92,8 @@ def _check_program(spec: JobSpec) -> None:
 
 
 def check_versions(spec: JobSpec) -> None:
-    """Set-up lines and containers may bring other versions. There a rank refuses, with the same message."""
-    if spec.has_setup or spec.container:
+    """Set-up lines, shells and containers may bring other versions. There a rank refuses, with the same message."""
+    if spec.has_setup or spec.container or spec.command:
         return
     source = "\n".join(sources_of(spec))
     used = [name for name, each in versions.LIBRARIES.items() if each.used_by and re.search(each.used_by, source, re.M)]

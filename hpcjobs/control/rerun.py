@@ -82,11 +82,11 @@ def plan_rerun(
 
 
 def _check_source(earlier: RunFolder, old: JobSpec, current_code: bool) -> None:
-    if old.rehearsal or old.tasks_per_node:
+    if old.rehearsal or old.is_submitits:
         made_by = "`hpcjobs rehearse`" if old.rehearsal else "submitit"
         raise InputError(f"Run {earlier.id} was made by {made_by}, so --from cannot repeat it; submit its script.")
-    if current_code and not Path(old.script).is_file():
-        raise InputError(f"The script {old.script} no longer exists; leave out --current-code.")
+    if current_code and not Path(script := old.shell_file or old.script).is_file():
+        raise InputError(f"The script {script} no longer exists; leave out --current-code.")
     if not current_code and lost_code(earlier):
         raise InputError(f"The code snapshot of {earlier.id} is gone, or part of it; add --current-code.")
     if not os.path.isdir(old.workdir):

@@ -109,8 +109,8 @@ def _next_spec(
     here = scheduler_named(old.scheduler).cluster_name()
     if old.scheduler == "slurm" and here and entry.cluster not in (None, here):
         raise InputError(f"Run {entry.id} belongs to cluster {entry.cluster}; resume it there.")
-    if current_code and not Path(old.script).is_file():
-        raise InputError(f"The script {old.script} no longer exists; resume without --current-code.")
+    if current_code and not Path(script := old.shell_file or old.script).is_file():
+        raise InputError(f"The script {script} no longer exists; resume without --current-code.")
     spec = _changed(status.run, old, flags, assignments, script_args)
     check_resumable(status.run, old, spec)
     if spec.python != old.python:

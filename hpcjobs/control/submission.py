@@ -126,7 +126,7 @@ def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Pa
             run.path.mkdir(0o700 if planned.is_private else 0o750)
             note_submitter(run, generation=0)
             files.make_folder(run.logs)  # without it, Slurm ends the job and cannot say why
-            first = snapshots.setdefault((spec.code, spec.script), run)
+            first = snapshots.setdefault((spec.code, spec.shell_file or spec.script), run)
             if planned.fill:
                 planned.fill()
             elif first == run:

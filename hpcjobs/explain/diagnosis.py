@@ -144,10 +144,13 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
     evidence = []
     if attempt.rank is not None or attempt.cause is Cause.HUNG:
         evidence = error_in(last_lines(status.run.rank_log(attempt.number, attempt.rank or 0), 400))
+    elif attempt.cause is Cause.SCRIPT_ERROR:  # the shell's
+        evidence = error_in(lines := last_lines(status.run.shell_log(attempt.number), 400)) or lines[-20:]
     elif attempt.cause in (Cause.RANK_KILLED, Cause.CANNOT_LAUNCH):
         evidence = last_lines(status.run.job_log(str(attempt.job_id)), 20)
     per_node = max((attempt.world_size or 1) // max(len(attempt.hosts), 1), 1)
-    host = next(iter(attempt.suspects), None) if attempt.rank is None else attempt.hosts[attempt.rank // per_node]
+    of_rank = [] if attempt.rank is None else attempt.hosts[attempt.rank // per_node :]
+    host = next(iter([*attempt.suspects, *of_rank]), None)
     known = rules.BY_CAUSE.get(attempt.cause) or rules.BY_CODE.get(attempt.code)
     rule, names = (known, {}) if known else match(attempt.detail, evidence)
     if rule and rule.name == "collective_timeout" and attempt.suspects and attempt.code != ErrorCode.NETWORK:

@@ -168,6 +168,9 @@ BY_CAUSE = {
     Cause.CANCELLED: Explanation("cancelled", "", "It was cancelled{by}.", f"Go on with {_RESUME}."),
     Cause.SIGNALLED: Explanation("signalled", "", "Something other than Slurm signalled it to stop.", f"{_RESUME}."),
     Cause.COLLIDED: Explanation("collided", "", "It was stopped before it touched another run's file.", f"{_RESUME}."),
+    Cause.OWN_RANKS: Explanation(
+        "own_ranks", "", "The script starts its ranks itself, so it now runs only once.", f"{_RESUME}."
+    ),
     Cause.BUDGET: Explanation("budget", "", "It used up a budget.", f"{_RESUME} starts its budgets afresh."),
 }
 
@@ -188,7 +191,7 @@ BY_CODE: dict[str | None, Explanation] = {
         "nested_launch",
         "",
         "The script starts ranks of its own, and did so once on each of the job's ranks.",
-        "Submit what those processes run, as the message says.",
+        "Submit it so that it runs once on each node, as the message says.",
     ),
     ErrorCode.LAYOUTS: Explanation(
         "layouts",

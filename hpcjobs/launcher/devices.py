@@ -54,7 +54,7 @@ def what_has_failed(devices: Devices, ranks: int, fork: bool, still_busy: Callab
         if found.get("everywhere") or found.get("is_full"):
             return None
         # When one is gone, the next gets its number, though it may be another job's.
-        if found["count"] >= ranks and found["pci"][:ranks] == devices.pci_addresses:
+        if found["count"] >= ranks and found["pci"][: len(devices.pci_addresses)] == devices.pci_addresses:
             return None
     assert found
     return "one of its GPUs is gone" if found["count"] else f"a GPU failed ({found['why']})"

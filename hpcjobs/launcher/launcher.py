@@ -13,7 +13,7 @@ from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, HpcjobsError, NodeFault, Replaced
 from hpcjobs.launcher import forking, node_checks, rank_variables
-from hpcjobs.launcher.devices import choose_devices, what_has_failed
+from hpcjobs.launcher.devices import Devices, choose_devices, what_has_failed
 from hpcjobs.launcher.local_disk import LocalDisk
 from hpcjobs.launcher.node_memory import NodeMemory
 from hpcjobs.launcher.node_metrics import ActivityMeter, UsageMeter
@@ -46,6 +46,7 @@ TICK_SECONDS = 0.1
 USAGE_SECONDS = 30
 # Ranks that still run this long after a signal may do so until Slurm kills them, and us with them.
 COPY_OUT_SECONDS = 1
+IDLE_NODE_SECONDS = 1e6
 
 
 class Launcher:
@@ -63,7 +64,8 @@ class Launcher:
         self._has_lost_supervisor = False
         self._disk: LocalDisk | None = None
         self._next_heartbeat = 0.0
-        self._memory = NodeMemory(run, ranks_per_node, self._still_busy)
+        self._memories: dict[int, NodeMemory] = {}  # by the number of ranks, which a job's commands choose
+        self._ranks: Ranks | None = None
         processes.adopt_orphans()
         processes.raise_open_files_limit()
         if self._layout.emulated:
@@ -71,6 +73,13 @@ class Launcher:
 
     def _on_signal(self, *_: object) -> None:
         self._signalled, self._copy_out_at = True, time.monotonic() + COPY_OUT_SECONDS
+        if self._ranks:
+            self._ranks.on_signal()
+
+    def _memory(self, ranks: int) -> NodeMemory:
+        if ranks not in self._memories:
+            self._memories[ranks] = NodeMemory(self._run, ranks, self._still_busy)
+        return self._memories[ranks]
 
     def serve(self) -> RankConfig:
         """Run attempts until the supervisor leaves. This returns only in a newly forked rank."""
@@ -85,43 +94,68 @@ class Launcher:
             with rank_variables.reserve_port() as port:
                 self._pipe.report(Ready(kind="ready", port=port))
                 start = self._await_start()
-                ranks = Ranks(self._run, self._layout, self._report_on_ranks, lambda: self._signalled)
-                ranks_env = rank_variables.torchrun_variables(self._run, self._spec, self._layout, start)
-                config = RankConfig(
-                    run_dir=str(self._run.path),
-                    attempt=start["attempt"],
-                    device=self._devices.kind,
-                    has_bf16=self._devices.has_bf16,
-                    notices=self._devices.notices,
-                    warning_seconds=start["warning_seconds"],
-                    rehearsal_pass=start["rehearsal_pass"],
-                    with_restart_args=start.get("with_restart_args", False),
-                    shared_state=ranks.shared_state.descriptor,
-                    memory_slots=self._memory.descriptors,
-                    memory_ran_out=self._memory.ran_out,
-                )
-                if own := ranks.start(config, ranks_env, self._fork, cores_near(self._devices.pci_addresses)):
+                if own := self._start(start):
+                    self._ranks = None
                     self._pipe.close()
                     self._keepalive.close()
                     return own
+                assert self._ranks
                 with ownership.watching(self._run, start["attempt"]) as replaced:
-                    self._watch(ranks, start["attempt"], replaced)
+                    self._watch(self._ranks, start["attempt"], replaced)
+
+    def _start(self, start: Start) -> RankConfig | None:
+        """Like fork, this returns in both: a forked rank gets its config."""
+        run, spec, layout, report = self._run, self._spec, self._layout, self._report_on_ranks
+        config = RankConfig(
+            run_dir=str(run.path),
+            attempt=start["attempt"],
+            device=self._devices.kind,
+            has_bf16=self._devices.has_bf16,
+            notices=self._devices.notices,
+            warning_seconds=start["warning_seconds"],
+            rehearsal_pass=start["rehearsal_pass"],
+            with_restart_args=start.get("with_restart_args", False),
+            shared_state=-1,
+        )
+        if start.get("as_command"):
+            from hpcjobs.launcher.commands.commands import Commands
+
+            self._ranks = commands = Commands(run, spec, layout, report, lambda: self._signalled, self._memory)
+            commands.begin(config, start, self._environment)
+            return None
+        self._ranks = ranks = Ranks(run, layout, report, lambda: self._signalled)
+        memory = self._memory(layout.ranks_per_node)
+        config = dataclasses.replace(
+            config,
+            shared_state=ranks.shared_state.descriptor,
+            memory_slots=memory.descriptors,
+            memory_ran_out=memory.ran_out,
+        )
+        cores = cores_near(self._devices.pci_addresses) if layout.ranks_per_node >= spec.gpus else []
+        return ranks.start(config, rank_variables.torchrun_variables(run, spec, layout, start), self._fork, cores)
 
     def _report_on_ranks(self, report: Report) -> None:
-        self._pipe.report(self._memory.judge(report))
+        for memory in self._memories.values():
+            report = memory.judge(report)
+        self._pipe.report(report)
 
     def _prepare(self) -> None:
         node_checks.check_folder(self._run)
         self._spec = spec = self._run.read_spec()
         self._disk = LocalDisk(self._run, spec, self._layout, self._still_busy)
         self._disk.stage_in()
-        code = CodeSnapshot(self._run, spec)
-        rank_variables.prepare_for_torch(self._run, spec, self._layout, code, self._disk.path)
-        self._frameworks = code.frameworks
-        fork = forking.may_fork(spec.start_method, code.script)
-        if fork:
-            forking.preload(self._frameworks)
-        self._devices, self._fork = choose_devices(spec, self._layout.ranks_per_node, fork)
+        rank_variables.prepare_environment(self._run, spec, self._disk.path)
+        self._environment = dict(os.environ)
+        if spec.command:  # its torch may be another environment's
+            kind = rank_variables.gpu_kind() if spec.gpus and spec.device != "cpu" else None
+            self._frameworks, self._devices, self._fork = [], Devices(kind or "cpu"), False
+        else:
+            code = CodeSnapshot(self._run, spec)
+            rank_variables.prepare_for_torch(self._run, spec, self._layout, code)
+            self._frameworks, fork = code.frameworks, forking.may_fork(spec.start_method, code.script)
+            if fork:
+                forking.preload(self._frameworks)
+            self._devices, self._fork = choose_devices(spec, self._layout.ranks_per_node, fork)
         self._usage = UsageMeter(self._devices, spec.mem and spec.mem << 20)
 
     def _heartbeat_is_due(self) -> bool:
@@ -188,44 +222,47 @@ class Launcher:
                 processes.kill_descendants()
                 self._exit(save=False)
             ranks.copy_output(TICK_SECONDS, also_wake_on=None if is_leaving else self._pipe.commands)
-            is_leaving = is_leaving or self._obey(self._pipe.receive(timeout=0), ranks)
-            if is_leaving and all(record.is_deaf for record in ranks.shared_state.records):
+            while not is_leaving and (command := self._pipe.receive(timeout=0)):
+                is_leaving = self._obey(command, ranks)
+            if is_leaving and all(record.is_deaf for record in ranks.records):
                 ranks.abort(force=False)
             if self._disk and time.monotonic() >= self._copy_out_at and self._disk.begin_stage_out():
                 self._copy_out_at = math.inf
             if self._keepalive.is_lost(quiet, bool(ranks.shared_state.stop)):
                 self._kill(ranks)
                 self._exit()
-            stop_aware = any(record.stop_aware for record in ranks.shared_state.records)
+            stop_aware = any(record.stop_aware for record in ranks.records)
             if self._heartbeat_is_due() or stop_aware != reported_as_stop_aware:
                 reported_as_stop_aware = stop_aware
                 progress = activity.summary(ranks.running_records, ranks.output_at)
-                heartbeat: Heartbeat = {**ranks.shared_state.summary(), **progress, "kind": "beat"}
+                if not progress["phases"] and type(ranks) is not Ranks:  # a node with no part in a training has no say
+                    progress |= {"quiet": IDLE_NODE_SECONDS, "idle": IDLE_NODE_SECONDS}
+                heartbeat: Heartbeat = {**ranks.summary(), **progress, "kind": "beat"}
                 self._pipe.report(heartbeat)
                 quiet = progress["quiet"]
             if (now := time.monotonic()) >= next_usage:
                 next_usage = now + min(1 + now - began, USAGE_SECONDS)
                 self._pipe.report(self._usage.measure())
-        summary, finished = ranks.shared_state.summary(), ranks.all_finished
+        summary, finished = ranks.summary(), ranks.all_finished
         had_a_fault = not (finished or ranks.shared_state.stop)  # here, or on a node that may have waited for this one
         finished = self._wind_up(ranks) and finished
         if is_leaving:
             self._exit()
         self._signalled, self._copy_out_at = False, math.inf
-        each = self._layout.ranks_per_node
+        each = self._spec.gpus if self._spec.command else self._layout.ranks_per_node
         if had_a_fault and (failure := what_has_failed(self._devices, each, self._fork, self._still_busy)):
             self._pipe.report(Fault(kind="fault", fault=FaultKind.NODE, detail=failure, time=time.time()))
         done = Done(kind="done", finished=finished, step=summary["step"], trained=summary["trained"])
-        done["saved_in_memory"] = self._memory.has_checkpoint_of(attempt)
-        if self._memory.ran_out:
-            self._memory.release()
+        done["saved_in_memory"] = any(memory.has_checkpoint_of(attempt) for memory in self._memories.values())
+        for memory in (memory for memory in self._memories.values() if memory.ran_out):
+            memory.release()
         self._pipe.report(done)
 
-    def _obey(self, command: Command | None, ranks: Ranks) -> bool:
+    def _obey(self, command: Command, ranks: Ranks) -> bool:
         """Return whether to exit once the ranks have."""
-        if command is None:
-            return False
         match command["kind"]:
+            case "relay":
+                ranks.hear(command)
             case "stop":
                 ranks.ask_to_stop()
             case "dump":
@@ -249,9 +286,7 @@ class Launcher:
     def _wind_up(self, ranks: Ranks) -> bool:
         """Return whether the results are safe."""
         ranks.clean_up(self._still_busy)
-        problems = [
-            record.not_saved.decode(errors="replace") for record in ranks.shared_state.records if record.not_saved
-        ]
+        problems = [record.not_saved.decode(errors="replace") for record in ranks.records if record.not_saved]
         if not ranks.all_finished:
             problems = []  # the next attempt saves again
         try:
@@ -275,8 +310,8 @@ class Launcher:
             self._has_lost_supervisor = save
         if self._has_lost_supervisor:
             self._still_busy()
-        if save:
-            self._memory.release()
+        for memory in self._memories.values() if save else ():
+            memory.release()
         if self._disk:
             self._disk.remove()
         with ignoring(OSError):

@@ -54,16 +54,15 @@ def threads_per_rank(cpus: int, ranks_sharing: int, asked_for: int | None) -> in
     return max(1, min(cpus // ranks_sharing, asked_for or cpus))
 
 
-def prepare_for_torch(run: RunFolder, spec: JobSpec, layout: Layout, code: CodeSnapshot, local_dir: Path) -> None:
-    """Set what torch, its libraries and imports read once, as they load."""
+def gpu_kind() -> str | None:
+    """Without torch, which a job with a command may have only in an environment of its own."""
+    return "cuda" if os.path.exists("/dev/nvidiactl") else "rocm" if os.path.exists("/dev/kfd") else None
+
+
+def prepare_environment(run: RunFolder, spec: JobSpec, local_dir: Path) -> None:
     os.environ["HPCJOBS_LOCAL_DIR"] = str(local_dir)
     for name in spec.env.keys() & os.environ.keys():
         os.environ[name] = staging.on_this_node(os.environ[name], spec, run.id, str(local_dir))
-    sharing = layout.world_size if layout.emulated else layout.ranks_per_node
-    # A sum's order follows the thread count, so it must not change with the node that an attempt gets.
-    fitting = threads_per_rank(usable_cpus(), sharing, spec.cpus)
-    threads = choose_once(run, Choice.THREADS, sharing, spec.cpus, value=fitting)
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ["PYTHONUNBUFFERED"] = "1"
     # wandb would keep a copy of each artifact in the home.
     os.environ.setdefault("WANDB_DATA_DIR", str(run.wandb_synced.parent))
@@ -71,6 +70,15 @@ def prepare_for_torch(run: RunFolder, spec: JobSpec, layout: Layout, code: CodeS
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if spec.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def prepare_for_torch(run: RunFolder, spec: JobSpec, layout: Layout, code: CodeSnapshot) -> None:
+    """Set what torch, its libraries and imports read once, as they load."""
+    sharing = layout.world_size if layout.emulated else layout.ranks_per_node
+    # A sum's order follows the thread count, so it must not change with the node that an attempt gets.
+    fitting = threads_per_rank(usable_cpus(), sharing, spec.cpus)
+    threads = choose_once(run, Choice.THREADS, sharing, spec.cpus, value=fitting)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     if entries := os.environ.get("PYTHONPATH"):
         # Python made these absolute in the run folder, but they were written for the user's folder.
         meant = [code.import_path(os.path.join(spec.workdir, entry)) for entry in entries.split(os.pathsep)]

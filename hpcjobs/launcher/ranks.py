@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-import select
+import selectors
 import signal
 import sys
 import time
@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode
 from hpcjobs.launcher import rank_variables, stack_dumps
-from hpcjobs.node import processes
+from hpcjobs.node import processes, shared_state
 from hpcjobs.node.cgroups import kills_for_memory
 from hpcjobs.node.error_kinds import is_transient, judge_signal
-from hpcjobs.node.protocol import Fault, FaultKind, Report, Status
+from hpcjobs.node.protocol import Fault, FaultKind, RankSummary, Relay, Report, Status
 from hpcjobs.node.rank_config import RankConfig
 from hpcjobs.node.shared_state import Ending, RankRecord, SharedState, anonymous_file
 from hpcjobs.runs.folder import RunFolder
@@ -27,6 +27,7 @@ WIND_DOWN_SECONDS = 10
 FLUSH_SECONDS = 1.5
 # What a rank wrote before a signal killed it: its error, and then every thread's stack.
 TAIL_BYTES, LAST_READS = 1 << 16, 2
+MOST_STATUSES = 200
 _WOULD_REPEAT = (
     ErrorCode.LIBRARY,
     ErrorCode.COPIES,
@@ -41,17 +42,29 @@ _FAULTS = {
 }
 
 
-@dataclass
-class _Process:
-    local_rank: int
-    pid: int
-    output: int | None
+@dataclass(eq=False)
+class Process:
+    rank: int
+    record: RankRecord
     log: LogWriter
     stack_file: int
-    running: bool = True
+    pid: int = 0
+    status: int | None = None
     blameless: bool = False  # its fault is reported already, or we killed it
     last_output: bytes = b""
     kill_at: float = math.inf
+
+    @property
+    def running(self) -> bool:
+        return self.status is None
+
+    def take(self, chunk: bytes) -> None:
+        self.log.feed(chunk)
+        self.last_output = (self.last_output + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]
+
+    def close(self) -> None:
+        self.log.close()
+        os.close(self.stack_file)
 
 
 class Ranks:
@@ -67,7 +80,10 @@ class Ranks:
         """`is_signalled` tells whether the launcher itself has had a stop signal."""
         self._run, self._layout, self._report, self._is_signalled = run, layout, report, is_signalled
         self.shared_state = SharedState.create(layout.ranks_per_node)
-        self._processes: list[_Process] = []
+        self._states = [self.shared_state]
+        self._processes: list[Process] = []
+        self._outputs: dict[int, Callable[[bytes], None]] = {}  # the pipes, each with what takes its bytes
+        self._statuses: dict[int, int] = {}  # of children that have ended, and are not known as ranks
         self._aborting = self._forced = False
         self._kills_for_memory = kills_for_memory()
         self._now = self.shared_state.records[0].now
@@ -81,8 +97,7 @@ class Ranks:
         self.attempt = config.attempt
         for local_rank in range(self._layout.ranks_per_node):
             reader, writer = os.pipe()
-            config = dataclasses.replace(config, stack_file=anonymous_file(), secrets_file=anonymous_file())
-            self.shared_state.records[local_rank].progress_at = self._now()
+            config = self._config_of(config, self._layout, local_rank)
             sys.stdout.flush()
             sys.stderr.flush()
             # Held back until the rank has handlers of its own.
@@ -98,17 +113,32 @@ class Ranks:
                 os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.training", config.to_json()])
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGUSR1})
             os.close(writer)
-            path = self._run.rank_log(config.attempt, self._layout.rank(local_rank))
-            log = LogWriter(path, self._appender, config.secrets_file)
-            self._processes.append(_Process(local_rank, pid, reader, log, config.stack_file))
+            process = self._new_process(config, self.shared_state.records[local_rank])
+            process.pid, self._outputs[reader] = pid, process.take
+            self._processes.append(process)
         self._appender.start()
         return None
 
+    def _config_of(self, config: RankConfig, layout: rank_variables.Layout, local_rank: int) -> RankConfig:
+        return dataclasses.replace(
+            config,
+            stack_file=anonymous_file(),
+            secrets_file=anonymous_file(),
+            number=layout.rank(local_rank),
+            local_rank=local_rank,
+            world_size=layout.world_size,
+            nodes=layout.nodes,
+        )
+
+    def _new_process(self, config: RankConfig, record: RankRecord) -> Process:
+        record.progress_at = self._now()
+        log = LogWriter(self._run.rank_log(config.attempt, config.number), self._appender, config.secrets_file)
+        return Process(config.number, record, log, config.stack_file)
+
     def _become_rank(self, output: int, env: Mapping[str, str]) -> None:
         processes.die_with_parent()
-        for sibling in self._processes:
-            if sibling.output is not None:
-                os.close(sibling.output)
+        for of_a_sibling in self._outputs:
+            os.close(of_a_sibling)
         # At the level of descriptors, so that C libraries and loader workers are captured too.
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -116,8 +146,17 @@ class Ranks:
         os.environ.update(env)
 
     @property
+    def records(self) -> list[RankRecord]:
+        return [record for state in self._states for record in state.records]
+
+    def summary(self) -> RankSummary:
+        return shared_state.summary(self.records)
+
+    @property
     def all_finished(self) -> bool:
-        records = self.shared_state.records
+        return self._are_finished(self.records)
+
+    def _are_finished(self, records: Sequence[RankRecord]) -> bool:
         # Slurm's signal may have reached a script's handler before it reached us, or a command that the script ran.
         was_cut_short = self._is_signalled() and any(
             record.script_was_told or record.command_ended_in_stop for record in records
@@ -126,15 +165,22 @@ class Ranks:
 
     def ask_to_stop(self) -> None:
         if not self.shared_state.stop:
-            self.shared_state.stop = True
+            for state in self._states:
+                state.stop = True
             # For scripts with a handler of their own, which torchrun would call too. Many take a second call as "quit".
-            for pid, record in self.running_records.items():
-                if not (record.script_was_told and record.signalled):
+            for process in self._running():
+                if not (process.record.script_was_told and process.record.signalled):
                     with ignoring(ProcessLookupError):
-                        os.kill(pid, signal.SIGTERM)
+                        os.kill(process.pid, signal.SIGTERM)
+
+    def on_signal(self) -> None:
+        """For what cannot wait for the next `poll`. It is called from the launcher's handler."""
+
+    def hear(self, relay: Relay) -> None:
+        """From the other nodes' launchers."""
 
     def _pass_on_signal(self) -> None:
-        if (self._is_signalled() or self.shared_state.signalled) and not self.shared_state.stop:
+        if (self._is_signalled() or any(each.signalled for each in self.records)) and not self.shared_state.stop:
             self._report(Status(kind="signalled"))
             self.ask_to_stop()
 
@@ -144,15 +190,15 @@ class Ranks:
 
     @property
     def running_records(self) -> dict[int, RankRecord]:
-        return {process.pid: self.shared_state.records[process.local_rank] for process in self._running()}
+        return {process.pid: process.record for process in self._running()}
 
     def dump_stacks(self) -> None:
         dumps = stack_dumps.dump({process.pid: process.stack_file for process in self._running()})
         for process in self._running():
             condition, text = dumps[process.pid]
             process.log.feed(f"\nhpcjobs: training stands still. This rank's stack:\n{text}\n".encode())
-            stack = stack_dumps.summarize(self._layout.rank(process.local_rank), condition, text, self._run.code)
-            record = self.shared_state.records[process.local_rank]
+            stack = stack_dumps.summarize(process.rank, condition, text, self._run.code)
+            record = process.record
             if error := record.stuck_on.decode(errors="replace").partition(" raised ")[2]:
                 process.log.feed(b"hpcjobs: it is handling this error:\n" + record.stuck_traceback)
                 stack["condition"], stack["waits"] = f"raised {error[:200]}, and hangs", False
@@ -164,44 +210,53 @@ class Ranks:
             process.blameless = True  # a dump reads threads that are running, which can crash the rank
             self._report(stack)
 
-    def _running(self) -> list[_Process]:
+    def _running(self) -> list[Process]:
         return [process for process in self._processes if process.running]
 
     def poll(self) -> bool:
         """Report on ranks that have ended, and carry out an abort; return whether any still runs."""
-        self.shared_state.tick()
+        self._tick()
         self._pass_on_signal()
-        statuses = processes.reap()
+        statuses = self._exit_statuses()
         for process in self._running():
-            record = self.shared_state.records[process.local_rank]
+            record = process.record
             if fault := _FAULTS.get(record.ending):
                 code = record.error_code.decode() or None
                 fault = FaultKind.LAUNCH if code in _WOULD_REPEAT else fault
                 self._blame(process, fault, code, record.error.decode(errors="replace"), record.ended_at)
             if process.pid in statuses:
-                process.running = False
-                self._judge_exit(process, statuses[process.pid])
+                process.status = statuses.pop(process.pid)
+                self._judge_exit(process, process.status)
             elif self._forced or (self._aborting and not record.saving and not self._winding_down(process)):
                 self._end(process, record)
         return bool(self._running())
 
-    def _end(self, process: _Process, record: RankRecord) -> None:
+    def _tick(self) -> None:
+        shared_state.tick(self.records)
+
+    def _exit_statuses(self) -> dict[int, int]:
+        # A number is kept only briefly, as the kernel gives it to another process in time.
+        self._statuses = dict([*self._statuses.items()][-MOST_STATUSES:]) | processes.reap()
+        return self._statuses
+
+    def _end(self, process: Process, record: RankRecord) -> None:
         """In a stop, a rank first gets a moment to flush the script's files."""
         process.blameless = True
         if self.shared_state.stop and record.ending == Ending.FINISHED and record.has_children:
             record.ending = Ending.YIELDED  # they may be the training
-        if self._forced or not self.shared_state.stop or self._now() > process.kill_at:
-            os.kill(process.pid, signal.SIGKILL)
-        elif not record.must_leave:
-            record.must_leave, process.kill_at = True, self._now() + FLUSH_SECONDS
-            os.kill(process.pid, signal.SIGTERM)
+        with ignoring(ProcessLookupError):
+            if self._forced or not self.shared_state.stop or self._now() > process.kill_at:
+                os.kill(process.pid, signal.SIGKILL)
+            elif not record.must_leave:
+                record.must_leave, process.kill_at = True, self._now() + FLUSH_SECONDS
+                os.kill(process.pid, signal.SIGTERM)
 
-    def _winding_down(self, process: _Process) -> bool:
-        record = self.shared_state.records[process.local_rank]
+    def _winding_down(self, process: Process) -> bool:
+        record = process.record
         return record.ending != Ending.NONE and time.time() - record.ended_at < WIND_DOWN_SECONDS
 
-    def _judge_exit(self, process: _Process, status: int) -> None:
-        record = self.shared_state.records[process.local_rank]
+    def _judge_exit(self, process: Process, status: int) -> None:
+        record = process.record
         if record.ending == Ending.STOPPED:
             self._report(Status(kind="rank_stopped"))
         elif record.ending != Ending.NONE:
@@ -215,45 +270,51 @@ class Ranks:
         else:  # the script called os._exit(0)
             record.ending = Ending.YIELDED if record.may_be_cut_short else Ending.FINISHED
 
-    def _blame(self, process: _Process, fault: FaultKind, code: str | None, detail: str, when: float) -> None:
+    def _blame(self, process: Process, fault: FaultKind, code: str | None, detail: str, when: float) -> None:
         if not process.blameless:
             self._pass_on_signal()  # first, as an error that the script's handler raised is no fault
             process.blameless = True
             if fault in (FaultKind.KILLED, FaultKind.LOST_PEER) and kills_for_memory() > self._kills_for_memory:
                 fault, code = FaultKind.MEMORY, None
                 detail = "ran out of host memory, and the kernel killed it or one of its workers"
-            rank = self._layout.rank(process.local_rank)
-            self._report(Fault(kind="fault", fault=fault, code=code, rank=rank, detail=detail, time=when))
+            self._report(Fault(kind="fault", fault=fault, code=code, rank=process.rank, detail=detail, time=when))
+
+    def _wakers(self) -> list[int]:
+        return []
+
+    def _is_behind(self) -> bool:
+        return self._appender.is_full
 
     def copy_output(self, timeout: float, also_wake_on: int | None = None) -> bool:
         """Move what the ranks have written to their logs; return whether there was anything."""
-        outputs = {process.output: process for process in self._processes if process.output is not None}
         # While the disk is behind, it is the ranks that wait, on their pipes, and never the launcher.
-        is_held_back = self._appender.is_full and timeout
+        is_held_back = self._is_behind() and timeout
         self.output_at = self._now() if is_held_back else self.output_at
-        watched = [*([] if is_held_back else outputs), *([] if also_wake_on is None else [also_wake_on])]
-        readable = [outputs[fd] for fd in select.select(watched, [], [], timeout)[0] if fd in outputs]
-        for process in readable:
-            assert process.output is not None
-            if chunk := os.read(process.output, 65536):
-                process.log.feed(chunk)
-                process.last_output = (process.last_output + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]
+        with selectors.PollSelector() as selector:
+            for each in (*([] if is_held_back else self._outputs), *self._wakers(), *filter(None, [also_wake_on])):
+                selector.register(each, selectors.EVENT_READ)
+            readable = [key.fd for key, _ in selector.select(timeout) if key.fd in self._outputs]
+        for pipe in readable:
+            if chunk := os.read(pipe, 65536):
+                self._outputs[pipe](chunk)
                 self.output_at = self._now()
             else:
-                os.close(process.output)
-                process.output = None
+                os.close(pipe)
+                del self._outputs[pipe]
         return bool(readable)
+
+    def _close_logs(self) -> None:
+        for process in self._processes:
+            process.close()
 
     def clean_up(self, still_busy: Callable[[], None]) -> None:
         """Leave nothing behind: no loader worker, no helper that a script started, no unlogged line."""
         processes.kill_descendants()
         while self.copy_output(timeout=0):
             pass
-        for process in self._processes:
-            process.log.close()
-            os.close(process.stack_file)
-            if process.output is not None:
-                with ignoring(OSError):
-                    os.close(process.output)
+        self._close_logs()
+        for pipe in self._outputs:
+            os.close(pipe)
         self._appender.close(still_busy)
-        self.shared_state.close()
+        for state in self._states:
+            state.close()

@@ -125,6 +125,8 @@ _TRANSFORMERS = [
 # These are slow to import.
 _UNCHECKED = (
     "distributed.checkpoint.filesystem",
+    "distributed.launcher.api",
+    "launcher.runner",
     "cli.SaveConfigCallback",
     "utils.tensorboard.SummaryWriter",
     "_dynamo.eval_frame.OptimizedModule",
@@ -133,6 +135,7 @@ _UNCHECKED = (
 _PYTHON = {
     "_signal": [Owner("", patched="signal getsignal")],
     "os": [Owner("", patched="kill killpg system"), Owner("_Environ", patched="__setitem__ __delitem__")],
+    "multiprocessing.process": [Owner("BaseProcess", patched="start")],
     "subprocess": [Owner("Popen", patched="__init__ wait poll")],
     "sys": [Owner("", members="_current_exceptions _getframe")],
     "threading": [Owner("", members="_shutdown"), Owner("Condition", fields="_waiters")],
@@ -149,6 +152,7 @@ TABLE = {
     "accelerate": [
         Owner("Accelerator", fields="_custom_objects"),
         Owner("PartialState", patched="_prepare_backend"),
+        Owner("utils.launch", patched="prepare_simple_launcher_cmd_env"),
         Owner("data_loader.DataLoaderAdapter", fields="base_dataloader"),
         Owner("data_loader.DataLoaderDispatcher", fields="split_batches"),
     ],
@@ -171,6 +175,9 @@ TABLE = {
         Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
         Owner("distributed", patched="is_initialized"),
         Owner("distributed.distributed_c10d", patched="rendezvous"),
+        Owner("distributed.launcher.api", patched="launch_agent"),
+        Owner("multiprocessing", patched="start_processes"),
+        Owner("multiprocessing.spawn", patched="start_processes"),
         Owner("distributed.rendezvous", patched="_create_c10d_store"),
         Owner("distributed.checkpoint.filesystem", members="_StorageInfo", since=(2, 7)),
         Owner("distributed.fsdp._fully_shard._fully_shard", fields="_is_fsdp_managed_module", since=(2, 7)),
@@ -208,6 +215,7 @@ TABLE = {
     "torchdata": [Owner("stateful_dataloader.StatefulDataLoader", fields="_initial_iter_for_state_dict")],
     "deepspeed": [
         Owner("", patched="initialize"),
+        Owner("launcher.runner", patched="main", members="parse_args fetch_hostfile"),
         Owner("comm.torch", patched="build_shm_op"),
         Owner("runtime.engine.DeepSpeedEngine", members="gradient_accumulation_steps", fields="micro_steps"),
         Owner(

@@ -51,6 +51,16 @@ def reap() -> dict[int, int]:
     return statuses
 
 
+def status_of_grandchild(pid: int) -> int | None:
+    """Return the exit status of a process that its own parent has yet to ask for. One that is gone counts as killed."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            state, *_, status = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return -signal.SIGKILL
+    return os.waitstatus_to_exitcode(int(status)) if state == b"Z" else None
+
+
 def kill_descendants(timeout: float = 10) -> None:
     deadline = time.monotonic() + timeout
     while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:

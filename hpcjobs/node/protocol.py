@@ -20,6 +20,8 @@ _MAX_LINE = 1000
 KEEPALIVE_VARIABLE = "HPCJOBS_KEEPALIVE"
 # Set where Slurm's signals reach only the launchers, and none of their descendants.
 ONLY_TASKS_SIGNALLED = "HPCJOBS_ONLY_TASKS_SIGNALLED"
+# Slurm's variables as the batch job has them, for the shell of a job with a command.
+BATCH_VARIABLES = "HPCJOBS_BATCH_VARIABLES"
 _PROBES = 5
 # While training goes on, it is only our own network that has failed. That is borne for this many keepalive timeouts.
 TIMEOUTS_WHILE_TRAINING = 6
@@ -49,6 +51,7 @@ class Check(Places):
 
 class _StartDetails(Places, total=False):
     with_restart_args: bool
+    as_command: bool  # the first node runs the target once, and that starts the ranks
 
 
 class Start(_StartDetails):
@@ -81,11 +84,19 @@ class Dismiss(TypedDict):
     save: bool
 
 
-Command = Check | Start | Abort | Order | Dismiss
-
-
 class _FromNode(TypedDict, total=False):
     node: int  # the sender adds its own number, which the supervisor turns into that of its node
+
+
+class Relay(_FromNode):
+    """A part of a launcher's word to all the others, which the supervisor passes on."""
+
+    kind: Literal["relay"]
+    part: str
+    is_last: bool
+
+
+Command = Check | Start | Abort | Order | Dismiss | Relay
 
 
 class Status(_FromNode):
@@ -180,7 +191,7 @@ class Done(_DoneDetails):
     trained: bool
 
 
-Report = Status | Ready | Heartbeat | Usage | Stack | Fault | NotSaved | Done
+Report = Status | Ready | Heartbeat | Usage | Stack | Fault | NotSaved | Done | Relay
 
 
 def heartbeat_seconds(nodes: int) -> float:

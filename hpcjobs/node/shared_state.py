@@ -9,6 +9,7 @@ import mmap
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from enum import IntEnum
 
 from hpcjobs.node.protocol import RankSummary
@@ -126,13 +127,6 @@ class SharedState:
     def close(self) -> None:
         os.close(self.descriptor)
 
-    def tick(self) -> None:
-        """Let the ranks' clock run on. The launcher calls this several times a second."""
-        now, first = time.monotonic(), self.records[0]
-        suspended = max(first.suspended, now - (first.clock_limit or now))
-        for record in self.records:
-            record.suspended, record.clock_limit = suspended, now - suspended + SUSPENDED_AFTER
-
     @property
     def stop(self) -> bool:
         return bool(self.records[0].stop)
@@ -142,19 +136,22 @@ class SharedState:
         for record in self.records:
             record.stop = value
 
-    @property
-    def signalled(self) -> bool:
-        return any(record.signalled for record in self.records)
 
-    def summary(self) -> RankSummary:
-        return {
-            "step": max(record.step for record in self.records),
-            "trained": any(record.trained for record in self.records),
-            "listening": any(record.stop_aware for record in self.records),
-            "deaf": all(record.is_deaf for record in self.records),
-            "detail": next(
-                (record.stuck_on.decode(errors="replace") for record in self.records if record.stuck_on), ""
-            ),
-            "waiting": [record.waiting - 1 for record in self.records[:64]],
-            "stop_seconds": max(record.stop_seconds for record in self.records),
-        }
+def tick(records: Sequence[RankRecord]) -> None:
+    """Let the ranks' clock run on. The launcher calls this several times a second."""
+    now, first = time.monotonic(), records[0]
+    suspended = max(first.suspended, now - (first.clock_limit or now))
+    for record in records:
+        record.suspended, record.clock_limit = suspended, now - suspended + SUSPENDED_AFTER
+
+
+def summary(records: Sequence[RankRecord]) -> RankSummary:
+    return {
+        "step": max(record.step for record in records),
+        "trained": any(record.trained for record in records),
+        "listening": any(record.stop_aware for record in records),
+        "deaf": all(record.is_deaf for record in records),
+        "detail": next((record.stuck_on.decode(errors="replace") for record in records if record.stuck_on), ""),
+        "waiting": [record.waiting - 1 for record in records[:64]],
+        "stop_seconds": max(record.stop_seconds for record in records),
+    }

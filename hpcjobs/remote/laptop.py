@@ -22,6 +22,7 @@ from hpcjobs.remote.messages import Request
 from hpcjobs.remote.tokens import held_token
 from hpcjobs.runs.provenance import commit_and_diff
 from hpcjobs.spec import places
+from hpcjobs.spec.commands import is_shell_file
 from hpcjobs.spec.places import project_around
 
 _SUBMIT = ("submit", "rehearse")
@@ -111,7 +112,8 @@ def _tree_to_send(request: Request, given: dict[str, Any]) -> working_tree.Worki
     if not (request.command in _SUBMIT or given.get("current_code")):
         return None
     root, target = project_around(Path.cwd()), given.get("target")
-    is_here = bool(target and target.lower().endswith((".py", ".yaml", ".yml")) and os.path.isfile(target))
+    is_named_as_ours = bool(target and target.lower().endswith((".py", ".yaml", ".yml")) and os.path.isfile(target))
+    is_here = is_named_as_ours or bool(target and is_shell_file(target))
     if (is_here or given.get("current_code")) and not root:
         raise InputError("Your whole home folder would be copied. Put the project in a folder, and go there with cd.")
     if root and is_here and root not in _absolute(str(target)).parents:

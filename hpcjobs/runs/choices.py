@@ -28,11 +28,22 @@ class Choice(Enum):
     WEIGHTS = "first rank with the weights {} in attempt {}"
     CHILD = "first child process to train in attempt {}"
     CHILD_RANK = "first rank to start a rank {} of {} in attempt {}"
+    FIRST_FIT = "first fit of a command"
+    IS_BESIDE = "whether a command trains beside another"
+    TORCH_THREADS = "threads that torch takes for {} ranks of {} CPUs"
+
+
+# The fits of a run are numbered across its commands. Other choices are each command's own.
+_OF_A_FIT = (Choice.FIT_START, Choice.FIRST_EPOCH, Choice.INPUTS, Choice.LOG_ENDS)
+
+
+def _key(run: RunFolder, choice: Choice, subject: tuple[object, ...]) -> str:
+    return choice.value.format(*subject) + (f" in {run.scope}" if run.scope and choice not in _OF_A_FIT else "")
 
 
 def choose_once(run: RunFolder, choice: Choice, *subject: object, value: T) -> T:
     """Store `value`, unless one is stored already; return the one that counts."""
-    folder = run.choice(key := choice.value.format(*subject))
+    folder = run.choice(key := _key(run, choice, subject))
     if not folder.exists():
         files.claim(folder, {"question": key, "answer": value})
     stored = files.claimed_value(folder)
@@ -40,4 +51,4 @@ def choose_once(run: RunFolder, choice: Choice, *subject: object, value: T) -> T
 
 
 def chosen_value(run: RunFolder, choice: Choice, *subject: object) -> Any:
-    return (files.claimed_value(run.choice(choice.value.format(*subject))) or {}).get("answer")
+    return (files.claimed_value(run.choice(_key(run, choice, subject))) or {}).get("answer")

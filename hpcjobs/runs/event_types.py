@@ -85,6 +85,7 @@ class AttemptStarted(Event, total=False):
     world_size: int
     checkpoint_mark: int
     with_restart_args: bool
+    as_command: bool
 
 
 class Warned(Event, total=False):

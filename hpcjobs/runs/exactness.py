@@ -277,6 +277,15 @@ class Reason(Enum):
         "Files of the run had been removed, so nothing shows that it goes on with the same code and inputs."
     )
 
+    # A shell's commands.
+    LEFT_ALONE = _unverified("{command} runs as it is, and after an interruption from its start, as {why}.")
+    COMMAND_CHANGED = _unverified("{command} goes on from its checkpoint, though {difference} than at its first start.")
+    COMMAND_RESTARTED = _unverified("{script} was interrupted outside any fit, and was started again from its top.")
+    COMMAND_REPLACED = _unverified(
+        "{command} starts afresh, as its arguments are not those of {earlier}, which was interrupted.",
+        "Give it the same ones at each start; hpcjobs resumes it without an option for that.",
+    )
+
     # Its libraries.
     EARLIER_FORMAT = _inexact(
         "An older hpcjobs saved this checkpoint. The run goes on from its whole state and its place in the data, but "

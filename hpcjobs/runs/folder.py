@@ -21,6 +21,8 @@ class RunFolder:
     """The paths in one run's folder. Their names are a stored format."""
 
     path: Path
+    # For a rank of one of a shell's commands, which keeps some things apart from the others'.
+    scope: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def new(cls, home: Path, name: str) -> "RunFolder":
@@ -80,6 +82,38 @@ class RunFolder:
         return self.path / "inputs"
 
     @property
+    def shell_file(self) -> Path:
+        """The batch file or wrapper, as it was at submit."""
+        return self.inputs / "project.sh"
+
+    @property
+    def shell_tools(self) -> Path:
+        return self.path / "shell"
+
+    @property
+    def command_record(self) -> Path:
+        """The Python commands that the shell has started."""
+        return self.path / "commands" / "record.jsonl"
+
+    def command_finished(self, number: int) -> Path:
+        return self.path / "commands" / f"{number}.finished"
+
+    def command_output(self, number: int) -> Path:
+        """What a training has printed into a pipe or a file, which the shell begins again."""
+        return self.kept_by_commands / f"{number}.out"
+
+    @property
+    def kept_by_commands(self) -> Path:
+        return self.path / "commands" / "kept"
+
+    def command_files(self, number: int) -> Path:
+        return self.kept_by_commands / str(number)
+
+    def training_turn(self, attempt: int) -> Path:
+        """A link to the number of the command that has the run's checkpoints just now."""
+        return self.attempt(attempt) / "training"
+
+    @property
     def file_records(self) -> Path:
         """What the script has read and written, and where its files have been moved."""
         return self.path / "files"
@@ -126,7 +160,7 @@ class RunFolder:
     @property
     def undo_log(self) -> Path:
         """What it takes to put the script's files back as they were at a checkpoint."""
-        return self.path / "undo-log"
+        return self.path / "undo-log" / self.scope
 
     @property
     def taken_back(self) -> Path:
@@ -193,6 +227,9 @@ class RunFolder:
     def rank_log(self, attempt: int, rank: int) -> Path:
         return self.attempt_logs(attempt) / f"rank-{rank}.log"
 
+    def shell_log(self, attempt: int) -> Path:
+        return self.attempt_logs(attempt) / "shell.log"
+
     def metrics(self, attempt: int) -> Path:
         return self.path / "metrics" / f"attempt-{attempt:03}.jsonl"
 
@@ -213,7 +250,7 @@ class RunFolder:
         return self.attempt(attempt) / "own-saves" / f"rank-{rank}.jsonl"
 
     def data_prepared(self, attempt: int, call: int) -> Path:
-        return self.attempt(attempt) / f"prepared-{call}"
+        return self.attempt(attempt) / f"prepared-{call}{self.scope}"
 
     def generation(self, generation: int) -> Path:
         """Return the folder that `resume` claims, which keeps the files that it replaced."""
@@ -254,7 +291,7 @@ class RunFolder:
         return self.path / "container-packages"
 
     def rehearsal_pass(self, name: str) -> "RunFolder":
-        return RunFolder(self.path / "rehearsal" / name)
+        return RunFolder(self.path / "rehearsal" / name, self.scope)
 
     def trace(self, rank: int) -> Path:
         return self.path / "trace" / f"rank-{rank}.jsonl"

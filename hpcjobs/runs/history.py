@@ -87,6 +87,7 @@ class Cause(str, Enum):
     REQUEUED = "requeued"  # by `scontrol requeue`
     COLLIDED = "collided"  # it was stopped before it touched another run's file
     NOT_SAVED = "not_saved"  # something that the result needs did not reach the disk
+    OWN_RANKS = "own_ranks"  # the script starts them, so from now on it runs as a command
 
 
 _OTHER_ARGS = "After a restart the script got restart_args, which an uninterrupted run would not have had."
@@ -124,6 +125,7 @@ class Attempt:
     step_in_memory: int | None = None  # of its last memory checkpoint
     ran: bool = False  # whether the script was started; known once it has ended
     with_restart_args: bool = False
+    as_command: bool = False  # its first node ran the target once, and that started the ranks
     loaded_own_checkpoint: bool = False
     trained: bool = False  # whether it made a step before it ended
     rank: int | None = None  # the one that failed first
@@ -364,6 +366,7 @@ def _attempts(events: list[Event]) -> list[Attempt]:
         attempt.generation, attempt.job_id, attempt.hosts = start["life"], start["job_id"], start["hosts"]
         attempt.world_size, attempt.checkpoint_mark = start["world_size"], start["checkpoint_mark"]
         attempt.started_at, attempt.with_restart_args = start["time"], start.get("with_restart_args", False)
+        attempt.as_command = start.get("as_command", False)
     for load in of_kind(events, OwnCheckpointLoaded):
         attempts[load["attempt"]].loaded_own_checkpoint = True
     for fit in reversed(of_kind(events, FitStarted)):

@@ -24,7 +24,7 @@ from hpcjobs.runs import packed_code
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.script_files import frozen
 from hpcjobs.runs.script_files.claims import names_claimed_in
-from hpcjobs.spec import programs
+from hpcjobs.spec import commands, programs
 from hpcjobs.spec.job import JobSpec, is_installed_program
 from hpcjobs.spec.sources import plainly_imported
 
@@ -104,6 +104,9 @@ def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path, arc
             for entry in frozen.not_data(each for each in entries if each not in wanted and each.name[0] != "."):
                 freezer.add(entry.path)
     freezer.store(inputs, frozen.PROJECT)
+    if spec.shell_file:
+        mode = files.mode_for_copy(spec.shell_file, group) & 0o644 | 0o400
+        files.write_new(inputs / run.shell_file.name, os.fsencode(commands.text_of(spec.shell_file)), mode)
     packed = _write(spec, target, archive, copies, links)
     credentials = sorted({os.path.relpath(path, root) for path in freezer.credentials})
     own = copies.get(os.path.relpath(script, root), (b"", 0))[0]

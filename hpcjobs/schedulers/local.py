@@ -154,7 +154,7 @@ class LocalAllocation:
         self.started_at, self.time_limit = time.time(), spec.time
         self.notices: list[str] = []
         nodes, self.ranks_per_node = spec.nodes, spec.ranks_per_node
-        gpus = _count_gpus() if spec.gpus and spec.device != "cpu" and not spec.tasks_per_node else 0
+        gpus = _count_gpus() if spec.gpus and spec.device != "cpu" and not (spec.tasks_per_node or spec.command) else 0
         # The GPU tests run NCCL on one card, with each rank posing as a host.
         self._shares_gpu = "HPCJOBS_TEST_SHARE_GPU" in os.environ
         if gpus and not self._shares_gpu:

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import jinja2
 
-from hpcjobs import files
+from hpcjobs import files, words
 from hpcjobs.errors import InputError
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.schedulers.directives import read_directives
 from hpcjobs.spec import expansion, places
+from hpcjobs.spec.directives import directive_lines, read_directives
 from hpcjobs.spec.job import JobSpec, with_folder_moved
 from hpcjobs.spec.options import OUR_SBATCH_OPTIONS
 from hpcjobs.spec.values import format_walltime
@@ -78,12 +78,26 @@ def _names(spec: JobSpec, run: RunFolder) -> dict[str, object]:
     return {
         "spec": spec,
         "run_id": run.id,
+        "understood": _understood(spec) if spec.command else [],
         "run_dir": str(run.path),
         "directives": _directives(spec, run),
         "submitting_python": sys.executable if is_on_slurm and spec.has_setup else None,
         "typed_workdir": spec.linked and with_folder_moved(spec, *spec.linked).workdir,
         "may_be_swapped": is_on_slurm and files.may_be_swapped(run.path),
     }
+
+
+def _understood(spec: JobSpec) -> list[str]:
+    """Return comments that tell what a job with a command does."""
+    each = spec.processes_set
+    lines = [
+        f"It runs, on the first node and in {spec.workdir}:",
+        f"  {shlex.join([*spec.command, *filter(None, [spec.shell_file]), *spec.args])}",
+        f"srun starts {spec.ranks_per_node} task(s) a node, and a launcher {each or 'its own number of'} process(es).",
+        *(f"Its {name} is {pattern}." for name, pattern in spec.streams.items()),
+        "After an interruption it runs again from the top, but for the trainings that have finished.",
+    ]
+    return [words.plain(line).replace("\n", " ") for line in lines]
 
 
 def render(spec: JobSpec, run: RunFolder) -> str:
@@ -104,15 +118,13 @@ def render(spec: JobSpec, run: RunFolder) -> str:
 def _check_directives(own: str, script: str, ours: Mapping[str, str | bool]) -> None:
     """Slurm would give the job other resources than the supervisor counts on."""
     try:
-        found = list(read_directives(script))
+        found = read_directives(script)
     except ValueError as error:
-        raise InputError(f"{own}: {error}.") from None
-    for name, value, line, is_read in found:
+        raise InputError(f"{own}: in `{script.splitlines()[error.args[1] - 1]}`, {error.args[0]}.") from None
+    for text in (text for _, text, is_read in directive_lines(script) if not is_read):
+        raise InputError(f"{own}: sbatch would not read `{text}` after a command; put it in the block `directives`.")
+    for name, value, line in found:
         text = script.split("\n")[line - 1]
-        if not is_read:
-            raise InputError(
-                f"{own}: sbatch would not read `{text}` after a command; put it in the block `directives`."
-            )
         is_the_jobs = name in ("gres", "time-min", "signal", *OUR_SBATCH_OPTIONS)
         if is_the_jobs and (value or True) != ours.get(name) and (name in ours or name not in _FOR_EITHER):
             setting = OUR_SBATCH_OPTIONS.get(name, {"gres": "gpus", "time-min": "time_min"}.get(name, f"sbatch.{name}"))
@@ -182,8 +194,8 @@ def _exported(text: str, name: str) -> str:
 def _shell_word(value: object) -> str:
     """Quote for bash. The job file's variables are expanded, and one that is unset ends the script."""
     parts = enumerate(expansion.DEFERRED.split(str(value)))
-    words = (f'"${{{part}?{expansion.UNSET}}}"' if place % 2 else _quoted(part) for place, part in parts if part)
-    return "".join(words) or "''"
+    quoted = (f'"${{{part}?{expansion.UNSET}}}"' if place % 2 else _quoted(part) for place, part in parts if part)
+    return "".join(quoted) or "''"
 
 
 def _quoted(text: str) -> str:

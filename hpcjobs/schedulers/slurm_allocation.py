@@ -93,6 +93,10 @@ class SlurmAllocation:
             os.environ.pop("SLURM_TRES_PER_TASK", None)
             os.environ["SLURM_CPUS_PER_TASK"] = self._cpus
         self._step_options: list[str] = []
+        if spec.command:  # its shell starts steps of its own, and its ranks get the cores that those have
+            self._cpus, self._step_options = None, ["--overlap", "--cpu-bind=none"]
+            for name in ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"):
+                os.environ.pop(name, None)
         # Asked for in any way but --gres, GPUs may not pass from the job to its steps.
         if os.environ.get("SLURM_GPUS_PER_NODE"):
             self._step_options.append(f"--gpus-per-node={os.environ['SLURM_GPUS_PER_NODE']}")
@@ -259,6 +263,7 @@ class BorrowedAllocation(SlurmAllocation):
         self._cpus = str(min(map(int, usable), default=allocated.cpus))
         # A step that names no GPUs would get the job's share for one task.
         self._step_options = [f"--gpus-per-node={allocated.gpus}"] if allocated.gpus else []
+        self._step_options += ["--overlap"] if spec.command else []
 
     def job_state(self, terminated: bool) -> JobState:
         is_ending = terminated or super().job_state(terminated).cause or self.seconds_left() < 30

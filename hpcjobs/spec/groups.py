@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.spec import placeholders
+from hpcjobs.spec import commands, placeholders
 from hpcjobs.spec.arguments import split_values, values_in, with_values
+from hpcjobs.spec.batch_file import ARRAY_TASK
 from hpcjobs.spec.declared import options_in
 from hpcjobs.spec.job import MAX_RUNS, import_root
 from hpcjobs.spec.options import OPTIONS, canonical
 from hpcjobs.spec.places import project_root
 from hpcjobs.spec.seed import seed_argument
 from hpcjobs.spec.settings import Gathered, Settings, gather
-from hpcjobs.spec.sources import program_sources, trains_without_arguments
+from hpcjobs.spec.sources import command_sources, program_sources, trains_without_arguments
 from hpcjobs.spec.yaml_file import Part
 
 _Sources = Callable[[Settings], tuple[str, ...]]
@@ -68,6 +69,8 @@ class Expansion:
     shared: Settings
     kind: str | None  # sweep or pipeline
     members: list[Member]
+    args: list[str]  # that all runs get from the command line
+    notes: list[str]
 
 
 def expand(
@@ -78,10 +81,13 @@ def expand(
     sweeps: Sequence[str],
     cluster: str | None,
 ) -> Expansion:
-    gathered = gather(target, flags, assignments, cluster)
+    gathered = gather(target, script_args, flags, assignments, cluster)
+    script_args, flags = gathered.args, {name: text for name, text in flags.items() if name != "array"}
     stages, variants = gathered.job_file.stages, gathered.job_file.variants
-    sources, find_seed = _source_reader(), functools.cache(seed_argument)
+    sources, find_seed = _source_reader(script_args), functools.cache(seed_argument)
     axes = _axes(sweeps, gathered, sources)
+    if gathered.batch.array:
+        axes.insert(0, [_Value(f"env.{ARRAY_TASK}", str(task), False) for task in gathered.batch.array])
     count = math.prod(map(len, axes)) * max(len(variants), 1) * max(len(stages), 1)
     if count > MAX_RUNS:
         raise InputError(f"That would be {count} runs, and one submit takes {MAX_RUNS}; sweep fewer values.")
@@ -95,7 +101,8 @@ def expand(
     for number, ((place, variant), point) in enumerate(points, 1):
         named = [variant.name or f"variant{place}"] if variant else []
         key = (named[0] if named and not point else str(number)) if is_sweep else ""
-        label = ",".join([*named, *(value.assignment for value in point)])
+        key = point[0].text if gathered.batch.array and len(point) == 1 and not named else key
+        label = ",".join([*named, *(value.assignment for value in point)]).replace(f"env.{ARRAY_TASK}=", "task=")
         ours = [value.assignment for value in point if not value.is_the_scripts]
         swept = {"variant": named[0]} if named and point else {}
         swept |= {value.key: value.text.replace("\\,", ",") for value in point}
@@ -114,14 +121,15 @@ def expand(
         _check_arguments_are_read(own_keys, members)
     for value, variant, at_point in to_check:
         _check_it_arrives(value, stages, variant, at_point)
-    return Expansion(gathered.settings, "sweep" if is_sweep else "pipeline" if stages else None, members)
+    kind = "sweep" if is_sweep else "pipeline" if stages else None
+    return Expansion(gathered.settings, kind, members, gathered.args, gathered.batch.notes)
 
 
 def _or_none(parts: Sequence[Part]) -> Sequence[Part | None]:
     return parts or [None]
 
 
-def _source_reader() -> _Sources:
+def _source_reader(typed: Sequence[str]) -> _Sources:
     """Each script is read once, however many runs it has."""
 
     @functools.cache
@@ -129,8 +137,12 @@ def _source_reader() -> _Sources:
         root = Path(code or project_root(import_root(script, module) / script.name))
         return tuple(program_sources(script, module, root))
 
+    read_command = functools.cache(command_sources)
+
     def sources(settings: Settings) -> tuple[str, ...]:
         given = settings.values
+        if given.get("command"):
+            return tuple(read_command(given["shell_file"], (*given.get("args", []), *typed), str(Path.cwd())))
         return read(Path(given["script"]), given.get("module"), given.get("code")) if "script" in given else ()
 
     return sources
@@ -256,7 +268,12 @@ def _check_it_arrives(value: _Value, stages: Sequence[Part], variant: Part | Non
 
 def _check_arguments_are_read(keys: list[str], members: list[Member]) -> None:
     for sources, member in {member.sources: member for member in members}.items():
-        if trains_without_arguments(sources):
+        if (file := member.settings.values.get("shell_file")) and not commands.takes_arguments(file):
+            raise InputError(
+                f'--sweep: {file} reads no arguments, so it would not get {keys[0]}. Pass "$@" on to the script, or '
+                "sweep a variable, as in --sweep env.LR=0.1,0.2."
+            )
+        if not member.settings.values.get("command") and trains_without_arguments(sources):
             raise InputError(
                 f"--sweep: {member.settings.values['script']} reads no arguments, so it would not get {keys[0]}. "
                 "Give it that option, with argparse for example."
@@ -281,6 +298,8 @@ def _check_not_replaced(member: Member, variant: Part | None, script_args: Seque
 def _with_own_seed(member: Member, script_args: Sequence[str], find: Callable[..., str | None]) -> Member:
     """A script that seeds itself overrides the run's seed, so it gets the swept one as an argument too."""
     given = member.settings.values
+    if given.get("shell_file") and not commands.takes_arguments(given["shell_file"]):
+        return member
     args = (*given.get("args", []), *script_args)
     key = find(Path(given["script"]), args, member.sources)
     if key is None or key.lstrip("+") in (name.lstrip("+") for name in member.script_values):

@@ -93,7 +93,14 @@ class JobSpec:
     borrowed_packages: str | None = None  # a folder of links to what `python` lacks of hpcjobs
     site: str | None = None
     allocation: str | None = None  # the Slurm job inside which a local run was submitted
-    tasks_per_node: int | None = None  # for submitit, whose tasks may each have several GPUs
+    tasks_per_node: int | None = None  # ranks or srun's tasks, where they are not one for each GPU
+    sized: list[str] = field(default_factory=list)  # which of nodes, gpus and ranks_per_node the user has set
+    # For a target that starts the training itself: a launcher or other program, or the shell of `shell_file`.
+    command: list[str] = field(default_factory=list)
+    shell_file: str | None = None
+    is_batch_file: bool = False
+    shell_env: dict[str, str] = field(default_factory=dict)  # Slurm's variables that our own job lacks
+    streams: dict[str, str] = field(default_factory=dict)  # sbatch's --input, --output and --error
     from_run: str | None = None  # the folder of the run that `submit --from` named
     purge_after: float | None = None  # seconds
     keep_results: str | None = None
@@ -109,6 +116,17 @@ class JobSpec:
     @property
     def ranks_per_node(self) -> int:
         return self.tasks_per_node or max(self.gpus, 1)
+
+    @property
+    def processes_set(self) -> int | None:
+        """Return how many processes a launcher starts on each node, if the user's settings say so."""
+        if "ranks_per_node" in self.sized:
+            return self.tasks_per_node
+        return self.gpus if "gpus" in self.sized and self.gpus else None
+
+    @property
+    def is_submitits(self) -> bool:
+        return Path(self.script).parent.name == "submitit_plugin"
 
     @property
     def has_setup(self) -> bool:
@@ -151,5 +169,5 @@ def import_root(script: Path, module: str | None) -> Path:
 
 
 def is_installed_program(script: Path | str) -> bool:
-    """See `programs.py`. An upgrade may have moved it."""
+    """See `programs.py`. An upgrade may have moved it. A job with a `command` has that script too."""
     return Path(script).parts[-3:] == ("hpcjobs", "spec", "programs.py")

@@ -77,7 +77,7 @@ def _env(written: dict[str, str]) -> dict[str, str]:
         if name in (*TORCHRUN_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS"):
             raise ValueError(
                 f"may not set {name}, which hpcjobs sets for each rank; remove it. To run one process without RANK "
-                "and the like, as plain `python` does, use --set torchrun_variables=false"
+                "and the like, as plain `python` does, use --ranks-per-node 1"
             )
         _refuse_secret(name)
     return written
@@ -148,7 +148,7 @@ def _params(written: dict[str, str]) -> dict[str, str]:
 
 _ALL = [
     Option("name", values.line, "The run's name. Default: the name of the target's file.", flag="TEXT"),
-    Option("script", values.path, "The Python script to run.", is_path=True),
+    Option("script", values.path, "The Python script, shell script or batch file to run.", is_path=True),
     Option("module", _module, "Instead of a script: a module, to run as `python -m` does, or an installed command."),
     Option("args", list, "The script's arguments. Those after `--` are added to them.", list),
     Option("params", _params, "Values for `{{ placeholders }}`, which `--set` can change.", dict),
@@ -192,6 +192,13 @@ _ALL = [
         flag="N",
     ),
     Option(
+        "ranks_per_node",
+        values.whole_number(1, 100),
+        "Processes on each node. 1 gives one process all of its GPUs. Default: one for each GPU.",
+        flag="N",
+        added_later=True,
+    ),
+    Option(
         "gpu_option", values.one_of("gres", "gpus-per-node"), "How sbatch is asked for GPUs: gres, or gpus-per-node."
     ),
     Option(
@@ -200,7 +207,7 @@ _ALL = [
         "`true` asks Slurm for a task for each GPU, as some sites demand. Default: {default}.",
         added_later=True,
     ),
-    Option("cpus", values.whole_number(1), "CPUs per rank. Default: one GPU's share of a node.", flag="N"),
+    Option("cpus", values.whole_number(1), "CPUs per rank. Default: its GPUs' share of a node.", flag="N"),
     Option(
         "mem",
         _memory,

@@ -13,7 +13,7 @@ from typing import Any
 from hpcjobs import files
 from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.redaction import Redactor
-from hpcjobs.spec import arguments, expansion, interpreter, places, staging
+from hpcjobs.spec import arguments, commands, expansion, interpreter, places, staging
 from hpcjobs.spec.filling import PLAIN, TAG, fill, names_in
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 from hpcjobs.spec.resources import RESOURCES
@@ -54,7 +54,11 @@ def resolve(
         raise InputError(f"The script {script} does not exist.{hint}")
     if is_installed_program(script):
         # Its config files are frozen, and the project's modules that they may name.
-        here = Path.cwd()
+        here = Path(given.get("workdir") or Path.cwd())
+        if given.get("command") and "code" not in given:
+            named = commands.scripts_named(given["shell_file"], [*given.get("args", []), *script_args], str(here))
+            own = [path for path in named if "-packages" not in str(path)]
+            here = _project_of(next((path for path in own if path.is_relative_to(here)), own[0])) if own else here
         given.setdefault("code", str(script.parent if here in (Path.home(), *Path.home().parents) else here))
     elif "code" in given and not script.is_relative_to(given["code"]):
         raise InputError(f"{settings.where['code']}: code must be a folder that holds the script {script}.")
@@ -66,7 +70,13 @@ def resolve(
         places.project_root(import_root(script, given.get("module")) / script.name)
     )
     given["defaulted"] = [name for name in RESOURCES if name not in given]
-    given |= {"workdir": os.getcwd(), "linked": places.linked_folder(), "umask": files.umask()}
+    given = {"workdir": os.getcwd(), "linked": places.linked_folder(), **given, "umask": files.umask()}
+    given["sized"] = settings.sized
+    if given.get("is_batch_file"):
+        given["shell_env"] = {**given["shell_env"], "SLURM_SUBMIT_DIR": os.getcwd()}
+        given.setdefault("prefer_successor", False)  # such files name their folders by the job's id
+    elif "ranks_per_node" in settings.sized and given["tasks_per_node"] * given.get("nodes", 1) == 1:
+        given.setdefault("torchrun_variables", False)
     spec = fit(JobSpec(**given, user=places.user_name()))
     _check_required(settings, spec)
 
@@ -84,6 +94,12 @@ def resolve(
     _check_text(spec)
     staging.check(spec)
     return spec
+
+
+def _project_of(script: Path) -> Path:
+    """A shell may go to the top of a package, to start one of its modules."""
+    folder = next(each for each in script.parents if not (each / "__init__.py").exists())
+    return places.project_root(folder / script.name)
 
 
 def with_own_folder(typed: Sequence[str], run_dir: str) -> list[str]:
@@ -123,7 +139,7 @@ def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str], script_a
         given["gpu_model"] = old.gpu_model  # bit-identical results need the same model
     # A default that was worked out for the old request is worked out again, but GPUs stay as they were.
     defaulted = [name for name in old.defaulted if name not in given and name != "gpus"]
-    spec = dataclasses.replace(old, **given, defaulted=defaulted)
+    spec = dataclasses.replace(old, **given, defaulted=defaulted, sized=sorted({*old.sized, *settings.sized}))
     for name in (name for name in old.filled_from if getattr(spec, name) != getattr(old, name)):
         raise InputError(f"The run's job file used {{{{ {name} }}}}, so that cannot change; submit the file anew.")
     _check_text(spec)

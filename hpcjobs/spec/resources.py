@@ -42,7 +42,7 @@ class NodeKind:
 def request_key(spec: JobSpec) -> str:
     """Jobs with the same key ask Slurm for the same."""
     names = ("nodes", "gpus", "gpu_model", "cpus", "mem", "time", "partition", "account", "qos", "constraint", "sbatch")
-    return repr([getattr(spec, name) for name in names])
+    return repr([*(getattr(spec, name) for name in names), *filter(None, [spec.tasks_per_node])])
 
 
 def in_partition(kinds: list[NodeKind], partition: str | None) -> list[NodeKind]:
@@ -60,7 +60,8 @@ def with_defaults(spec: JobSpec, kinds: list[NodeKind], longest: int | None = No
     fitting = [kind for kind in kinds if kind.gpus >= gpus and kind.has_model(spec.gpu_model)]
     cpus = mem = None
     if fitting and gpus:
-        cpus = max(1, min(kind.cpus // kind.gpus for kind in fitting))
+        ranks = spec.tasks_per_node if spec.tasks_per_node and not spec.is_submitits else gpus
+        cpus = max(1, min(kind.cpus // kind.gpus * gpus // ranks for kind in fitting))
         # Slurm takes only one way of asking for memory.
         if not {"mem-per-cpu", "mem-per-gpu"} & spec.sbatch.keys():
             mem = int(min(kind.mem * gpus / kind.gpus for kind in fitting) * USABLE_MEMORY) or None

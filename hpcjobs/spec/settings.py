@@ -3,16 +3,20 @@
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpcjobs import files
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.spec import places, programs, sites, values
+from hpcjobs.spec import commands, places, programs, sites, values
+from hpcjobs.spec.batch_file import BatchFile, read_batch_file
+from hpcjobs.spec.directives import Option, directive_lines
 from hpcjobs.spec.filling import fill
 from hpcjobs.spec.interpreter import parse_python
-from hpcjobs.spec.layout import launcher_refusal
+from hpcjobs.spec.launchers import LAUNCHERS
 from hpcjobs.spec.options import OPTIONS, Written, canonical, fix_for_unknown
 from hpcjobs.spec.yaml_file import Entry, JobFile, Located, read_entries, read_job_file
 
@@ -32,6 +36,7 @@ class Settings:
     literal_params: dict[str, str] = field(default_factory=dict)
     literal_env: set[str] = field(default_factory=set)
     parts_params: frozenset[str] = frozenset()  # the parameters of the job file's stages and variants
+    weak: frozenset[str] = frozenset()  # the values of `where` that are neither the job file nor the command line
 
     def add(self, entries: Iterable[Entry], base: Path) -> None:
         spelled: dict[str, str] = {}
@@ -46,11 +51,27 @@ class Settings:
                 value = {**self.values.get(name, {}), **value}
             elif name == "setup" or (OPTIONS[name].one_for_list and where == self.where.get(name) == "--set"):
                 value = [*self.values.get(name, []), *value]
-            elif name == "module":
-                value, self.values["script"] = value
-            elif name == "script":
-                self.values.pop("module", None)
+            elif name == "ranks_per_node":
+                self.values["tasks_per_node"] = value
             self.values[name], self.where[name] = value, where
+            if name in ("module", "script"):
+                self.set_target(*(value[::-1] if name == "module" else (value, None)))
+
+    def set_target(self, script: str, module: str | None, is_shell_file: bool = False) -> None:
+        target: dict[str, Any] = {"script": script, "module": module, "command": [], "shell_file": None}
+        if is_shell_file or commands.is_shell_file(script):
+            shell = commands.shell_of(commands.text_of(script))
+            target |= {"script": str(programs.SCRIPT), "command": shell, "shell_file": script}
+        elif module and script == str(programs.SCRIPT) and commands.is_command(module, programs.is_installed(module)):
+            is_a_module = "." in module and not module.startswith("python") and os.sep not in module
+            target |= {"module": None, "command": ["python", "-m", module] if is_a_module else [module]}
+        self.values |= target
+
+    @property
+    def sized(self) -> list[str]:
+        return [
+            name for name in ("nodes", "gpus", "ranks_per_node") if self.where.get(name, "") not in {"", *self.weak}
+        ]
 
     def add_typed(self, flags: Mapping[str, str], assignments: Sequence[str]) -> None:
         entries, params = command_line_entries(flags, assignments, {*self.values.get("params", {}), *self.parts_params})
@@ -60,7 +81,7 @@ class Settings:
 
     def copy(self) -> "Settings":
         copies = dict(self.values), dict(self.where), dict(self.literal_params), set(self.literal_env)
-        return Settings(*copies, self.parts_params)
+        return Settings(*copies, self.parts_params, self.weak)
 
 
 def _parse(name: str, written: Written, where: str, base: Path) -> Any:
@@ -104,8 +125,6 @@ def _check_program(settings: Settings) -> None:
     hint = did_you_mean(name, places.templates())
     if (is_elsewhere and not hint) or programs.is_installed(name):
         return
-    if refusal := launcher_refusal(name):
-        raise refusal
     if where := settings.where.get("module"):
         raise InputError(
             f"{where}: there is no {name.replace('.', '/')}.py in the project or its src/, and no such module is "
@@ -115,15 +134,17 @@ def _check_program(settings: Settings) -> None:
 
 
 def _no_such_target(target: str) -> InputError:
-    is_shell_command = re.fullmatch(r"(.*/)?(python[\d.]*|bash|sh|srun|sbatch)( .*)?|.*\.(sh|sbatch|slurm)", target)
-    if is_shell_command or os.path.isfile(target):
+    if os.path.isfile(target):
         return InputError(
-            f"hpcjobs starts the Python script itself, so it does not take {target!r}. Write `hpcjobs submit train.py "
-            "-- ARGS`. #SBATCH and set-up lines go into a job file, which `hpcjobs init train.py` writes; "
-            "docs/guides/moving.md says where each line goes."
+            f"{target} has no #! line, so nothing says what runs it; write `hpcjobs submit bash {target}`."
+        )
+    if os.sep in target or target.endswith((".sh", ".sbatch", ".slurm")):
+        nearby = files.paths_in(Path(target).parent)
+        return InputError(
+            f"There is no file {target}.{did_you_mean(os.path.normpath(target), map(os.path.normpath, nearby))}"
         )
     return InputError(
-        f"{target!r} is not a template, a .yaml job file, a .py script or an installed command or module."
+        f"{target!r} is not a template, a job file, a script or an installed command or module."
         f"{did_you_mean(target, places.templates())} `hpcjobs templates` lists the templates."
     )
 
@@ -137,11 +158,20 @@ class Gathered:
     settings: Settings  # what all the runs of one submit share
     job_file: JobFile
     base: Path  # what the job file's paths are relative to
+    batch: BatchFile
+    args: list[str]  # the target's own, from the command line
 
 
-def gather(target: str, flags: Mapping[str, str], assignments: Sequence[str], cluster: str | None) -> Gathered:
-    """Return the settings for `hpcjobs submit TARGET`; `assignments` are the values of `--set`."""
-    path, script = find_target(target)
+def gather(
+    target: str, args: Sequence[str], flags: Mapping[str, str], assignments: Sequence[str], cluster: str | None
+) -> Gathered:
+    """Return the settings for `hpcjobs submit TARGET -- ARGS`; `assignments` are the values of `--set`."""
+    target, args, of_sbatch, shell = commands.unwrapped(target, args)
+    is_shell_file = bool(shell) or of_sbatch is not None
+    path, script = (None, os.path.abspath(target)) if is_shell_file else find_target(target)
+    flags = dict(flags)
+    if "array" in flags:
+        of_sbatch = [*(of_sbatch or []), Option("array", flags.pop("array"), 0)]
     job_file = read_job_file(path) if path else JobFile([], [], [])
     base = path.absolute().parent if path else Path.cwd()
 
@@ -153,26 +183,62 @@ def gather(target: str, flags: Mapping[str, str], assignments: Sequence[str], cl
     of_parts = (entry for part in (*job_file.stages, *job_file.variants) for entry in part.entries)
     settings.parts_params = frozenset(name for entry in of_parts if entry.key == "params" for name in entry.value)
     if script:
-        settings.values["script"] = script
+        settings.set_target(script, None, is_shell_file)
+        settings.values |= {"command": [shell]} if shell else {}
     elif not path:
-        is_command = "." not in target or programs.console_script(target)
-        script = str(programs.SCRIPT) if is_command else _file_of_module(target, base)
-        settings.values |= {"name": target, "module": target, "script": script}
+        is_command = "." not in target or os.sep in target or programs.console_script(target)
+        settings.values["name"] = os.path.basename(target)
+        settings.set_target(str(programs.SCRIPT) if is_command else _file_of_module(target, base), target)
+    named_in_file = Settings()
+    named_in_file.add((entry for entry in job_file.entries if entry.key in ("script", "module", "args")), base)
+    batch = _read_command(settings.values | named_in_file.values, args, of_sbatch)
     settings.add(_from_environment(_SBATCH_VARIABLES), Path.cwd())
     if reservation := os.environ.get("SBATCH_RESERVATION"):
         settings.add([Entry("sbatch", {"reservation": reservation}, "$SBATCH_RESERVATION")], Path.cwd())
-    layers = [*((read_entries(profile), profile.parent) for profile in profiles), (job_file.entries, base)]
+    layers = [*((read_entries(profile), profile.parent) for profile in profiles), (batch.entries, Path.cwd())]
+    settings.weak = frozenset(entry.where for entries, _ in layers for entry in entries)
+    settings.values |= batch.values
+    layers.append((job_file.entries, base))
     for number, (entries, folder) in enumerate(layers):
         # A profile's `scratch: $SCRATCH` need not be usable if something later says where scratch is.
         later = [*(entry for each, _ in layers[number + 1 :] for entry in each), *typed]
         is_replaced = any(entry.key == "scratch" for entry in later)
         settings.add((entry for entry in entries if not (is_replaced and entry.key == "scratch")), folder)
+        if entries is batch.entries and batch.values:
+            _as_sbatch_would(settings)
     settings.add(_from_environment({"HPCJOBS_DEVICE": "device"}), Path.cwd())
     settings.add_typed(flags, assignments)
     settings.values["site"] = site
-    if settings.values.get("script") == str(programs.SCRIPT):
+    if settings.values.get("script") == str(programs.SCRIPT) and settings.values["module"]:
         _check_program(settings)
-    return Gathered(settings, job_file, base)
+    if "mem" in settings.where and settings.where["mem"] not in settings.weak:  # Slurm takes one way of asking
+        settings.values["sbatch"] = {
+            name: text
+            for name, text in settings.values.get("sbatch", {}).items()
+            if not (batch.values and name.startswith("mem-per-"))
+        }
+    return Gathered(settings, job_file, base, batch, args)
+
+
+def _read_command(target: Mapping[str, Any], typed: Sequence[str], of_sbatch: list[Option] | None) -> BatchFile:
+    """Return what a batch file, a wrapper or a launcher's command line says of the job."""
+    args, file, command = [*target.get("args", []), *typed], target.get("shell_file"), target.get("command")
+    if of_sbatch and not file:
+        raise InputError("--array is for a batch file or a shell script; for anything else, use --sweep.")
+    if command == ["srun"]:
+        batch = read_batch_file("srun", "", commands.of_srun(args))
+        batch.values = {key: each for key, each in batch.values.items() if key == "tasks_per_node" and batch.entries}
+        return batch
+    text = commands.text_of(file) if file else ""
+    if file and (of_sbatch is not None or any(is_read for _, _, is_read in directive_lines(text))):
+        return read_batch_file(os.path.basename(file), text, of_sbatch or [])
+    return BatchFile(commands.size_asked_for(command[-1], file, args) if command else [])
+
+
+def _as_sbatch_would(settings: Settings) -> None:
+    """A file that asks for memory by the CPU or the GPU replaces the site's default for a node."""
+    if any(name.startswith("mem-per-") for name in settings.values.get("sbatch", {})):
+        settings.values["mem"] = None
 
 
 def command_line_entries(
@@ -229,9 +295,15 @@ def find_target(target: str) -> tuple[Path | None, str | None]:
     """Return the job file or the script that a target names, or neither for a module or a command."""
     if target.lower().endswith((".yaml", ".yml")):
         return Path(target), None
+    program, _, rest = target.partition(" ")
+    if rest and not os.path.exists(target) and (program in LAUNCHERS or shutil.which(program)):
+        raise InputError(f"There is no file {target!r}. For a command, write `hpcjobs submit {program} -- {rest}`.")
     if target.endswith(".py"):
         return None, os.path.abspath(target)
     templates = places.templates()
-    if target not in templates and not re.fullmatch(r"[A-Za-z_][\w.-]*", target):
+    if target not in templates and commands.is_shell_file(target):
+        return None, os.path.abspath(target)
+    is_a_program = os.sep in target and os.path.isfile(target) and os.access(target, os.X_OK)
+    if target not in templates and not is_a_program and not re.fullmatch(r"[A-Za-z_][\w.-]*", target):
         raise _no_such_target(target)
     return templates[target].path if target in templates else None, None

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hpcjobs.spec import programs
+from hpcjobs.spec import commands, places, programs
 from hpcjobs.spec.job import JobSpec, import_root, is_installed_program
 
 # Parsing takes 16 times as long, and fails on the syntax of a Python that is newer than the login node's.
@@ -16,7 +16,14 @@ _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning"}
 _READ_NO_ARGUMENTS = {*_FRAMEWORKS, "torchvision", "torchmetrics", "numpy", "tqdm", "hpcjobs", *sys.stdlib_module_names}
 
 
+def command_sources(shell_file: str | None, args: Sequence[str], workdir: str) -> list[str]:
+    scripts = commands.scripts_named(shell_file, args, workdir)
+    return [text for script in scripts for text in program_sources(script, None, places.project_root(script))]
+
+
 def sources_of(spec: JobSpec) -> list[str]:
+    if spec.command:
+        return command_sources(spec.shell_file, spec.args, spec.workdir)
     return [] if is_installed_program(spec.script) else program_sources(Path(spec.script), spec.module, Path(spec.code))
 
 

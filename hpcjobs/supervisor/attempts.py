@@ -86,6 +86,7 @@ class Attempts:
         self.dead = []
         attempt = Attempt(number, checkpoint_mark=self._progress_mark())
         attempt.with_restart_args = adds_restart_args(history, self._spec)
+        as_command = bool(self._spec.command) or any(each.cause is Cause.OWN_RANKS for each in history.attempts)
         say(f"attempt {number} starts")
         self._events.write(
             AttemptStarted,
@@ -94,6 +95,7 @@ class Attempts:
             world_size=len(hosts) * allocation.ranks_per_node,
             checkpoint_mark=attempt.checkpoint_mark,
             with_restart_args=attempt.with_restart_args,
+            as_command=as_command,
         )
         try:
             self._launchers = launchers = self._launchers or self._start_launchers()
@@ -101,7 +103,10 @@ class Attempts:
             self._record_end(attempt, root := RootCause(Cause.CANNOT_LAUNCH, str(error)), Outcome())
             return root, JobState()
         outcome = self._watch(launchers, number, history).run(
-            number, self.rehearsal.folder.id if self.rehearsal else None, attempt.with_restart_args
+            number,
+            self.rehearsal.folder.id if self.rehearsal else None,
+            attempt.with_restart_args,
+            as_command,
         )
         self._chain.check_owner()
         job_state = JobState() if outcome.finished else allocation.job_state(self._signals.terminated)
@@ -120,7 +125,7 @@ class Attempts:
         if attempt.with_restart_args and history.recent_attempts and self._had_nothing_to_load(root, outcome):
             root = root._replace(code=ErrorCode.NO_CHECKPOINT)
         self._chain.check_owner()  # asking Slurm may have taken minutes
-        script_files.after_attempt(self._run, number)
+        script_files.after_attempt(self._run, number, root.cause is Cause.OWN_RANKS)
         self._record_end(attempt, root, outcome)
         return root, job_state
 

@@ -21,6 +21,7 @@ _DETAILS = {
     Cause.NODE_LOST: "a node was lost",
     Cause.SIGNALLED: "it was signalled to stop",
     Cause.BUDGET: "a budget ran out",
+    Cause.OWN_RANKS: "the script starts its ranks itself",
 }
 _OF_A_FAULT = {
     FaultKind.MEMORY: Cause.OUT_OF_MEMORY,
@@ -67,6 +68,8 @@ def find_cause(
     fault = min(outcome.faults, key=_blame_order, default=None)
     if fault and fault.get("code") == ErrorCode.COLLISION and not outcome.out_of_time:
         return RootCause(Cause.COLLIDED, f"it {fault['detail']}")
+    if any(each.get("code") == ErrorCode.OWN_RANKS for each in outcome.faults) and not outcome.out_of_time:
+        return with_usual_detail(Cause.OWN_RANKS)
     if fault and fault["fault"] in (FaultKind.LAUNCH, FaultKind.NON_FINITE):
         return _from_fault(fault, outcome, hosts)
     if outcome.out_of_time or outcome.out_of_budget:
@@ -107,6 +110,8 @@ def _from_fault(fault: Fault, outcome: Outcome, hosts: Sequence[str]) -> RootCau
     if fault["fault"] == FaultKind.LAUNCH:
         return RootCause(Cause.CANNOT_LAUNCH, f"{host}: {fault['detail']}", code=code)
     cause = Cause.TRANSIENT if code == ErrorCode.TRANSIENT else _OF_A_FAULT.get(fault["fault"], Cause.RANK_KILLED)
+    if "rank" not in fault:  # the shell's
+        return RootCause(cause, fault["detail"], code=code)
     others = (other for other in outcome.faults if other is not fault)
     followers = sum(_blame_order(other)[0] >= _BLAME.index(ErrorCode.ABORTED) for other in others)
     if fault["fault"] == FaultKind.LOST_PEER and code != ErrorCode.WORKER_DIED:

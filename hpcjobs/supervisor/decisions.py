@@ -51,6 +51,7 @@ RULES = {
     Cause.HUNG: Rule(Action.RESTART, _AGAIN, "waiting would waste the allocation", True, may_be_the_node=True),
     Cause.SIGNALLED: Rule(Action.RESTART, _AGAIN, "the allocation is still ours", True),
     Cause.COLLIDED: Rule(Action.RESTART, _AGAIN, "each run keeps its own files"),
+    Cause.OWN_RANKS: Rule(Action.RESTART, _AGAIN, "it then runs once, and its ranks become the job's"),
     Cause.BAD_NODE: Rule(Action.RESUBMIT, _AGAIN, "other nodes may pass", True),
     Cause.NODE_LOST: Rule(Action.REQUEUE, _AGAIN, "it needs another node", True, may_be_the_node=True),
     Cause.TIME_LIMIT: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation", True),
@@ -152,6 +153,11 @@ def _without_progress(attempts: Sequence[Attempt]) -> list[Attempt]:
     return [attempt for attempt in since if attempt.cause and RULES[attempt.cause].counts_as_restart]
 
 
+def _real(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Leave out one that has only shown how the script must be started."""
+    return [attempt for attempt in attempts if attempt.cause is not Cause.OWN_RANKS]
+
+
 def adds_restart_args(history: History, spec: JobSpec) -> bool:
     """Return whether the next attempt gets them."""
     if not spec.restart_args or spec.rehearsal:
@@ -159,7 +165,7 @@ def adds_restart_args(history: History, spec: JobSpec) -> bool:
     if history.recent_attempts and history.recent_attempts[-1].code == ErrorCode.NO_CHECKPOINT:
         return False
     is_asked_for = any(event.get("with_args") for event in history.all(Resumed))
-    has_begun = (each.ran and (each.trained or each.cause is not Cause.COLLIDED) for each in history.attempts)
+    has_begun = (each.ran and (each.trained or each.cause is not Cause.COLLIDED) for each in _real(history.attempts))
     return is_asked_for or any(has_begun)
 
 
@@ -187,7 +193,7 @@ def spent_budget(attempts: Sequence[Attempt], spec: JobSpec, at_least_one: bool 
     seconds, all_used = min(_budgets(attempts, spec))
     if seconds <= 0 or at_least_one:
         return all_used
-    if not spec.restart and not spec.rehearsal and any(attempt.ran for attempt in attempts):
+    if not spec.restart and not spec.rehearsal and any(attempt.ran for attempt in _real(attempts)):
         return f"{attempts[-1].detail}, and was not started again, as restart is false"
     without_progress = _without_progress(attempts)
     if without_progress and _saved_nothing_in_a_whole_allocation(without_progress[0], spec):

@@ -1,5 +1,6 @@
 """The node launchers of an allocation, as the supervisor sees them."""
 
+import json
 import os
 import selectors
 import sys
@@ -7,9 +8,21 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import IO, cast
 
+import psutil
+
 from hpcjobs import package
 from hpcjobs.debug import ignoring
-from hpcjobs.node.protocol import Command, Places, Ready, Report, Start, decode, encode, heartbeat_seconds
+from hpcjobs.node.protocol import (
+    BATCH_VARIABLES,
+    Command,
+    Places,
+    Ready,
+    Report,
+    Start,
+    decode,
+    encode,
+    heartbeat_seconds,
+)
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.schedulers.base import Allocation
 from hpcjobs.schedulers.container import launcher_command
@@ -40,6 +53,11 @@ class LauncherGroup:
         # Python reads this only as it starts. Without it, a set's order would differ between attempts.
         env = {"PYTHONHASHSEED": str(spec.seed), **os.environ, "HPCJOBS_SITE_TMP": allocation.local_disk or ""}
         env["PYTHONPATH"] = package.python_path()
+        # The allocation may have changed our own since.
+        of_the_job = {
+            name: text for name, text in psutil.Process().environ().items() if name.startswith(("SLURM", "SRUN_"))
+        }
+        env[BATCH_VARIABLES] = json.dumps(of_the_job if spec.scheduler == "slurm" or spec.allocation else {})
         self._keepalive: KeepaliveServer | None = None
         if allocation.keepalive_seconds:
             self._keepalive = KeepaliveServer(len(self._hosts), allocation.keepalive_seconds, allocation.key)

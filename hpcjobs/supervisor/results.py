@@ -82,6 +82,7 @@ def _places(run: RunFolder, spec: JobSpec, copy: RunFolder) -> Iterator[tuple[Pa
     own, kept = run.path.resolve(), checkpoints_to_continue(run)
     spent = {each.path(run).name for each in list_checkpoints(run) if not each.final and each not in kept}
     unneeded = {each.name for each in (run.step_records, run.undo_log, run.container_packages, run.kept_checkpoints)}
+    unneeded |= {run.shell_tools.name, run.command_record.parent.name}
     if run.best.exists():
         unneeded.add(run.script_checkpoints.name)
     for path in _files_and_links(own):

@@ -18,7 +18,7 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause, History, State
 from hpcjobs.runs.packed_code import PackedCode
 from hpcjobs.runs.provenance import record_packages
-from hpcjobs.runs.script_files import moving
+from hpcjobs.runs.script_files import keeping, moving
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import JobPhase, JobState
 from hpcjobs.supervisor import run_folder, script_files
@@ -132,9 +132,9 @@ class Supervisor:
             if problem := self._keep_checkpoints():
                 return self._end(State.STOPPED, problem, Cause.NOT_SAVED)
             root, job_state = self._attempts.run(number)
-            if rehearsal and root.cause in (Cause.FINISHED, Cause.COLLIDED):
+            if rehearsal and root.cause in (Cause.FINISHED, Cause.COLLIDED, Cause.OWN_RANKS):
                 moving.undo_rehearsal(self._run)
-                if root.cause is Cause.COLLIDED:
+                if root.cause is not Cause.FINISHED:
                     rehearsal.begin()
                 elif rehearsal.advance():
                     continue
@@ -197,6 +197,7 @@ class Supervisor:
         if not self._spec.copy_checkpoints or self._spec.rehearsal:
             return None
         try:
+            keeping.keep_before_restart(self._run, self._run.last_claimed_attempt())
             keep_newest(self._run, self._spec, self._events, is_ending)
         except Interrupted:
             # New launchers hear of the stop before they are ready, so the script does not start.

@@ -90,7 +90,9 @@ class AttemptWatcher:
         self._aborted = self._forced = self._given_up = False
         self._next_look = self._next_question = self._stop_seconds = 0.0
 
-    def run(self, attempt: int, rehearsal_pass: str | None, with_restart_args: bool = False) -> Outcome:
+    def run(
+        self, attempt: int, rehearsal_pass: str | None, with_restart_args: bool = False, as_command: bool = False
+    ) -> Outcome:
         """Start the ranks once every launcher is ready, and return when all of them are gone."""
         launchers, outcome = self._launchers, self._outcome
         host = self._allocation.address_of(launchers.training[0])
@@ -109,6 +111,7 @@ class AttemptWatcher:
                 warning_seconds=self._allocation.warning_seconds,
                 rehearsal_pass=rehearsal_pass,
                 with_restart_args=with_restart_args,
+                as_command=as_command,
                 host=host,
                 port=launchers.ready[0]["port"],
             )
@@ -225,6 +228,8 @@ class AttemptWatcher:
         if message["kind"] == "beat" or message["kind"] == "done":
             outcome.step, outcome.trained = max(outcome.step, message["step"]), outcome.trained or message["trained"]
         match message["kind"]:
+            case "relay":
+                self._launchers.send(message)
             case "checked":
                 self._checked.add(node)
             case "signalled":

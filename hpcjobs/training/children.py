@@ -1,11 +1,13 @@
-"""The Python processes that a script starts: torchrun's workers, those of `mp.spawn`, and any others.
+"""The Python processes that a script starts: a launcher's workers, those of `mp.spawn`, and any others.
 
-hpcjobs cannot resume what they train, and says so. If several ranks each start the same job, the run is stopped.
-Every such process imports this module, so the rest of hpcjobs and torch are imported only when they are needed.
+A script that starts ranks must itself run only once, so the run then goes on with it as a command. What other
+children train cannot be resumed, and a notice says so. Every such process imports this module, so the rest of hpcjobs
+and torch are imported only when they are needed.
 """
 
 import json
 import os
+import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,15 +16,17 @@ if TYPE_CHECKING:
     from hpcjobs.training.rank.rank import Rank
 
 PARENT = "HPCJOBS_PARENT_RANK"
+_ONE_A_NODE = "To run it once on each node, submit `srun -- --ntasks-per-node=1 python SCRIPT`."
 PLACE = ("RANK", "WORLD_SIZE", "MASTER_PORT", "LOCAL_RANK", "GROUP_WORLD_SIZE")
+HOOK = os.path.join(os.path.dirname(__file__), "startup")  # on the PYTHONPATH
 
 
 def watch_children(rank: "Rank") -> None:
     """Call this in the rank, before the script runs."""
-    place = {name: os.environ[name] for name in PLACE}
+    place = {name: os.environ.get(name, "") for name in PLACE}
     os.environ[PARENT] = json.dumps({"pid": rank.pid, "config": rank.config.to_json(), "place": place})
-    startup = os.path.join(os.path.dirname(__file__), "startup")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    others = (each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", HOOK))
+    os.environ["PYTHONPATH"] = os.pathsep.join([HOOK, *others])
 
 
 def parent_rank() -> "Rank | None":
@@ -37,7 +41,6 @@ def parent_rank() -> "Rank | None":
     from hpcjobs.runs.folder import RunFolder
     from hpcjobs.training.rank.rank import Rank
 
-    own = {name: os.environ.get(name) for name in PLACE}
     with ignoring(OSError, KeyError, psutil.Error):
         parent = json.loads(os.environ[PARENT])
         # A run that the script has submitted inherits the variable too.
@@ -45,30 +48,59 @@ def parent_rank() -> "Rank | None":
             return None
         config = RankConfig.from_json(parent["config"])
         shared_state = os.open(f"/proc/{parent['pid']}/fd/{config.shared_state}", os.O_RDWR)
-        os.environ.update(parent["place"])
-        try:
-            return Rank(dataclasses.replace(config, shared_state=shared_state), RunFolder(Path(config.run_dir)))
-        finally:
-            for name, value in own.items():
-                os.environ.pop(name)
-                os.environ.update({} if value is None else {name: value})
+        return Rank(dataclasses.replace(config, shared_state=shared_state), RunFolder(Path(config.run_dir)))
     return None
 
 
+def note_launcher() -> None:
+    """This process, which may be the rank itself, is about to start ranks in a way that a command's could take over."""
+    from hpcjobs.training.rank.rank import Rank
+
+    if rank := parent_rank() or Rank.current:
+        _note_start(rank, "launcher", 0, can_be_taken_over=True)
+
+
 def note_group(number: int, size: int) -> None:
-    """This child is to be rank `number` of `size`. No other rank's child may be, too."""
-    if size < 2 or (rank := parent_rank()) is None:
-        return
-    # A rank that trains may have helpers with a group of their own. A submitit task may have several GPUs.
-    if rank.world_size == 1 or rank.record.trained or rank.spec.tasks_per_node or rank.spec.allow_copies:
-        return
+    """This child is to be rank `number` of `size`."""
+    if size > 1 and (rank := parent_rank()):
+        _note_start(rank, number, size, can_be_taken_over=is_spawned() and rank.nodes == 1)
+
+
+def is_spawned() -> bool:
+    """Return whether `mp.spawn` has started this process."""
+    import traceback
+
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "--multiprocessing-fork" in sys.orig_argv and "torch.multiprocessing.spawn" in callers
+
+
+def _note_start(rank: "Rank", what: object, size: int, can_be_taken_over: bool) -> None:
+    """One of several ranks may start helpers. If another starts the same, they are the training."""
     from hpcjobs.errors import ErrorCode
     from hpcjobs.runs.choices import Choice, choose_once
 
-    first = choose_once(rank.run, Choice.CHILD_RANK, number, size, rank.config.attempt, value=rank.number)
-    if first != rank.number:
-        problem = f"Each of the job's {rank.world_size} ranks starts {size} ranks of its own, so all would run"
-        stop_run(rank, f"{problem} {rank.world_size} times. {what_to_submit()}", ErrorCode.NESTED_LAUNCH)
+    # A submitit task may have several GPUs.
+    if rank.record.trained or rank.spec.is_submitits or rank.spec.allow_copies:
+        return
+    first = choose_once(rank.run, Choice.CHILD_RANK, what, size, rank.config.attempt, value=rank.number)
+    if (
+        not rank.command
+        and (can_be_taken_over or rank.nodes == 1)
+        and (first != rank.number or (can_be_taken_over and rank.world_size == 1))
+    ):
+        go_on_as_command(rank)
+    if first != rank.number and (rank.world_size > rank.nodes or not rank.command):
+        stop_run(
+            rank,
+            f"Each of the job's {rank.world_size} ranks starts ranks of its own. {_ONE_A_NODE}",
+            ErrorCode.NESTED_LAUNCH,
+        )
+
+
+def go_on_as_command(rank: "Rank") -> NoReturn:
+    from hpcjobs.errors import ErrorCode
+
+    stop_run(rank, "The script starts its ranks itself, so it is started again as one process.", ErrorCode.OWN_RANKS)
 
 
 def stop_run(rank: "Rank", text: str, code: "ErrorCode") -> NoReturn:
@@ -76,22 +108,8 @@ def stop_run(rank: "Rank", text: str, code: "ErrorCode") -> NoReturn:
     from hpcjobs.node.shared_state import Ending
 
     print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
+    rank.pid = os.getpid()  # a forked child may speak for it this once
     rank.record_ending(Ending.FAILED, text, code)
+    if (parent := json.loads(os.environ[PARENT])["pid"]) != rank.pid:
+        os.kill(parent, signal.SIGKILL)
     os._exit(1)
-
-
-def what_to_submit() -> str:
-    """Return how to run what this child runs as the job's rank."""
-    import multiprocessing
-
-    fix = "hpcjobs starts one process for each GPU itself"
-    if multiprocessing.parent_process() or "--multiprocessing-fork" in sys.orig_argv or sys.argv[0] == "-c":
-        return f"{fix}: call the training function directly, with the rank and world size from hpcjobs.context()."
-    target = sys.argv[0]
-    if "-m" in sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]:
-        target = sys.orig_argv[-len(sys.argv)]
-    elif "-packages/" in target:
-        target = target.rpartition("-packages/")[2].removesuffix(".py").replace("/", ".")
-    elif "/code/" in target and target.startswith(os.environ.get("HPCJOBS_RUN_DIR", "")):
-        target = target.partition("/code/")[2]
-    return f"{fix}: leave out the launcher, as in `hpcjobs submit {target} -- ARGS`."

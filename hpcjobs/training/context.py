@@ -64,7 +64,8 @@ class Context:
 
 def context() -> Context:
     """Return this process's place in its run. Outside hpcjobs, the run folder is the current one."""
-    env = os.environ
+    rank = Rank.current  # srun and `mp.spawn` set no such variables
+    env = {**(rank.command["withheld"] if rank and rank.command else {}), **os.environ}
     return Context(
         rank=int(env.get("RANK", 0)),
         local_rank=int(env.get("LOCAL_RANK", 0)),

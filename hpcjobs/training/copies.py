@@ -21,6 +21,7 @@ from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.history import History
 from hpcjobs.training import children
+from hpcjobs.training.rank.among_commands import note_training
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.script_state.digests import digest
 
@@ -41,12 +42,15 @@ def watch_training(rank: Rank | None) -> None:
 
     @around(resolve("torch", "distributed.distributed_c10d"), "rendezvous")
     def note_group(meet: Callable[..., Any], url: str, number: int = -1, size: int = -1, **kwargs: Any) -> Any:
-        if rank is None or os.getpid() != rank.pid:
-            with ignoring(OSError, KeyError, ValueError):
-                children.note_group(
-                    int(os.environ["RANK"]) if number < 0 else number,
-                    int(os.environ["WORLD_SIZE"]) if size < 0 else size,
-                )
+        with ignoring(OSError, KeyError, ValueError):
+            place = (
+                int(os.environ["RANK"]) if number < 0 else number,
+                int(os.environ["WORLD_SIZE"]) if size < 0 else size,
+            )
+            if rank is None or os.getpid() != rank.pid:
+                children.note_group(*place)
+            else:
+                rank.has_other_group = place != (rank.number, rank.world_size)
         return meet(url, number, size, **kwargs)
 
 
@@ -124,9 +128,19 @@ def _rank_that_trains_here() -> Rank | None:
     rank = None if torch.utils.data.get_worker_info() else children.parent_rank()
     if rank is None or rank.record.trained or rank.record.stop_aware:
         return None
+    if (
+        rank.world_size == 1
+        and not (rank.command or rank.spec.is_submitits or rank.spec.allow_copies)
+        and children.is_spawned()
+    ):
+        children.go_on_as_command(rank)
+    note_training(rank)
     if rank.number == 0 and choose_once(rank.run, Choice.CHILD, rank.config.attempt, value=rank.pid) == rank.pid:
-        text = "The training runs in a process that the script has started, where hpcjobs cannot resume it."
-        rank.say(text := f"{text} {children.what_to_submit()}")
+        text = (
+            "The training runs in a process that the script has started, where hpcjobs cannot resume it. It can if "
+            "that is started by mp.spawn or torchrun, or if you submit its script, or a shell script that runs it."
+        )
+        rank.say(text)
         rank.events.write(Notice, text=text, outside_fit=True)
     return rank
 

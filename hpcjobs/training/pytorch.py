@@ -1,9 +1,11 @@
 """Make torch ready for the script: its seed, its device, and sums in a fixed order."""
 
+import dataclasses
 import functools
 import itertools
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,27 +18,33 @@ from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.node.stack_sampler import Sampler
+from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.copies import watch_training
 from hpcjobs.training.rank import build_locks
 from hpcjobs.training.rank.own_training import OwnTraining
 from hpcjobs.training.rank.rank import Rank
-from hpcjobs.training.rank.seeds import script_seed
+from hpcjobs.training.takeover import launchers, spawning
 
 
 def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: OwnTraining) -> None:
     """`given` is the environment in which the script started."""
-    for name in VISIBLE_DEVICES:
+    for name in VISIBLE_DEVICES if rank.has_variables or rank.spec.device == "cpu" else ():
         if os.environ.get(name) != given.get(name):
             rank.notice(f"The script sets {name}; the job's allocation overrides that.")
             os.environ.pop(name, None)
             os.environ.update({name: given[name]} if name in given else {})
-    if rank.on_gpu:
+    if rank.command:
+        _set_up_command(rank)
+    if rank.on_gpu and rank.has_variables:
         torch.cuda.set_device(rank.local_rank)
         torch.cuda.init()
         sampler.gpu_is_busy = functools.partial(_has_work, torch.cuda.default_stream())
         _watch_allocator_settings(rank)
-    torch.manual_seed(script_seed(rank.spec.seed))
+    elif rank.on_gpu:  # the script chooses its device, and may fork before it does
+        register_optimizer_step_post_hook(lambda *_: None if sampler.gpu_is_busy else _watch_gpu(sampler))
+    torch.manual_seed(rank.seed)
+    launchers.install()
     _report_own_seeding(rank)
     if rank.spec.deterministic:
         torch.use_deterministic_algorithms(True)
@@ -55,12 +63,40 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
 
         iterators.install()
     build_locks.install(resolve("torch", "utils.file_baton"))
-    if rank.nodes > 1:
+    if rank.nodes > 1 and rank.has_variables:
         _keep_rendezvous_address(rank, given["MASTER_ADDR"])
     if rank.world_size > 2:
         _fix_gradient_buckets()
     elif rank.world_size == 2:  # a sum of two is the same in any layout, but a hook may keep a state for each bucket
         around(DistributedDataParallel, "register_comm_hook")(_with_final_buckets)
+
+
+def _set_up_command(rank: Rank) -> None:
+    """Its launcher knows nothing of this torch."""
+    spec = rank.spec
+    has_gpus = spec.device != "cpu" and spec.gpus > 0 and torch.cuda.is_available()
+    kind = ("rocm" if torch.version.hip else "cuda") if has_gpus else "cpu"
+    rank.config = dataclasses.replace(rank.config, device=kind)
+    if (
+        not has_gpus
+        and spec.device != "cpu"
+        and spec.gpus
+        and os.environ.get("CUDA_VISIBLE_DEVICES")
+        and spec.scheduler == "slurm"
+    ):
+        rank.notice(f"The job has GPUs, but torch {torch.__version__} in {sys.prefix} sees none.")
+    if "OMP_NUM_THREADS" not in os.environ:
+        # A sum's order follows the thread count, so it must not change with the node that an attempt gets.
+        key = rank.world_size // rank.nodes, spec.cpus
+        threads = choose_once(rank.run, Choice.TORCH_THREADS, *key, value=torch.get_num_threads())
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+    spawning.install(rank, torch)
+
+
+def _watch_gpu(sampler: Sampler) -> None:
+    if torch.cuda.is_initialized():
+        sampler.gpu_is_busy = functools.partial(_has_work, torch.cuda.default_stream())
 
 
 def _keep_rendezvous_address(rank: Rank, address: str) -> None:

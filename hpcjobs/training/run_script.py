@@ -14,6 +14,7 @@ import shlex
 import signal
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 
 from hpcjobs import words
@@ -37,7 +38,6 @@ from hpcjobs.training.rank.import_hooks import when_imported
 from hpcjobs.training.rank.imported import ImportedVersions
 from hpcjobs.training.rank.own_training import OwnTraining
 from hpcjobs.training.rank.rank import Rank
-from hpcjobs.training.rank.seeds import script_seed
 from hpcjobs.training.rank.stop_signals import stop_signals
 from hpcjobs.training.script_files.watcher import Watcher
 
@@ -54,74 +54,113 @@ _ADAPTERS = {
 }
 
 
+class _ScriptRun:
+    """Makes this process a rank."""
+
+    def __init__(self, config: RankConfig) -> None:
+        self.rank = rank = Rank.current = Rank(config, RunFolder(Path(config.run_dir)))
+        # First, so that the signals stay blocked in its thread.
+        self._sampler = stack_sampler.Sampler(rank.record, failures.HandledErrors(rank).note)
+        stop_signals(rank).install()
+        faulthandler.enable()
+        faulthandler.register(signal.Signals[stack_sampler.DUMP_SIGNAL], config.stack_file)
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(line_buffering=True)
+        self.code, self._imported = CodeSnapshot(rank.run, rank.spec), ImportedVersions(rank)
+        self.script, self.module = self.code.script, rank.spec.module
+        if rank.command:
+            first, *rest = rank.command["words"]
+            copy = None if first == "-m" else self.code.copy_of(os.path.realpath(first))
+            self.script, self.module = (
+                (programs.SCRIPT, rest[0]) if first == "-m" else (copy or Path(first).absolute(), None)
+            )
+        self._own = OwnTraining(rank, self.script)
+        self._watcher = Watcher(rank, self._own)
+
+    def prepare(self) -> list[str]:
+        """Return the script's arguments."""
+        rank, spec = self.rank, self.rank.spec
+        SECRETS.watch(rank.config.secrets_file)
+        SECRETS.add_env_files_in(spec.workdir, spec.code, os.path.dirname(spec.script), os.getcwd())
+        local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
+        arguments = self._watcher.start(
+            [staging.on_this_node(text, spec, rank.run.id, local_dir) for text in rank.arguments]
+        )
+        if rank.config.with_restart_args and spec.restart_args:
+            rank.say(f"this is a restart, so the script also gets {shlex.join(spec.restart_args)}")
+        redirect_editable_installs(self.code)
+        _prepare(rank, self._sampler, self._own)
+        when_imported("torch", self._imported.watch_torch)
+        return arguments
+
+    def run(self, script: Callable[[], None]) -> int:
+        """Return the process's exit status."""
+        rank, watcher = self.rank, self._watcher
+        try:
+            script()
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                watcher.on_end(request)
+                failures.report(rank, request)
+                return request.code if isinstance(request.code, int) else 1
+        except BaseException as error:
+            watcher.on_end(error)
+            failures.report(rank, error)
+            return 1
+        watcher.on_end(None)
+        self._imported.update()
+        _join_threads(rank)
+        rank.record.has_children = any(not child.daemon for child in multiprocessing.active_children())
+        rank.flush_events()
+        rank.record_ending(Ending.YIELDED if rank.record.may_be_cut_short else Ending.FINISHED)
+        return 0
+
+
 def run_rank(config: RankConfig) -> int:
     """Return the process's exit status."""
-    rank = Rank.current = Rank(config, RunFolder(Path(config.run_dir)))
-    # First, so that the signals stay blocked in its thread.
-    sampler = stack_sampler.Sampler(rank.record, failures.HandledErrors(rank).note)
-    stop_signals(rank).install()
-    faulthandler.enable()
-    faulthandler.register(signal.Signals[stack_sampler.DUMP_SIGNAL], config.stack_file)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(line_buffering=True)
+    this = _ScriptRun(config)
+    rank, code, is_installed = this.rank, this.code, is_installed_program(this.script)
 
-    code, imported = CodeSnapshot(rank.run, rank.spec), ImportedVersions(rank)
-    own = OwnTraining(rank, code.script)
-    watcher = Watcher(rank, own)
-    try:
-        _prepare(rank, code, sampler, own, watcher)
-        when_imported("torch", imported.watch_torch)
-        if is_installed_program(code.script):
-            _execute_installed(str(rank.spec.module))
+    def script() -> None:
+        if rank.command:
+            first = code.import_path(os.getcwd()) if is_installed else os.path.dirname(os.path.realpath(this.script))
         else:
-            _execute(code.script, rank.spec.module)
-    except SystemExit as request:
-        if request.code not in (None, 0):
-            watcher.on_end(request)
-            failures.report(rank, request)
-            return 1
-    except BaseException as error:
-        watcher.on_end(error)
-        failures.report(rank, error)
-        return 1
-    watcher.on_end(None)
-    imported.update()
-    _join_threads(rank)
-    rank.record.has_children = any(not child.daemon for child in multiprocessing.active_children())
-    rank.flush_events()
-    rank.record_ending(Ending.YIELDED if rank.record.may_be_cut_short else Ending.FINISHED)
-    return 0
+            os.chdir(rank.spec.workdir)
+            first = str(rank.run.code if is_installed else import_root(this.script, this.module))
+        sys.path[:] = [first, *map(code.import_path, sys.path[1:])]
+        sys.argv = [str(this.script), *this.prepare()]
+        if is_installed:
+            _execute_installed(str(this.module), may_be_command=not rank.command)
+        else:
+            _execute(this.script, this.module)
+
+    return this.run(script)
 
 
-def _prepare(
-    rank: Rank, code: CodeSnapshot, sampler: stack_sampler.Sampler, own: OwnTraining, watcher: Watcher
-) -> None:
-    os.chdir(rank.spec.workdir)
-    SECRETS.watch(rank.config.secrets_file)
-    SECRETS.add_env_files_in(rank.spec.workdir, rank.spec.code, os.path.dirname(rank.spec.script))
-    local_dir = os.environ["HPCJOBS_LOCAL_DIR"]
-    restart_args = rank.spec.restart_args if rank.config.with_restart_args else []
-    arguments = [
-        staging.on_this_node(text, rank.spec, rank.run.id, local_dir) for text in (*rank.spec.args, *restart_args)
-    ]
-    sys.argv = [str(code.script), *watcher.start(arguments)]
-    if restart_args:
-        rank.say(f"this is a restart, so the script also gets {shlex.join(restart_args)}")
-    first = rank.run.code if is_installed_program(code.script) else import_root(code.script, rank.spec.module)
-    sys.path[:] = [str(first), *map(code.import_path, sys.path[1:])]
-    redirect_editable_installs(code)
+_spawned: list[_ScriptRun] = []
+
+
+def prepare_spawned(config: RankConfig) -> None:
+    """For a process of `mp.spawn`, in which multiprocessing imports the script, and `run_spawned` follows."""
+    _spawned.append(_ScriptRun(config))
+    _spawned[0].prepare()
+
+
+def run_spawned(function: Callable[[], None]) -> None:
+    sys.exit(_spawned[0].run(function))
+
+
+def _prepare(rank: Rank, sampler: stack_sampler.Sampler, own: OwnTraining) -> None:
+    for name in () if rank.spec.torchrun_variables or rank.command else TORCHRUN_VARIABLES:
+        os.environ.pop(name, None)
     children.watch_children(rank)
-    if not rank.spec.torchrun_variables:
-        for name in TORCHRUN_VARIABLES:
-            os.environ.pop(name, None)
     worker_signals.shield_future_children(rank)
     for text in rank.config.notices:
         rank.notice(text)
 
     # A spawned rank imports nothing before the script does, which may set variables first.
-    seed = script_seed(rank.spec.seed)
-    given = dict(os.environ)
+    seed, given = rank.seed, dict(os.environ)
     random.seed(seed)
     _note_version(rank, "python", platform.python_version())
     for name in versions.LIBRARIES.keys() - {"python", "transformers"}:  # the latter counts only with its Trainer
@@ -172,9 +211,9 @@ def _execute(script: Path, module_name: str | None) -> None:
     exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), module.__dict__)
 
 
-def _execute_installed(name: str) -> None:
+def _execute_installed(name: str, may_be_command: bool) -> None:
     snapshot = sys.path.pop(0)
-    if command := programs.console_script(name):
+    if may_be_command and (command := programs.console_script(name)):
         sys.argv[0], sys.modules["__main__"] = name, types.ModuleType("__main__")
         sys.exit(command.load()())
     sys.path.insert(0, snapshot)  # `python -m` puts the current folder first

@@ -12,8 +12,8 @@ def make_rank(monkeypatch, *settings, world_size=1):
     [planned] = plan("train.py", {}, list(settings), [], local=True)
     files.make_folder(planned.run.path)
     planned.run.write_spec(planned.spec)
-    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": world_size, "GROUP_WORLD_SIZE": 1}.items():
-        monkeypatch.setenv(name, str(value))
-    config = RankConfig(str(planned.run.path), 1, "cpu", False, [], 30, None, SharedState.create(1).descriptor)
+    config = RankConfig(
+        str(planned.run.path), 1, "cpu", False, [], 30, None, SharedState.create(1).descriptor, world_size=world_size
+    )
     config.memory_slots.extend(Slot.create(1).descriptors for _ in range(2))
     return Rank(config, planned.run)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from hpcjobs.node.shared_state import Phase, RankRecord, SharedState
+from hpcjobs.node.shared_state import Phase, RankRecord, SharedState, tick
 from hpcjobs.node.stack_sampler import Sampler
 from hpcjobs.supervisor import hangs
 from hpcjobs.supervisor.monitor import Monitor
@@ -96,7 +96,7 @@ def test_the_ranks_clock_stands_still_while_the_job_is_suspended():
     times = []
     for now, launcher_runs in ((100, True), (100.5, True), (500, False), (500, True), (500.5, True)):
         with mock.patch("time.monotonic", return_value=now):
-            launcher_runs and shared_state.tick()
+            launcher_runs and tick(shared_state.records)
             times.append(shared_state.records[1].now())
     assert times == [100, 100.5, 101.5, 101.5, 102]
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hpcjobs import files
 from hpcjobs.control.plan import plan
 from hpcjobs.errors import InputError
-from hpcjobs.schedulers.directives import read_directives
 from hpcjobs.schedulers.render import in_job_environment
+from hpcjobs.spec.directives import read_directives
 
 JOB = """
 name: my run

@@ -1,5 +1,6 @@
 """The names of a run's checkpoints, which the login node reads without torch."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ def drop_script_checkpoints(run: RunFolder) -> None:
     with ignoring(OSError):
         if run.best.is_symlink() and not run.best.exists() and (best := run.kept_best).exists():
             files.link(run.best, best.resolve().replace(run.checkpoints / "scripts-best.ckpt"))
-    for folder in (run.script_checkpoints, run.step_records, run.undo_log):
+    for folder in (run.script_checkpoints, run.step_records, run.undo_log, run.kept_by_commands, run.shell_tools):
         with ignoring(OSError):
             files.remove(folder)
 
@@ -57,4 +58,5 @@ def progress_mark(run: RunFolder) -> int:
         with ignoring(FileNotFoundError):
             if not unfinished and path.is_file():
                 newest = max(newest, path.stat().st_mtime_ns)
-    return newest
+    finished = files.paths_in(run.command_record.parent, ".finished")
+    return max([newest, *(os.stat(path).st_mtime_ns for path in finished)])

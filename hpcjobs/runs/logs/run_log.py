@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from hpcjobs import words
+from hpcjobs import files, words
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Attempt, History
 from hpcjobs.runs.logs.reading import LogFile, last_lines, merge
@@ -53,8 +53,15 @@ class _Files:
         return merge({rank: file.lines_passed() for rank, file in enumerate(self._files)}, backwards=True)
 
 
+def ranks_of(run: RunFolder, attempt: Attempt) -> int:
+    """A command's launcher may start more than the job has GPUs."""
+    logs = files.paths_in(run.attempt_logs(attempt.number), ".log") if attempt.as_command else []
+    numbers = (re.search(r"rank-(\d+)\.log$", path) for path in logs)
+    return max([attempt.world_size or 1, *(int(match[1]) + 1 for match in numbers if match)])
+
+
 class RunLog:
-    """By default rank 0's output, and the error of any other rank that failed first.
+    """By default rank 0's output, or the shell's if there is one, and the error of any other rank that failed first.
 
     Each call goes on where the last one ended.
     """
@@ -98,17 +105,20 @@ class RunLog:
 
     def _parts_of(self, attempt: Attempt) -> Iterator[_Part]:
         number = attempt.number
+        is_the_shells = attempt.as_command and self._rank is None and not self._all_ranks
         if attempt.cause or not self._run.rank_log(number, self._rank or 0).exists():
             self._run.look_for_logs(number)
         if number not in self._known:
             yield _Text([f"--- attempt {number}: job {attempt.job_id} on {words.some(attempt.hosts)} ---"])
-            ranks = range(attempt.world_size or 1) if self._all_ranks else [self._rank or 0]
-            self._known[number] = _Files([self._run.rank_log(number, rank) for rank in ranks])
+            ranks = range(ranks_of(self._run, attempt)) if self._all_ranks else [self._rank or 0]
+            paths = [self._run.rank_log(number, rank) for rank in ranks]
+            self._known[number] = _Files([self._run.shell_log(number)] if is_the_shells else paths)
         yield self._known[number]
         if attempt.cause is None:
             return
         self._closed.add(number)
-        if attempt.rank and self._rank is None and not self._all_ranks:
+        is_in_shells = is_the_shells and attempt.suspects[:1] == attempt.hosts[:1]
+        if attempt.rank and self._rank is None and not (self._all_ranks or is_in_shells):
             error = last_lines(self._run.rank_log(number, attempt.rank), ERROR_LINES)
             yield _Text([f"[rank {attempt.rank}] {line}" for line in error])
         step = "" if attempt.known_step is None else f" at step {attempt.known_step}"

@@ -107,6 +107,7 @@ class LogWriter:
             self.feed(b"\n")
         if self._secrets_file is not None:
             os.close(self._secrets_file)
+            self._secrets_file = None
 
     def _kept(self, line: bytes) -> list[str]:
         text = line.decode(errors="replace").rstrip("\r")

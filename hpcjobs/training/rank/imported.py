@@ -34,12 +34,17 @@ class ImportedVersions:
     def watch_torch(self, torch: ModuleType) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        if self._rank.on_gpu and self._rank.local_rank == 0:
-            self._pending[GPU] = torch.cuda.get_device_name()
+        needs_name = self._rank.on_gpu and self._rank.local_rank == 0
+
+        def note_gpu() -> None:
+            nonlocal needs_name
+            if needs_name and torch.cuda.is_initialized():  # asking would start it
+                self._pending[GPU], needs_name = torch.cuda.get_device_name(), False
+            self.update()
 
         def after_step(*_: object) -> None:
             if self._modules != len(sys.modules):
-                torch.compiler.disable(self.update)()  # the script may have compiled its optimizer's step
+                torch.compiler.disable(note_gpu)()  # the script may have compiled its optimizer's step
 
         register_optimizer_step_post_hook(after_step)
 

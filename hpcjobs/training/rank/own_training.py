@@ -14,10 +14,13 @@ from hpcjobs.libraries.patching import around, assign
 from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.checkpointing import own_checkpoints
 from hpcjobs.runs.checkpointing.checkpoints import progress_mark
+from hpcjobs.runs.choices import Choice, chosen_value
 from hpcjobs.runs.event_types import Notice, OwnCheckpointLoaded, OwnLoopBegan
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import History
+from hpcjobs.runs.script_files.keeping import written_by
 from hpcjobs.runs.script_files.record import is_below
+from hpcjobs.training.rank.among_commands import has_trained, note_training
 from hpcjobs.training.rank.rank import Place, Rank
 
 _WITH_A_TRAINER = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers.trainer"})
@@ -32,6 +35,7 @@ class OwnTraining:
 
     def __init__(self, rank: Rank, script: Path) -> None:
         self._rank, self._began = rank, time.monotonic()
+        self._name = rank.command["words"][rank.command["words"][0] == "-m"] if rank.command else script.name
         self._projects = (os.path.realpath(rank.spec.workdir), rank.spec.workdir, str(rank.run.path))
         self._noted: set[tuple[str, bool]] = set()
         self._others: set[str] = set()
@@ -40,12 +44,18 @@ class OwnTraining:
         self._yet_to_load: set[str] = set()  # the checkpoints of earlier attempts; known to rank 0
         self._others_before: set[str] = set()  # any of them is a checkpoint if the script reads it before it trains
         self._has_nothing_to_load = False  # though it was told to, by restart_args
-        if rank.number == 0 and rank.config.attempt > 1:
+        is_again = rank.number == 0 and rank.config.attempt > 1
+        self._had_trained = is_again and has_trained(rank)
+        if is_again and (self._had_trained or not rank.command):
             saves = own_checkpoints.noted(rank.run, history := History.of(rank.run))
             self._yet_to_load = {save.path for save in saves if save.is_surely_one}
             self._others_before = {each.path for each in own_checkpoints.all_noted(rank.run, history) if each.is_other}
             if history.has_fits:
                 self._others_before = set()
+            if rank.command:  # other commands' files are its inputs
+                ours = written_by(rank.run, rank.command["number"])
+                self._yet_to_load = {path for path in self._yet_to_load if any(is_below(each, path) for each in ours)}
+                self._others_before &= ours
             if copies := sorted(rank.run.kept_checkpoints.glob("attempt-*")):
                 rank.say(f"a copy of the newest checkpoints that the script had written is in {copies[-1]}")
             # Arguments that the user has just typed are never left out.
@@ -66,9 +76,12 @@ class OwnTraining:
         self._steps += 1
         if self._steps > SET_UP_STEPS * (self._expects_fit or self._has_a_trainer):
             self._rank.place = Place.IN_OWN_LOOP
+            note_training(self._rank)
             if self._rank.number == 0:
                 self._rank.events.write(OwnLoopBegan)
             self._tell_once()
+            if self._had_trained and chosen_value(self._rank.state, Choice.FIRST_FIT) is None:
+                self._rank.lower(Reason.COMMAND_RESTARTED, script=self._name)
             if self._yet_to_load:
                 self._tell(own_checkpoints.NOT_LOADED)
             self._yet_to_load = set()
@@ -155,9 +168,14 @@ class OwnTraining:
 
     def _tell(self, text: str) -> None:
         rank = self._rank
-        if rank.number == 0 and os.getpid() == rank.pid and not History.of(rank.run).has_fits:
+        if rank.number != 0 or os.getpid() != rank.pid:
+            return
+        is_alone = (
+            rank.command and rank.place is Place.IN_OWN_LOOP and chosen_value(rank.state, Choice.FIRST_FIT) is None
+        )
+        if is_alone or not History.of(rank.run).has_fits:  # another command's fits say nothing of this one
             rank.say(text)
-            rank.events.write(Notice, text=text, outside_fit=True)
+            rank.events.write(Notice, text=text, outside_fit=not is_alone)
 
 
 def _cannot_resume(rank: Rank) -> str:

@@ -23,6 +23,7 @@ from hpcjobs.runs.ownership import check_owner
 from hpcjobs.training.rank import background_work
 from hpcjobs.training.rank.open_files import OpenFiles
 from hpcjobs.training.rank.phase_timer import PhaseTimer
+from hpcjobs.training.rank.seeds import derive, script_seed
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 FILES_SECONDS = 30
@@ -43,13 +44,13 @@ class Rank:
     current: "Rank | None" = None
 
     def __init__(self, config: RankConfig, run: RunFolder) -> None:
-        self.config = config
-        self.run = run
+        self.config, self.command = config, config.command
+        self.run = run = RunFolder(run.path, "{number}.{part}".format(**self.command)) if self.command else run
         # Where checkpoints and stored choices go. Each pass of a rehearsal has its own.
         self.state = run.rehearsal_pass(config.rehearsal_pass) if config.rehearsal_pass else run
         self.spec = run.read_spec()
-        self.number, self.local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
-        self.world_size, self.nodes = int(os.environ["WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"])
+        self.number, self.local_rank = config.number, config.local_rank
+        self.world_size, self.nodes = config.world_size, config.nodes
         self.pid = os.getpid()
         self.shared_state = SharedState(config.shared_state)
         self.record = self.shared_state.records[self.local_rank]
@@ -58,6 +59,7 @@ class Rank:
         self.events = EventWriter(run, f"rank{self.number}", attempt=config.attempt)
         self.place = Place.BEFORE_TRAINING
         self.has_declined = False
+        self.has_other_group = False  # the script's process group numbers the ranks in another way than we do
         self.saves_look_at_files = False  # the script's own, which may be on a server that stalls
         self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
         self.once_files_are_closed: Callable[[], None] = lambda: None  # at a stop
@@ -68,6 +70,29 @@ class Rank:
     @property
     def on_gpu(self) -> bool:
         return self.config.device != "cpu"
+
+    @property
+    def has_variables(self) -> bool:
+        """Whether a launcher has told the script its rank. Otherwise it sets itself up, as under plain Python."""
+        return not (self.command and self.command["withheld"])
+
+    @property
+    def has_spare_gpus(self) -> bool:
+        return self.on_gpu and self.world_size // self.nodes < self.spec.gpus
+
+    @property
+    def seed(self) -> int:
+        """Each command has its own, and so has each of srun's tasks and of `mp.spawn`'s processes."""
+        if not self.command:
+            return script_seed(self.spec.seed)
+        place = self.command["number"], self.command["part"], 0 if self.has_variables else self.number
+        return script_seed(derive(self.spec.seed, *place) if any(place) else self.spec.seed)
+
+    @property
+    def arguments(self) -> list[str]:
+        if self.command:
+            return self.command["words"][1 + (self.command["words"][0] == "-m") :]
+        return [*self.spec.args, *(self.spec.restart_args if self.config.with_restart_args else [])]
 
     @property
     def layout(self) -> str:

@@ -11,15 +11,17 @@ import torch
 
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.checkpointing.origin import Origin
+from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import FitCalled
 from hpcjobs.runs.events import E
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import History
 from hpcjobs.training.checkpoints.store import CheckpointStore
+from hpcjobs.training.rank.among_commands import note_training
 from hpcjobs.training.rank.call_identity import choose_number
 from hpcjobs.training.rank.cpu_group import CpuGroup
 from hpcjobs.training.rank.rank import Rank
-from hpcjobs.training.rank.seeds import Seeds, derive, script_seed
+from hpcjobs.training.rank.seeds import Seeds, derive
 from hpcjobs.training.resume.checks import ResumeChecks
 from hpcjobs.training.resume.continuation import Continuation
 from hpcjobs.training.resume.interval import CheckpointInterval, MemoryInterval
@@ -35,7 +37,7 @@ class FitSequence:
         self.rank = rank
         self.latest = -1  # the number of the last fit that began
         self.steps_done = 0
-        self._our_seed = script_seed(rank.spec.seed)
+        self._our_seed = rank.seed
         self._history = History.of(rank.run) if rank.number == 0 else None
         self.code_version = 0  # known to rank 0
         if self._history:
@@ -55,6 +57,18 @@ class FitSequence:
         code = self.code_version
         calls = {event["fit"]: event["call"] for event in self.earlier_events(FitCalled) if event["code"] == code}
         finished = {each.fit: each.step for each in list_checkpoints(self.rank.state) if each.final}
+        if self.rank.command and self.latest < 0:
+            note_training(self.rank)
+            # Each pass of a rehearsal begins at 0, and has no command that is left unfinished.
+            used = (
+                finished
+                if self.rank.config.rehearsal_pass
+                else [each["fit"] for each in History.of(self.rank.run).all(FitCalled)]
+            )
+            unused = max(used, default=-1) + 1
+            self.latest = choose_once(self.rank.state, Choice.FIRST_FIT, value=unused) - 1
+            self.steps_done = max([step for fit, step in finished.items() if fit <= self.latest], default=0)
+        call += "" if self.rank.run.scope in ("", "0.0") else self.rank.run.scope
         number = choose_number(call, self.latest + 1, calls, finished)
         self.rank.events.write(FitCalled, fit=number, call=call, code=code)
         skipped = [step for fit, step in finished.items() if self.latest < fit < number]

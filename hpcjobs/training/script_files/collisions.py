@@ -169,7 +169,7 @@ class Collisions:
         spec, theirs, rank = self._spec, owner.spec, self._rank
         if spec.group and spec.group == theirs.group:
             return True
-        if (spec.script, spec.module) != (theirs.script, theirs.module):
+        if (spec.script, spec.module, spec.shell_file) != (theirs.script, theirs.module, theirs.shell_file):
             return False
         if rank.config.with_restart_args and not self._was_read_before(path):
             return bool(History.of(self._run).recent_attempts[1:])  # or else the user has just typed them

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from hpcjobs.debug import ignoring
 from hpcjobs.redaction import Redactor, is_credentials_file
+from hpcjobs.runs.commands import CommandRecord
 from hpcjobs.runs.event_types import AllocationStarted
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import History
@@ -116,6 +117,12 @@ class Inputs:
         """Return when the set-up lines ran, and the processes that earlier stages started."""
         stages = separation.earlier_stages(self._rank.spec)
         times = [tuple(row["child_ran"]) for stage in stages for row in stage.record.rows("child_ran")]
+        if self._rank.spec.shell_file:  # its lines run from the start of an attempt until one of its commands begins
+            record = CommandRecord(self._rank.run, self._rank.state, self._rank.config.attempt)
+            starts = {each.number: each.started_at - 1 for each in self._history.attempts}
+            for row in sorted((*record.rows("began"), *record.rows("ended")), key=lambda row: row["time"]):
+                times += [(starts.get(row["attempt"], row["time"]), row["time"])] if "began" in row else []
+                starts[row["attempt"]] = row["time"]
         if self._rank.spec.has_setup:
             times += [(event["since"] - 1, event["time"]) for event in self._history.all(AllocationStarted)]
         return times

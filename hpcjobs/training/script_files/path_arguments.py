@@ -36,7 +36,8 @@ class Arguments:
         return result
 
     def _changed(self, name: str, value: Any) -> str | None:
-        if not separation.may_be_path(name, value):
+        # The other lines of a shell file would still look in the old place.
+        if self._rank.spec.shell_file or not separation.may_be_path(name, value):
             return None
         rank, text = self._rank, os.fspath(value)
         argument = Argument(name, os.path.realpath(os.path.expanduser(text)))

@@ -88,7 +88,9 @@ class Watcher:
         return changed
 
     def _note(self, **row: Any) -> None:
-        note(self._rank.run, f"{self._rank.config.attempt:03}-rank{self._rank.number}", **row)
+        rank = self._rank
+        row |= {"command": rank.command["number"]} if rank.command else {}
+        note(rank.run, f"{rank.config.attempt:03}-rank{rank.number}", **row)
 
     def access(self, path: str, how: Access, is_weights: bool) -> str | None:
         if path.startswith(self._never):

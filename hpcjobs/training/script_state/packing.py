@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hpcjobs.training.values import secrets
+from hpcjobs.training.values import rng, secrets
 from hpcjobs.training.values.checksums import bytes_of
 from hpcjobs.training.values.tensors import is_dense
 
@@ -46,13 +46,24 @@ class _Packer(pickle.Pickler):
         if self._large is not None and type(thing) is torch.Tensor and is_dense(thing) and thing.nbytes >= _LARGE:
             is_view = thing.untyped_storage().nbytes() > thing.nbytes  # torch would save all that it is a part of
             self._large[key := self._key_of(thing)] = thing.detach().clone() if is_view else thing.detach()
-            return key, thing.is_cuda
+            return key, _place_of(thing)
         if type(thing) is torch.Tensor and is_dense(thing) and thing.numel() and thing.is_contiguous():
-            return _RAW, bytes_of(thing).tobytes(), thing.dtype, tuple(thing.shape), thing.is_cuda  # torch.save is slow
+            return (
+                _RAW,
+                bytes_of(thing).tobytes(),
+                thing.dtype,
+                tuple(thing.shape),
+                _place_of(thing),
+            )  # torch.save is slow
         if isinstance(thing, torch.Tensor):
             self.tensors.append(thing.detach().to("cpu", copy=True))
-            return len(self.tensors) - 1, thing.is_cuda
+            return len(self.tensors) - 1, _place_of(thing)
         return self._names.get(id(thing))
+
+
+def _place_of(tensor: torch.Tensor) -> bool | str:
+    """True is the rank's own GPU, whichever that is in the next attempt. A rank with several names the one."""
+    return str(tensor.device) if tensor.is_cuda and rng.has_several_gpus() else tensor.is_cuda
 
 
 class _Unpacker(pickle.Unpickler):
@@ -69,13 +80,18 @@ class _Unpacker(pickle.Unpickler):
         if reference[0] == secrets.SECRET:
             return secrets.text_for(*reference[1:])
         if reference[0] == _RAW:
-            _, raw, dtype, shape, was_on_device = reference
+            _, raw, dtype, shape, place = reference
             tensor = torch.frombuffer(bytearray(raw), dtype=dtype).view(shape)
-            return tensor.to(self._device if was_on_device else "cpu", copy=True)
-        index, was_on_device = reference
+            return tensor.to(self._device_for(place), copy=True)
+        index, place = reference
         if isinstance(index, str):  # equal tensors were stored once, but are not one
-            return self._large[index].to(self._device if was_on_device else "cpu", copy=True)
-        return self._tensors[index].to(self._device) if was_on_device else self._tensors[index]
+            return self._large[index].to(self._device_for(place), copy=True)
+        return self._tensors[index].to(self._device_for(place))
+
+    def _device_for(self, place: bool | str) -> torch.device:
+        if isinstance(place, str) and rng.has_several_gpus() and torch.device(place).index < torch.cuda.device_count():
+            return torch.device(place)
+        return self._device if place else torch.device("cpu")
 
 
 def pack(

@@ -1,17 +1,31 @@
-"""Python runs this as it starts, in each process that a rank's script starts. See `../children.py`."""
+"""Python runs this as it starts, in each process that a job's shell or script starts. See `../at_start.py`.
+
+It may be another environment's Python, of any version, which has no hpcjobs or another.
+"""
 
 import os
 import sys
 
 _HERE = os.path.dirname(__file__)
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-try:
-    from hpcjobs.training.child_hooks import watch_this_child
-except Exception:  # another environment's Python, of any version
-    pass
-else:
-    watch_this_child()
 
-# This file hides the environment's own. If there is none, `site` takes the ImportError as it does without us.
-del sys.modules["sitecustomize"]
-__import__("sitecustomize")
+# This file hides the environment's own, which runs first.
+_this = sys.modules.pop("sitecustomize")
+try:
+    __import__("sitecustomize")
+except ImportError:
+    sys.modules["sitecustomize"] = _this
+finally:
+    sys.path.insert(0, _ROOT)
+    try:
+        __import__("hpcjobs")
+        from hpcjobs.training.at_start import at_start
+    except Exception:
+        pass
+    else:
+        del sys.path[0]
+        _ROOT = ""
+        at_start()
+    if _ROOT:
+        sys.path.remove(_ROOT)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from hpcjobs.training.rank.rank import Rank
+
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 States = dict[str, bytes]  # of the global generators
 
@@ -21,7 +23,11 @@ def seed_all(seed: int) -> None:
     # torch.manual_seed would reseed every GPU, and takes far longer.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+        (torch.cuda.manual_seed_all if has_several_gpus() else torch.cuda.manual_seed)(seed)
+
+
+def has_several_gpus() -> bool:
+    return Rank.current is not None and Rank.current.has_spare_gpus
 
 
 class _Numpy:
@@ -53,6 +59,8 @@ def capture() -> States:
     state = {"python": python, "numpy": _Numpy.state(), "torch": torch.get_rng_state().numpy().tobytes()}
     if torch.cuda.is_initialized():  # never in a forked worker
         state["gpu"] = torch.cuda.get_rng_state().numpy().tobytes()
+        others = set(range(torch.cuda.device_count())) - {torch.cuda.current_device()} if has_several_gpus() else ()
+        state |= {f"gpu{index}": torch.cuda.get_rng_state(index).numpy().tobytes() for index in sorted(others)}
     return state
 
 
@@ -65,8 +73,10 @@ def restore(states: States) -> None:
             _Numpy.set_state(state)
         elif name == "torch":
             torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        elif torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        elif torch.cuda.is_initialized() and int(name[3:] or 0) < torch.cuda.device_count():
+            torch.cuda.set_rng_state(
+                torch.frombuffer(bytearray(state), dtype=torch.uint8), int(name[3:]) if name[3:] else "cuda"
+            )
 
 
 @contextlib.contextmanager

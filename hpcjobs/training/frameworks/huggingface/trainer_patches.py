@@ -15,6 +15,7 @@ from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.huggingface import trainer_roots
 from hpcjobs.training.frameworks.huggingface.trainer_adapter import TrainerAdapter, metrics_in, why_unsupported
+from hpcjobs.training.rank.among_commands import obstacle
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.rank.seeds import derive
 from hpcjobs.training.resume.fits import fits_of
@@ -70,7 +71,7 @@ def adapt_trainer(rank: Rank, module: ModuleType) -> None:
         loops = (name for name in ("_inner_training_loop", "_run_epoch") if hasattr(trainer_class, name))
         if own := [name for name in loops if getattr(type(trainer), name) is not getattr(trainer_class, name)]:
             return f"it has its own {own[0]}"
-        return why_unsupported(trainer, rank.world_size)
+        return why_unsupported(trainer, rank.world_size) or obstacle(rank)
 
     @around(trainer_class, "train")
     def hold_back_checkpoint(train: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:

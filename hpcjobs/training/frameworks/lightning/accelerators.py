@@ -16,7 +16,8 @@ from hpcjobs.libraries.patching import around, temporarily
 from hpcjobs.spec.layout import several_layouts
 from hpcjobs.training.frameworks.lightning import deepspeed
 from hpcjobs.training.frameworks.lightning.types import Trainer
-from hpcjobs.training.rank.rank import Rank
+from hpcjobs.training.rank.rank import Place, Rank
+from hpcjobs.training.takeover import launchers
 
 _OLD_PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed"}
 # Streams such as WebDataset's take their share by these. LOCAL_RANK stays, as it names the device.
@@ -65,6 +66,7 @@ def usable_precision(precision: Any, on_gpu: bool, has_bf16: bool) -> Any:
 def install(rank: Rank, trainer_class: Any) -> None:
     @around(trainer_class, "__init__")
     def fit_to_allocation(init: Callable[..., None], trainer: Trainer, *args: Any, **given: Any) -> None:
+        _start_ranks(rank, given)
         adapted = _adapted(rank, given)
         init(trainer, *args, **adapted)
         if deepspeed.is_used_by(trainer):
@@ -121,9 +123,23 @@ def install_in_fabric(rank: Rank, fabric_class: Any) -> None:
         strategy = given.get("strategy") or "auto"
         if args or not isinstance(strategy, str):  # a strategy object may have chosen its devices
             return init(fabric, *args, **given)
+        _start_ranks(rank, given)
         if requested_devices(given.get("devices"), given.get("num_nodes") or 1) not in (None, rank.world_size):
             rank.notice(f"The script's Fabric devices were overridden by the allocation's {rank.world_size} rank(s).")
         return init(fabric, **{**given, **_layout(rank), "strategy": _adapted_strategy(rank, strategy)})
+
+
+def _start_ranks(rank: Rank, given: Mapping[str, Any]) -> None:
+    """Under plain Python, Lightning would start the script again for each device. Under srun it finds its ranks."""
+    if not rank.command or rank.has_variables:
+        return
+    is_on_gpus = rank.on_gpu and given.get("accelerator") != "cpu"
+    devices = requested_devices(given.get("devices"), 1) or (torch.cuda.device_count() if is_on_gpus else 1)
+    nodes = given.get("num_nodes") or 1
+    if devices * nodes > 1 and rank.world_size == rank.nodes and rank.place is Place.BEFORE_TRAINING:
+        launchers.start_again_as_ranks(rank, devices, nodes)
+    if rank.world_size > 1 or os.environ.get("SLURM_NTASKS", "1") != "1":
+        os.environ.update(rank.command["withheld"])
 
 
 def _layout(rank: Rank) -> dict[str, Any]:
@@ -176,13 +192,19 @@ def _adapted(rank: Rank, given: dict[str, Any]) -> dict[str, Any]:
         listed = plugins if isinstance(plugins, list | tuple) else [plugins]
         adapted["plugins"] = [plugin for plugin in listed if not is_a(plugin, "ClusterEnvironment")]
     precision = given.get("precision")
-    usable = usable_precision(precision, rank.on_gpu, rank.config.has_bf16)
+    usable = usable_precision(precision, rank.on_gpu, _has_bf16(rank))
     if usable != precision:
         adapted["precision"] = usable
         rank.notice(f"This {'GPU' if rank.on_gpu else 'CPU'} lacks precision {precision}; using {usable}.")
     if rank.spec.deterministic:
         adapted |= {"deterministic": True, "benchmark": False}
     return adapted
+
+
+def _has_bf16(rank: Rank) -> bool:
+    if rank.command and rank.config.device == "cuda":  # its launcher has not looked
+        return torch.cuda.get_device_capability(rank.local_rank % torch.cuda.device_count())[0] >= 8
+    return rank.config.has_bf16
 
 
 def _adapted_strategy(rank: Rank, strategy: Any) -> Any:

@@ -24,6 +24,7 @@ from hpcjobs.training.frameworks.lightning import (
 )
 from hpcjobs.training.frameworks.lightning.fit_adapter import FitAdapter
 from hpcjobs.training.frameworks.lightning.types import Trainer
+from hpcjobs.training.rank.among_commands import obstacle
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume.fits import fits_of
 
@@ -77,6 +78,9 @@ def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
     def as_a_fit(fit: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(fit, trainer, *args, **kwargs)
         if FitAdapter.current:  # a fit inside another's callback is part of that one's step
+            call()
+        elif problem := obstacle(rank):
+            rank.decline("Trainer", problem)
             call()
         else:
             FitAdapter(fits, trainer).run(call)

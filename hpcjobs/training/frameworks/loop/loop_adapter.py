@@ -22,6 +22,7 @@ from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import breaks, callers
+from hpcjobs.training.rank.among_commands import obstacle
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume import rehearsal, unwrapping
 from hpcjobs.training.resume.adapter import MOST_BATCHES_A_STEP, Adapter, Layout, Parts, State
@@ -43,13 +44,16 @@ _OF_FABRIC = ("accelerators", "connector", "fabric", "loggers", "plugins", "stra
 def new_fit(rank: Rank, objects: dict[str, Any]) -> "LoopAdapter | None":
     if not any(isinstance(each, torch.nn.Module) for each in objects.values()):
         raise HpcjobsError("Name the model in the call of loop, as in loop(model=model, optimizer=optimizer).")
-    if rank.world_size > 1 and not torch.distributed.is_initialized():
+    if rank.world_size > 1 and rank.has_variables and not torch.distributed.is_initialized():
         raise HpcjobsError(
             f"The job has {rank.world_size} ranks, but the script has not joined them before its loop. Call "
             "torch.distributed.init_process_group and wrap the model in DistributedDataParallel, or use --gpus 1."
         )
+    if rank.world_size > 1 and not torch.distributed.is_initialized():
+        rank.decline("loop", "each of the command's processes trains by itself. An array gives each a run of its own")
+        return None
     layout = unwrapping.layout_of(objects)
-    if problem := unwrapping.why_unsupported(objects, layout, rank.world_size) or mismatch("torch"):
+    if problem := unwrapping.why_unsupported(objects, layout, rank.world_size) or mismatch("torch") or obstacle(rank):
         rank.decline("loop", problem)
         return None
     if (

@@ -1,0 +1,46 @@
+# Bash reads this before a job's shell file, and before each script that it starts.
+# A line such as `export PYTHONPATH=.` would lose our hook, so that is put back before each command.
+{
+  # shellcheck disable=SC1090
+  [ -z "${HPCJOBS_BASH_ENV-}" ] || [ -n "${hpcjobs_has_read-}" ] || . "$HPCJOBS_BASH_ENV"
+  hpcjobs_has_read=1
+
+  hpcjobs_hook() {
+    case ":${PYTHONPATH-}" in
+      ":$HPCJOBS_HOOK" | ":$HPCJOBS_HOOK:"*) ;;
+      *) PYTHONPATH=$HPCJOBS_HOOK${PYTHONPATH:+:$PYTHONPATH} ;;
+    esac
+    case "${PATH-}" in
+      "$HPCJOBS_BIN:"*) ;;
+      *) PATH=$HPCJOBS_BIN:${PATH//"$HPCJOBS_BIN:"/} ;;
+    esac
+    export PYTHONPATH
+  }
+
+  hpcjobs_before_command() {
+    hpcjobs_hook
+    # `PYTHONPATH=. python` sets it after this has run. So for that one line the program is a function.
+    case "$BASH_COMMAND" in
+      *PYTHONPATH=*" "*) ;;
+      *) return 0 ;;
+    esac
+    local word program=
+    local -a words
+    IFS=' ' read -r -a words <<<"$BASH_COMMAND"
+    for word in "${words[@]}"; do
+      case "$word" in [A-Za-z_]*=*) ;; *) program=$word && break ;; esac
+    done
+    case "$program" in "" | *[!A-Za-z0-9_./-]*) return 0 ;; esac
+    [ "$(type -t "$program")" != file ] ||
+      eval "function $program { unset -f $program; hpcjobs_hook; command $program \"\$@\"; }"
+    return 0
+  }
+
+  if [ -n "${HPCJOBS_HOOK-}" ]; then
+    for hpcjobs_program in ${HPCJOBS_REAL-}; do
+      [ -o posix ] || eval "function $hpcjobs_program { \"\$HPCJOBS_BIN/${hpcjobs_program##*/}\" \"\$@\"; }"
+    done
+    trap '{ hpcjobs_before_command "$_"; } 2>/dev/null' DEBUG
+    set -o functrace
+  fi
+} 2>/dev/null

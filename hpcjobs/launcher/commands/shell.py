@@ -1,0 +1,198 @@
+"""The job's own command on the first node: a batch file, a wrapper or a launcher, and its environment."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+from hpcjobs import files, package
+from hpcjobs.debug import ignoring
+from hpcjobs.errors import HpcjobsError
+from hpcjobs.node import requests
+from hpcjobs.node.protocol import BATCH_VARIABLES
+from hpcjobs.redaction import SECRETS
+from hpcjobs.runs.commands import checksum
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.logs.writing import Appender, LogWriter
+from hpcjobs.spec import places, programs, staging
+from hpcjobs.spec.commands import SHELLS
+from hpcjobs.spec.job import JobSpec, is_installed_program
+from hpcjobs.training.children import HOOK
+
+_OF_A_STEP = ("SLURM", "SRUN_", "PMI_", "PMIX_")
+_PRELUDE = package.INSTALLED / "launcher" / "commands" / "prelude.bash"
+_ASSIGNMENT = re.compile(r"""\b(\w+)=["']?([^\s"'$`]+)""")
+
+
+def environment(given: Mapping[str, str], spec: JobSpec, run: RunFolder, job: requests.Job) -> dict[str, str]:
+    """Return the variables of the batch job, without those of the step in which the launcher runs."""
+    env = {name: value for name, value in given.items() if not name.startswith(_OF_A_STEP)}
+    env |= json.loads(env.pop(BATCH_VARIABLES, "{}")) | spec.shell_env
+    env |= {name: text for name, text in given.items() if name in spec.env}
+    if spec.scheduler == "local":  # `srun` is emulated
+        env = {name: value for name, value in env.items() if name != "SLURM_STEP_ID"}
+    if spec.is_batch_file and "SLURM_JOB_ID" not in env:
+        tasks = spec.ranks_per_node
+        counts = {"NNODES": job["nodes"], "JOB_NUM_NODES": job["nodes"], "NTASKS": tasks * job["nodes"]}
+        counts |= {"NTASKS_PER_NODE": tasks, "CPUS_PER_TASK": spec.cpus or 1, "GPUS_ON_NODE": spec.gpus}
+        names = {"JOB_ID": job["job_id"], "JOB_NAME": spec.name, "JOB_NODELIST": "localhost", "NODELIST": "localhost"}
+        env |= {f"SLURM_{name}": str(value) for name, value in {**counts, **names}.items()}
+    by_flags = {"SLURM_GPUS": spec.gpus * spec.nodes, "SLURM_GPUS_PER_TASK": max(spec.gpus // spec.ranks_per_node, 1)}
+    env |= {name: str(count) for name, count in by_flags.items() if name in spec.shell_env}
+    if spec.is_batch_file and spec.sized and "SLURM_NTASKS" in spec.shell_env:
+        env["SLURM_NTASKS"] = env["SLURM_NPROCS"] = str(spec.world_size)
+    env |= {"HPCJOBS_RUN_DIR": str(run.path), "HPCJOBS_ATTEMPT": str(job["attempt"]), "HPCJOBS_SCRATCH": spec.scratch}
+    env |= {"PWD": spec.workdir, "HPCJOBS_HOOK": HOOK, "HPCJOBS_BIN": str(run.shell_tools / "bin")}
+    ours, found = os.path.dirname(sys.executable), env.get("PATH", os.defpath)
+    # A program that was named as the target is that of the job's environment. A shell file finds its own.
+    env["PATH"] = os.pathsep.join([env["HPCJOBS_BIN"], *([found, ours] if spec.shell_file else [ours, found])])
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [HOOK, env.get("PYTHONPATH")]))
+    env["HPCJOBS_REAL"] = " ".join(
+        filter(None, (shutil.which(name, path=found) for name in ("sbatch", "scontrol", "srun")))
+    )
+    env |= {"HPCJOBS_BASH_ENV": env.get("BASH_ENV", ""), "BASH_ENV": re.sub(r"([$`\\])", r"\\\1", str(_PRELUDE))}
+    job["inherited"] = [checksum(name, value) for name, value in env.items()]
+    return env
+
+
+def _install_tools(run: RunFolder, given: Mapping[str, str]) -> None:
+    """Write the programs of `stand_ins.py`, and lend another environment the packages that hpcjobs needs."""
+    folder, libraries = files.make_folder(run.shell_tools / "bin"), shlex.quote(given.get("LD_LIBRARY_PATH", ""))
+    root = package.copy_in_use() or package.IMPORTED.parent
+    code = f"import sys; sys.path.insert(0, {str(root)!a}); import hpcjobs.launcher.commands.stand_ins as s; s.main()"
+    path = os.pathsep.join(each for each in given.get("PATH", os.defpath).split(os.pathsep) if each != str(folder))
+    for name in ("sbatch", "scontrol", "srun", "date"):
+        real = shutil.which(name, path=path) or ""
+        lines = [
+            "#!/bin/sh",
+            *([f'case "$*" in *+*) ;; *) exec {shlex.quote(real)} "$@" ;; esac'] if name == "date" else []),
+            f'export HPCJOBS_LIBRARIES="${{LD_LIBRARY_PATH-}}" LD_LIBRARY_PATH={libraries}',
+            f'exec {shlex.join([sys.executable, "-I", "-c", code, name, real])} "$@"',
+        ]
+        if files.read_text(folder / name) != (text := "\n".join([*lines, ""])):
+            with files.replacing(folder / name) as temporary:
+                files.write_new(temporary, os.fsencode(text), 0o755)
+    for name, place in package.needed_packages().items():
+        if name != "hpcjobs":
+            files.link(files.make_folder(run.shell_tools / "packages") / name, place)
+
+
+class Shell:
+    """`outputs` are the pipes to read, each with what takes its bytes."""
+
+    def __init__(self, run: RunFolder, spec: JobSpec, attempt: int, appender: Appender) -> None:
+        self._run, self._spec, self._appender = run, spec, appender
+        self.name = os.path.basename(spec.shell_file or "".join(spec.command[-1:]) or spec.module or spec.script)
+        self._pipes = [os.pipe() for _ in range(1 + ("error" in spec.streams))]
+        self._logs = [LogWriter(run.shell_log(attempt), appender) for _ in self._pipes]
+        self.inode = os.fstat(self._pipes[0][1]).st_ino
+        self.outputs: dict[int, Callable[[bytes], None]] = {}
+        self.pid: int | None = None
+
+    def start(self, env: dict[str, str], with_restart_args: bool) -> None:
+        spec, run = self._spec, self._run
+        typed = [*spec.args, *(spec.restart_args if with_restart_args else [])]
+        args = [staging.on_this_node(text, spec, run.id, env["HPCJOBS_LOCAL_DIR"]) for text in typed]
+        paths = {name: Path(spec.workdir, _file_name(pattern, env, spec)) for name, pattern in spec.streams.items()}
+        for (reader, _), log, name in zip(self._pipes, self._logs, ("output", "error"), strict=False):
+            self.outputs[reader] = self._taker(log, paths.get(name))
+        try:
+            _install_tools(run, env)
+            with open(paths.get("input", os.devnull), "rb") as stdin:
+                stdout, stderr = self._pipes[0][1], self._pipes[-1][1]
+                self._process = subprocess.Popen(
+                    [*self._command(), *args], cwd=spec.workdir, env=env, stdin=stdin, stdout=stdout, stderr=stderr
+                )
+        except OSError as error:
+            raise HpcjobsError(f"{self.name} cannot be started: {error.strerror}: {error.filename}") from None
+        finally:
+            for _, writer in self._pipes:
+                os.close(writer)
+        self.pid = self._process.pid
+
+    def _taker(self, log: LogWriter, own_file: Path | None) -> Callable[[bytes], None]:
+        def take(chunk: bytes) -> None:
+            log.feed(chunk)
+            if own_file:
+                self._appender(own_file, chunk.decode(errors="surrogateescape"))
+
+        return take
+
+    def _command(self) -> list[str]:
+        spec = self._spec
+        if not spec.command:  # a script that has turned out to start its own ranks
+            is_a_command = is_installed_program(spec.script) and programs.console_script(str(spec.module))
+            return (
+                [str(spec.module)]
+                if is_a_command
+                else [sys.executable, *(["-m", spec.module] if spec.module else [spec.script])]
+            )
+        if not spec.shell_file:
+            return [sys.executable, *spec.command[1:]] if spec.command[0] in ("python", "python3") else spec.command
+        for name, value in _ASSIGNMENT.findall(os.fsdecode(self._run.shell_file.read_bytes())):
+            SECRETS.add_variable(name, value)  # `set -x` would show it
+        shell = os.path.basename(spec.command[0])
+        if shell not in SHELLS:
+            return [*spec.command, spec.shell_file if shell.startswith("python") else str(self._run.shell_file)]
+        # The text is that of the submit, but $0 is the user's file, beside which a script looks for others.
+        lines = [f"hpcjobs_text=$(cat {shlex.quote(str(self._run.shell_file))}) || exit"]
+        if shell == "bash":
+            lines += [
+                f"RANDOM={spec.seed}",
+                "hpcjobs_source=$0",
+                "hpcjobs_text=${hpcjobs_text//BASH_SOURCE/hpcjobs_source}",
+            ]
+            lines += [f". {shlex.quote(str(_PRELUDE))}"]  # a login shell's profile may have changed BASH_ENV
+        options = [word for word in spec.command[1:] if word not in ("-", "--")]
+        return [spec.command[0], *options, "-c", "; ".join([*lines, 'eval "$hpcjobs_text"']), spec.shell_file]
+
+    def kill(self) -> None:
+        """End the shell and those below it, so that none runs another line or a trap. `tee` and srun may finish."""
+        if self.pid is None:
+            return
+        with ignoring(psutil.Error):
+            top, shells = psutil.Process(self.pid), []
+            top.suspend()
+            for each in top.children(recursive=True):
+                with ignoring(psutil.Error):
+                    shells += [each] if os.path.basename(each.exe()) in SHELLS else []
+            # Unless it has become the last command itself, which may be srun.
+            shells += [top] if os.path.basename(top.exe()) != "srun" else []
+            for each in shells:
+                with ignoring(psutil.Error):
+                    each.kill()
+            top.send_signal(signal.SIGCONT)
+        self.pid = None
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.close()
+        with contextlib.suppress(AttributeError):
+            self._process.returncode = 0  # the launcher has reaped it
+
+
+def _file_name(pattern: str, env: Mapping[str, str], spec: JobSpec) -> str:
+    """Fill in a pattern of sbatch's."""
+    job, task = env.get("SLURM_JOB_ID", ""), env.get("SLURM_ARRAY_TASK_ID", "4294967294")
+    known = {"j": job, "J": job, "A": env.get("SLURM_ARRAY_JOB_ID", job), "a": task, "n": "0", "t": "0", "s": "batch"}
+    known |= {
+        "%": "%",
+        "x": spec.name.partition("/")[0],
+        "u": places.user_name(),
+        "N": os.uname().nodename.partition(".")[0],
+    }
+
+    def filled(match: re.Match[str]) -> str:
+        text = known.get(match[2], match[0])
+        return text.zfill(min(int(match[1] or 0), 10)) if match[2] in "jJAant" else text
+
+    return pattern.replace("\\", "") if "\\" in pattern else re.sub(r"%(\d*)(.)", filled, pattern)
