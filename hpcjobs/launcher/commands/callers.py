@@ -102,7 +102,7 @@ class Listener:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(address)
         self._socket.listen(1024)
-        self.connections = 0  # that are open
+        self.connections: set[socket.socket] = set()  # that are open
         in_thread(self._accept)
 
     def _accept(self) -> None:
@@ -110,25 +110,24 @@ class Listener:
             while True:
                 in_thread(self._hear, self._socket.accept()[0])
 
-    def _count(self, change: int) -> None:
-        self.connections += change
-
     def _hear(self, connection: socket.socket) -> None:
         with connection:
             if (pid := requests.peer_of(connection)) is None:
                 return
-            self._inbox.put(self._count, 1)
+            self._inbox.put(self.connections.add, connection)
             request, files = requests.receive(connection)
             if request:
                 self._inbox.put(self._on_request, caller := Caller(connection, pid, request, files))
                 while requests.receive(connection)[0]:
                     self._inbox.put(self._on_signal, caller)
                 self._inbox.put(self._on_signal, caller)
-            self._inbox.put(self._count, -1)
+            self._inbox.put(self.connections.discard, connection)
 
     def close(self) -> None:
-        with ignoring(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        """Callers that are still waiting then kill themselves."""
+        for each in (self._socket, *self.connections):
+            with ignoring(OSError):
+                each.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
 

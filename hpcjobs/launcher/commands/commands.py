@@ -613,6 +613,8 @@ class Commands(Ranks):
             self._inbox.run_all()
             if time.monotonic() > deadline + 1:
                 break
+        if self._shell:
+            self._shell.end_steps()
         self._listener.close()
         for caller in (caller for command in self._commands.values() for caller in command.callers.values()):
             caller.answer(None)

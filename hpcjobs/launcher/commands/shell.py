@@ -28,6 +28,7 @@ from hpcjobs.spec.commands import SHELLS
 from hpcjobs.spec.job import JobSpec, is_installed_program
 from hpcjobs.training.children import HOOK
 
+SRUN_SECONDS = 5
 _OF_A_STEP = ("SLURM", "SRUN_", "PMI_", "PMIX_")
 _PRELUDE = package.INSTALLED / "launcher" / "commands" / "prelude.bash"
 _ASSIGNMENT = re.compile(r"""\b(\w+)=["']?([^\s"'$`]+)""")
@@ -97,6 +98,7 @@ class Shell:
         self.inode = os.fstat(self._pipes[0][1]).st_ino
         self.outputs: dict[int, Callable[[bytes], None]] = {}
         self.pid: int | None = None
+        self._is_heard = True  # srun's complaints at its own end would only mislead
 
     def start(self, env: dict[str, str], with_restart_args: bool) -> None:
         spec, run = self._spec, self._run
@@ -121,8 +123,9 @@ class Shell:
 
     def _taker(self, log: LogWriter, own_file: Path | None) -> Callable[[bytes], None]:
         def take(chunk: bytes) -> None:
-            log.feed(chunk)
-            if own_file:
+            if self._is_heard:
+                log.feed(chunk)
+            if self._is_heard and own_file:
                 self._appender(own_file, chunk.decode(errors="surrogateescape"))
 
         return take
@@ -172,6 +175,16 @@ class Shell:
                     each.kill()
             top.send_signal(signal.SIGCONT)
         self.pid = None
+
+    def end_steps(self) -> None:
+        """The next attempt's would wait for their CPUs. srun takes its step with it if it is terminated, not killed."""
+        self._is_heard, steps = False, []
+        for each in psutil.Process().children(recursive=True):
+            with ignoring(psutil.Error):
+                if each.name() == "srun" and (each.parent() or each).name() != "srun":
+                    each.terminate()
+                    steps.append(each)
+        psutil.wait_procs(steps, SRUN_SECONDS)
 
     def close(self) -> None:
         for log in self._logs:
