@@ -8,10 +8,11 @@ from benchmarks.figures import against, interleaved, row, shown
 from benchmarks.peers import PEERS, Job
 
 ROUNDS = 3
+WRAPPERS = {"torchrun": "python -m torch.distributed.run --nnodes 2 --nproc-per-node 4", "srun": "srun python"}
 
 
-def start_and_restart(launcher, lab, user):
-    job = Job(launcher, lab, user, ranks=4, checkpoint_every=10)
+def start_and_restart(launcher, lab, user, **settings):
+    job = Job(launcher, lab, user, ranks=4, checkpoint_every=10, **settings)
     assert job.wait_for(lambda: len(job.steps()) > 15), f"{launcher} did not start"
     first, _, process = job.steps()[0]
     restart = None
@@ -43,8 +44,18 @@ def steps_redone(launcher, fault, lab, user):
 
 def measure(lab, user):
     everyone = ("hpcjobs", *PEERS)
-    samples = interleaved({name: functools.partial(start_and_restart, name, lab, user) for name in everyone}, ROUNDS)
+    contenders = {name: functools.partial(start_and_restart, name, lab, user) for name in everyone}
+    for line in WRAPPERS.values():
+        contenders[line] = functools.partial(start_and_restart, "hpcjobs", lab, user, line=line)
+    samples = interleaved(contenders, ROUNDS)
     starts, restarts = ({name: [pair[part] for pair in pairs] for name, pairs in samples.items()} for part in (0, 1))
+    for name, line in WRAPPERS.items():
+        ours = starts.pop(line)
+        yield against(f"Start through a wrapper with {name}", ours, {"a direct start": starts["hpcjobs"]}, 1.25)
+        yield against("The same, beside its own launcher", ours, {name: starts[name]}, 0.5)
+        yield against(
+            "Killed rank to next step, in that wrapper", restarts[line], {"torchrun": restarts["torchrun"]}, 0.5
+        )
     yield against("Job start to first step, 2 nodes of 4 ranks", starts.pop("hpcjobs"), starts, 0.25)
     yield against("Killed rank to next step", restarts["hpcjobs"], {"torchrun": restarts["torchrun"]}, 0.33)
     for fault in ("preemption with a grace time", "preemption without", "the time limit"):

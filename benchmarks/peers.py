@@ -34,6 +34,8 @@ class Job:
     def _hpcjobs(self, nodes, ranks, partition, minutes, hang_seconds, checkpoint_every, script=SCRIPT.name, **_):
         for name in {SCRIPT.name, script}:
             shutil.copy(SCRIPT.with_name(name), self.user.project)
+        if line := self.settings.get("line"):
+            script = self.user.write("run.sh", f"{line} {script}").name
         self.user.write("job.yaml", json.dumps({"script": script, "setup": self._setup}))
         options = ["--nodes", nodes, "--gpus", ranks, "--partition", partition, "--time", minutes]
         options += ["--hang-timeout", f"{hang_seconds}s", "--checkpoint-every", f"{checkpoint_every or 10**9}steps"]

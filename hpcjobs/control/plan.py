@@ -135,8 +135,13 @@ def _notes(spec: JobSpec, member: Member) -> list[str]:
 
 
 def _notes_for_all(spec: JobSpec, member: Member, run: RunFolder) -> list[str]:
-    counts = layout.device_counts(member.sources or sources_of(spec))
+    sources = member.sources or sources_of(spec)
+    counts = layout.device_counts(sources)
     notes = [f"{layout.several_layouts(counts)} Otherwise the run fails at such a fit."] if counts[1:] else []
+    if not spec.is_submitits and any("submitit.AutoExecutor(" in text for text in sources[:1]):
+        notes.append(
+            "This script submits jobs through submitit, which this run will not follow; see docs/guides/moving.md."
+        )
     notes += _notes_on_command(spec) if spec.command else []
     if any("${SLURM_JOB_ID@job}" in text for text in (*spec.args, *spec.env.values())):
         notes.append("$SLURM_JOB_ID changes when the run goes on in a new job; {{ run_id }} stays the same.")

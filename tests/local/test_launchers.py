@@ -118,7 +118,8 @@ def test_lightning_under_plain_python_gets_the_devices_that_it_asks_for(person):
         "    def on_train_batch_end(self, *_):\n"
         "        if self.global_step == 3 and os.environ.get('HPCJOBS_ATTEMPT') == '1': os.kill(os.getpid(), 15)\n"
         "L.seed_everything(0)\n"
-        "trainer = L.Trainer(devices=2, max_steps=20, logger=False, enable_checkpointing=False, enable_progress_bar=False)\n"
+        "quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)\n"
+        "trainer = L.Trainer(devices=2, max_steps=20, **quiet)\n"
         "trainer.fit(model := Model())\n"
         "print(f'result {trainer.world_size} {model.layer.weight.sum().item()}\\n', end='')\n",
     )

@@ -45,34 +45,16 @@ def test_ranks_that_are_nearly_equal_go_on_with_one_notice(person):
     assert sum("probably copies" in each for each in notices) == 1
 
 
-@pytest.mark.parametrize(
-    ("case", "fix"),
-    [("spawning", "call the training function directly"), pytest.param("launching", "submit alone.py", marks=thorough)],
-)
-def test_a_launcher_is_not_run_once_for_each_rank(person, case, fix):
-    run = person.submit("alone.py", "--gpus", 2, args=[case])
+def test_a_script_that_spawns_on_each_of_several_nodes_is_stopped(person):
+    run = person.submit("alone.py", "--nodes", 2, "--gpus", 1, args=["spawning"])
     status = run.wait("failed")
-    assert status["attempts"] == 1 and fix in status["reason"] and run.why()["cause"] == "nested_launch"
+    assert status["attempts"] == 1 and "srun" in status["reason"] and run.why()["cause"] == "nested_launch"
 
 
 @thorough
-@pytest.mark.parametrize(
-    ("target", "gpus", "args", "fix"),
-    [
-        ("alone.py", 1, ["spawning"], "call the training function directly"),
-        ("alone.py", 2, ["wrapping"], "`hpcjobs submit alone.py -- ARGS`"),
-        ("accelerate", 1, ["launch", "--cpu", "-m", "alone", "joining"], "`hpcjobs submit alone -- ARGS`"),
-    ],
-)
-def test_training_in_a_child_process_says_why_it_cannot_be_resumed(person, target, gpus, args, fix):
-    [notice] = person.submit(target, "--gpus", gpus, args=args).wait()["notices"]
-    assert "a process that the script has started" in notice and fix in notice
-
-
-def test_known_launchers_are_refused_at_submit(person):
-    for target in ("torchrun", "torch.distributed.run", "deepspeed", "trl"):
-        refusal = person.run("submit", target, "--local", "--gpus", 2, "--dry-run", "--", "alone.py", status=2).stderr
-        assert "Leave it and its options out" in refusal
+def test_training_in_a_child_process_says_why_it_cannot_be_resumed(person):
+    [notice] = person.submit("alone.py", "--gpus", 2, args=["wrapping"]).wait()["notices"]
+    assert "a process that the script has started" in notice
 
 
 def test_one_process_can_run_as_under_plain_python(person):
@@ -83,7 +65,7 @@ def test_one_process_can_run_as_under_plain_python(person):
         "print('child:', subprocess.getoutput(f'{sys.executable} -c pass'))",
     )
     for options, fix in (
-        (["--set", "env.RANK=-1"], "torchrun_variables=false"),
+        (["--set", "env.RANK=-1"], "--ranks-per-node 1"),
         (["--set", "torchrun_variables=false", "--gpus", 2], "--gpus 1"),
     ):
         assert fix in person.run("submit", "shows.py", "--local", *options, status=2).stderr

@@ -23,7 +23,7 @@ def test_a_wrapper_with_several_commands_ends_as_if_left_alone(person):
     person.write(
         "my scripts/run it.sh",
         '#!/bin/bash\nset -euo pipefail\ncd "$(dirname "${BASH_SOURCE[0]}")/.."\n'
-        "export PYTHONPATH=.\nRATE=$(echo x | python prepare.py)\nNAME=$(date +%N)\n"
+        "export PYTHONPATH=.\nRATE=$(echo x | python prepare.py)\nNAME=$(date +%N)$(basename $(mktemp -p ..))\n"
         "rm -rf out first\n"
         'python launched.py --lr $RATE --own-loop --steps 10 | tee "first.log"\nmv out first\n'
         'PYTHONPATH=/nowhere python launched.py --out "$1" --seed -1 --steps 12\n'
@@ -69,7 +69,8 @@ def test_a_shell_that_skips_an_interrupted_training_does_not_complete_the_run(pe
 def test_a_loop_that_skips_what_is_done_gives_no_training_the_state_of_another(person):
     person.write(
         "run.sh",
-        "for GIVEN in 1 2; do export GIVEN\n[ -f $GIVEN.done ] || python launched.py && cp -r out out-$GIVEN\ntouch $GIVEN.done; rm -r out\n[ $HPCJOBS_ATTEMPT = 2 ] || kill -9 $$\nmkdir out; done",
+        "for GIVEN in 1 2; do export GIVEN\n[ -f $GIVEN.done ] || python launched.py && cp -r out out-$GIVEN\n"
+        "touch $GIVEN.done; rm -r out\n[ $HPCJOBS_ATTEMPT = 2 ] || kill -9 $$\nmkdir out; done",
     )
     run = person.submit("run.sh")
     run.wait()
@@ -87,7 +88,8 @@ def test_a_files_own_option_for_resuming_keeps_it_the_same_training(person):
 def test_trainings_side_by_side_finish_and_only_one_is_resumed(person):
     person.write(
         "run.sh",
-        "python launched.py --out a &\nuntil [ -f a/steps.txt ]; do sleep 0.1; done\npython launched.py --out b --steps 8 &",
+        "python launched.py --out a &\nuntil [ -f a/steps.txt ]; do sleep 0.1; done\n"
+        "python launched.py --out b --steps 8 &",
     )
     run = person.submit("run.sh", slow_attempts=1, faults="term@a:29")
     status = run.wait()
@@ -130,7 +132,8 @@ def test_a_file_that_the_shell_has_changed_is_read_as_it_is_now_and_its_secrets_
 def test_an_array_is_a_sweep_whose_tasks_have_their_own_seeds_and_files(person):
     person.write(
         "job.sbatch",
-        "#!/bin/bash\n#SBATCH -a 3,5 -J tasks\n#SBATCH --output=logs/%x-%2a.out\n#SBATCH -e logs/%a.err --signal=B:USR1@9\n"
+        "#!/bin/bash\n#SBATCH -a 3,5 -J tasks\n"
+        "#SBATCH --output=logs/%x-%2a.out\n#SBATCH -e logs/%a.err --signal=B:USR1@9\n"
         "trap 'sbatch $0' USR1 TERM\nsbatch --dependency=afterany:$SLURM_JOB_ID job.sbatch\nsbatch other.sbatch\n"
         "srun python launched.py --seed -1 --out out-$SLURM_ARRAY_TASK_ID\nscontrol requeue $SLURM_JOB_ID\n",
     )

@@ -47,11 +47,6 @@ def spawning():
     torch.multiprocessing.spawn(worker, (2,), 2)
 
 
-def launching():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    subprocess.run([*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", __file__, "copies"], check=True)
-
-
 def wrapping():
     """The child takes the rank's place in the job's own group, which is as good as running there."""
     subprocess.run([sys.executable, __file__, "joining"], check=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hpcjobs.spec.directives import read_directives
 from support.launching import assert_exact, left_alone, steps_of, with_launched
-from support.user import User
+from support.user import SCRIPTS, Run, User
 
 thorough = pytest.mark.thorough
 MEETING = 'export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1) MASTER_PORT=$PORT\n'
@@ -119,6 +119,16 @@ def test_a_batch_file_outlives_a_dead_node_and_a_new_job_id(lab, person, by_torc
     assert run.job_id != first and "resuming at step" in run.logs()
     assert_exact(run, by_torchrun, out=f"out-{run.job_id}", steps=60)
     assert (person.project / "copy.txt").read_text() == by_torchrun and not (person.project / "too-early").exists()
+
+
+@thorough
+def test_a_script_that_submits_itself_through_submitit(lab, person, by_torchrun):
+    person.write("run_with_submitit.py", (SCRIPTS / "run_with_submitit.py").read_text())
+    records = person.make_folder(person.folder / "records")
+    person.env |= {"OUT": str(records), "SLOW_ATTEMPTS": "2"}
+    run_id = person.python("run_with_submitit.py").split()[-1]
+    preempt_and_kill(lab, run := Run(person, run_id, person.home / "runs" / run_id, records, {}))
+    assert_exact(run, by_torchrun, out=f"jobs/{run_id}", steps=60)
 
 
 def test_the_body_and_its_steps_see_what_they_see_under_sbatch(lab, person):

@@ -92,3 +92,22 @@ def test_the_doctor_trains_stops_and_resumes_on_the_gpus(person):
 def test_the_doctor_notices_gpus_whose_bits_differ(person):
     verdict = person.json("doctor", "--set", "deterministic=false", env={"SIMULATED_GPU_NOISE": "1"}, status=1)[-1]
     assert verdict["result"] == "fail" and "with other weights" in verdict["found"]
+
+
+@pytest.mark.parametrize(
+    ("submit", "args", "device"),
+    [
+        (["several_gpus.py", "--ranks-per-node", 1], [], "cuda:1"),
+        pytest.param(["python"], ["several_gpus.py"], "cuda:1", marks=thorough),
+        pytest.param(["python"], ["several_gpus.py", "--ddp"], "cuda:0", marks=thorough),
+        (["python"], ["-m", "torch.distributed.run", "--nproc-per-node=gpu", "several_gpus.py", "--ddp"], "cuda:0"),
+    ],
+)
+def test_one_process_or_its_own_launcher_uses_two_gpus(person, submit, args, device):
+    results = []
+    for fault in ("", 5):
+        run = person.submit(*submit, "--gpus", 2, "--cpus", 1, "--deterministic", args=args, fault=fault)
+        status = run.wait()
+        results += [line for line in run.logs().splitlines() if line.startswith(f"result {{'{device}'}}")]
+    assert (status["attempts"], status["exactness"]) == (2, "bitwise"), status["notices"]
+    assert len(results) == 2 and results[0] == results[1]

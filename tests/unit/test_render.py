@@ -154,12 +154,11 @@ def test_a_batch_script_that_never_starts_the_job():
 
 
 def test_directives_are_read_as_sbatch_reads_them():
-    script = '#!/bin/sh\n\n#SBATCH -J "a b" --excl -N2 # note\n##SBATCH -p x\nls\n#SBATCH --time 5\n'
+    script = '#!/bin/sh\n\n#SBATCH -J "a b" --exclus -N2 # note\n##SBATCH -p x\nls\n#SBATCH --time 5\n'
     assert list(read_directives(script)) == [
-        ("job-name", "a b", 3, True),
-        ("excl", None, 3, True),
-        ("nodes", "2", 3, True),
-        ("time", "5", 6, False),
+        ("job-name", "a b", 3),
+        ("exclusive", None, 3),
+        ("nodes", "2", 3),
     ]
 
 

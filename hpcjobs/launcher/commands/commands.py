@@ -102,6 +102,7 @@ class Commands(Ranks):
         self._ports = contextlib.ExitStack()
         self._shell: shell.Shell | None = None
         self._shell_ended_at: float | None = None
+        self._shell_status = 0
         self._over_at: float | None = None  # from then on nothing starts, and no caller is answered
         self._has_heard = self._has_finished_one = False
 
@@ -618,7 +619,7 @@ class Commands(Ranks):
         self._listener.close()
         for caller in (caller for command in self._commands.values() for caller in command.callers.values()):
             caller.answer(None)
-        if not self._has_heard:
+        if not self._has_heard and not self._shell_status:
             self._say_if_never_fired()
         super().clean_up(still_busy)
         self._ports.close()

@@ -71,7 +71,7 @@ def _install_tools(run: RunFolder, given: Mapping[str, str]) -> None:
     root = package.copy_in_use() or package.IMPORTED.parent
     code = f"import sys; sys.path.insert(0, {str(root)!a}); import hpcjobs.launcher.commands.stand_ins as s; s.main()"
     path = os.pathsep.join(each for each in given.get("PATH", os.defpath).split(os.pathsep) if each != str(folder))
-    for name in ("sbatch", "scontrol", "srun", "date"):
+    for name in ("sbatch", "scontrol", "srun", "date", "mktemp"):
         real = shutil.which(name, path=path) or ""
         lines = [
             "#!/bin/sh",

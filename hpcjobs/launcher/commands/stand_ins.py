@@ -1,4 +1,4 @@
-"""The programs that a job's shell finds in the place of sbatch, scontrol, srun and date. Most calls pass through."""
+"""The programs that a job's shell finds in the place of a few of Slurm's and the system's. Most calls pass through."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,7 +15,7 @@ from hpcjobs.node import requests
 from hpcjobs.node.requests import Job
 from hpcjobs.spec.directives import SBATCH, SRUN, Option, read_options
 
-MOST_DATES = 100
+MOST_ANSWERS = 100
 _OF_THE_HOOK = (
     requests.JOB,
     "HPCJOBS_HOOK",
@@ -37,7 +38,9 @@ def main() -> NoReturn:
     real = shutil.which(name, path=others) or found_earlier
     if job := requests.this_job():
         with contextlib.suppress(ValueError):  # the real one says what is wrong with its options
-            args = {"sbatch": _sbatch, "scontrol": _scontrol, "srun": _srun, "date": _date}[name](job, real, args)
+            args = {"sbatch": _sbatch, "scontrol": _scontrol, "srun": _srun, "date": _date, "mktemp": _mktemp}[name](
+                job, real, args
+            )
     if not real:
         print(f"{name}: command not found", file=sys.stderr)
         sys.exit(127)
@@ -91,21 +94,42 @@ def _scontrol(job: Job, real: str, args: list[str]) -> list[str]:
     return args
 
 
-def _date(job: Job, real: str, args: list[str]) -> list[str]:
-    """Names are made from it, so each call gets the answer that it got in the first attempt."""
-    if not all(word.startswith("+") or word in ("-u", "--utc") for word in args):
-        return args
+def _as_at_first(job: Job, real: str, args: list[str], still_holds: Callable[[str], bool]) -> list[str]:
+    """Names are made from its answer, so each call gets the one that it got in the first attempt."""
     from hpcjobs.training.takeover.bookkeeping import record_of
 
+    call = [os.path.basename(real), *args]
     with (record := record_of(job)).locked():
-        rows = [row for row in record.rows("date") if row["date"] == args]
-        if (number := sum(row["attempt"] == job["attempt"] for row in rows)) >= MOST_DATES:
+        rows = [row for row in record.rows("asked") if row["asked"] == call]
+        if (number := sum(row["attempt"] == job["attempt"] for row in rows)) >= MOST_ANSWERS:
             return args
         text = next((row["text"] for row in rows if row["number"] == number), None)
-        text = text or os.fsdecode(subprocess.run([real, *args], stdout=subprocess.PIPE).stdout)
-        record.write(date=args, number=number, text=text)
+        if not (text and still_holds(text.removesuffix("\n"))):
+            if (answer := subprocess.run([real, *args], stdout=subprocess.PIPE)).returncode:
+                sys.exit(answer.returncode)
+            text = os.fsdecode(answer.stdout)
+        record.write(asked=call, number=number, text=text)
     sys.stdout.buffer.write(os.fsencode(text))
     sys.exit(0)
+
+
+def _date(job: Job, real: str, args: list[str]) -> list[str]:
+    is_of_now = all(word.startswith("+") or word in ("-u", "--utc") for word in args)
+    return _as_at_first(job, real, args, lambda _: True) if is_of_now else args
+
+
+def _mktemp(job: Job, real: str, args: list[str]) -> list[str]:
+    letters = "".join(word for word in args if re.fullmatch(r"-[a-z]+|--d[a-z]*", word))
+
+    def make_again(path: str) -> bool:
+        with contextlib.suppress(OSError):
+            if os.path.lexists(path) and os.lstat(path).st_uid == os.getuid():
+                os.rename(path, f"{path}.before-attempt-{job['attempt']}")
+            os.mkdir(path, 0o700) if "d" in letters else os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            return True
+        return False
+
+    return args if "u" in letters else _as_at_first(job, real, args, make_again)
 
 
 def _srun(job: Job, real: str, args: list[str]) -> list[str]:
@@ -114,7 +138,7 @@ def _srun(job: Job, real: str, args: list[str]) -> list[str]:
     options, command = read_options(args, SRUN)
     spec, given = RunFolder(Path(job["run"])).read_spec(), {each.name: each.value or "" for each in options}
     counts = {name: int(match[0]) for name in _OF_THE_SIZE if (match := re.search(r"\d+$", given.get(name, "")))}
-    nodes = counts.get("nodes", job["nodes"])
+    nodes = counts.get("nodes") or job["nodes"]
     tasks = counts.get("ntasks-per-node") or -(-counts.get("ntasks", 0) // nodes)
     each, extra = job["processes"] or job["tasks"], []
     is_too_large = nodes > job["nodes"] or max(counts.get("gres", 0), counts.get("gpus-per-node", 0)) > job["gpus"]

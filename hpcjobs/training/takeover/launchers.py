@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -30,6 +31,10 @@ def warm_up(job: requests.Job, program: str) -> None:
     place, env = proxy.tasks_of_step(), dict(os.environ)
     if not program.startswith(("deepspeed", "ds")) and max(job["gpus"], job["tasks"]) > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
+    if count := len(visible.split(",")) if (visible := env.get("CUDA_VISIBLE_DEVICES")) else job["gpus"]:
+        # torchrun would ask CUDA, which a job on --device cpu does not have.
+        line = re.sub(r"(\0--nproc[-_]per[-_]node[=\0])(gpu|auto)\0", rf"\g<1>{count}\0", "\0".join(sys.argv), count=1)
+        sys.argv[:] = line.split("\0")
     connection = proxy.connect(job)
     if place.task == 0:
         spreads = place.step is None and job["nodes"] > 1

@@ -26,7 +26,7 @@ def scripts_frames() -> dict[FrameType, int]:
     """Return the script's running functions, outermost first, with the lines that they are at."""
     frames, frame = [], inspect.currentframe()
     while (frame := frame and frame.f_back) and frame.f_globals.get("__name__") != _RUNS_THE_SCRIPT:
-        if is_scripts_module(frame.f_globals.get("__name__")) and frame.f_code.co_filename.endswith(".py"):
+        if is_scripts_module(frame.f_globals.get("__name__")) and not frame.f_code.co_filename.startswith("<"):
             frames.append(frame)
     return {frame: frame.f_lineno for frame in reversed(frames)}
 
