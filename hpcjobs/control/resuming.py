@@ -47,7 +47,19 @@ FIXED: tuple[str, ...] = (
     "description",
 )
 FIXED += ("after", "prepare", "requires", "stage_in", "stage_out", "clusters", "required")
-_OF_THE_REQUEST = {"gpus", "partition", "qos", "account", "nodes", "spare_nodes", "cpus", "mem", "time", "time_min"}
+_OF_THE_REQUEST = {
+    "gpus",
+    "partition",
+    "qos",
+    "account",
+    "nodes",
+    "spare_nodes",
+    "ranks_per_node",
+    "cpus",
+    "mem",
+    "time",
+    "time_min",
+}
 
 
 def resume(

@@ -90,7 +90,7 @@ BY_TEXT = [
         "device_map",
         r"loaded with `device_map='auto'` in any distributed mode",
         "The script spreads one model over all GPUs, but hpcjobs starts a rank for each GPU.",
-        "Remove device_map. If the model is too large for one GPU, shard it with DeepSpeed's ZeRO-3.",
+        "`hpcjobs resume {run} --ranks-per-node 1` gives one process all of them.",
     ),
     Explanation(
         "gpu_kernel",

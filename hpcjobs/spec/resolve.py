@@ -139,6 +139,8 @@ def amended(old: JobSpec, settings: Settings, paths: Mapping[str, str], script_a
         given["gpu_model"] = old.gpu_model  # bit-identical results need the same model
     # A default that was worked out for the old request is worked out again, but GPUs stay as they were.
     defaulted = [name for name in old.defaulted if name not in given and name != "gpus"]
+    if "ranks_per_node" in settings.sized and not old.is_batch_file:
+        given.setdefault("torchrun_variables", given["tasks_per_node"] * given.get("nodes", old.nodes) > 1)
     spec = dataclasses.replace(old, **given, defaulted=defaulted, sized=sorted({*old.sized, *settings.sized}))
     for name in (name for name in old.filled_from if getattr(spec, name) != getattr(old, name)):
         raise InputError(f"The run's job file used {{{{ {name} }}}}, so that cannot change; submit the file anew.")

@@ -60,10 +60,16 @@ def _is_a_rank_of_a_command() -> bool:
 
 def _hand_over(job: "Job", python: list[str], words: list[str]) -> None:
     from hpcjobs.spec.launchers import LAUNCHERS
-    from hpcjobs.training.takeover import launchers, proxy
+    from hpcjobs.training.takeover import launchers, proxy, torchrun
 
     is_module = words[0] == "-m"
     name = words[1] if is_module else os.path.basename(words[0])
+    if name in torchrun.NAMES and (line := torchrun.read(job, name, words[1 + is_module :])):
+        try:
+            launchers.as_torchrun(*line)
+        except SystemExit as request:
+            proxy.exit_as(int(request.code or 0))
+        proxy.exit_as(0)
     if name in LAUNCHERS:
         launchers.warm_up(job, name)
         return

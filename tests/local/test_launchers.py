@@ -1,9 +1,11 @@
 """torchrun and its kin as the target, and scripts that start their own ranks."""
 
+import signal
+
 import pytest
 
 from support.launching import assert_exact, left_alone, steps_of, with_launched
-from support.user import User
+from support.user import SCRIPTS, User, with_transformers
 
 thorough = pytest.mark.thorough
 ACCELERATE = (
@@ -27,7 +29,7 @@ def by_torchrun(tmp_path_factory):
     ("target", "options", "local_rank"),
     [
         ("torchrun", "--standalone --nproc_per_node=2 launched.py", None),
-        pytest.param("torch.distributed.run", "--nproc-per-node 2 -m launched", None, marks=thorough),
+        ("torch.distributed.run", "--nproc 2 -m launched", None),  # only torchrun knows the short form
         ("python", "-um torch.distributed.launch --nproc_per_node 2 launched.py", 1),
         ("accelerate", "launch --config_file two.yaml launched.py", None),
         pytest.param("accelerate", "launch --num_processes 2 launched.py", None, marks=thorough),
@@ -147,3 +149,27 @@ def test_a_launcher_is_swept_and_rehearsed(person):
     assert person.run(
         "rehearse", "torchrun", "--local", "--", "--nproc-per-node=2", "launched.py", "--out", "other", env=env
     ).stdout.startswith("exact")
+
+
+@thorough
+def test_trls_own_command_is_resumed(person):
+    person.env |= with_transformers(5, person.env)
+    for name in ("hf_cases.py", "probe.py"):
+        person.write(f"made/{name}", (SCRIPTS / name).read_text())
+    person.write(
+        "made/make.py",
+        "import json, os, hf_cases as c\n"
+        "c.gpt().save_pretrained('model'), c.tokenizer().save_pretrained('model'), os.mkdir('data')\n"
+        "rows = [json.dumps({'text': ' '.join(c.WORDS[i] for i in c.ids(n))}) for n in range(40)]\n"
+        "open('data/train.jsonl', 'w').write('\\n'.join(rows))",
+    )
+    person.python("made/make.py")
+    person.env["HF_HOME"] = str(person.folder / "hf")
+    args = "sft --model_name_or_path model --dataset_name data --max_steps 300 --use_cpu --bf16 false --max_length 16"
+    args = [*args.split(), "--save_strategy", "no", "--report_to", "none", "--output_dir"]
+    (straight := person.submit("trl", "--gpus", 2, args=[*args, "a"])).wait()
+    cut = person.submit("trl", "--gpus", 2, args=[*args, "b"])
+    cut.until(lambda: cut.step, "a step")
+    cut.supervisor().send_signal(signal.SIGUSR1)
+    assert straight.wait()["exactness"] == cut.wait()["exactness"] == "bitwise" and "resuming at step" in cut.logs()
+    assert len({(person.project / out / "model.safetensors").read_bytes() for out in "ab"}) == 1

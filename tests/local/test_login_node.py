@@ -90,8 +90,3 @@ def test_the_list_says_when_and_where_each_run_was_submitted(user):
     new_date, old_date = (time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"])) for run in (new, old))
     assert f"\n  {new_date} in ~/project\n" in shown and f"\n  {old_date}\n" in shown.partition(old["id"])[2]
     assert max(map(len, shown.splitlines())) <= 80
-
-
-@pytest.mark.parametrize("target", [["run.sh"], ["job.sbatch"], ["python", "train.py"]])
-def test_a_shell_script_is_told_how_to_move(user, target):
-    assert "docs/guides/moving.md" in user.run("submit", *target, "--local", status=2).stderr

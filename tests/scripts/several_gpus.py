@@ -1,4 +1,4 @@
-"""A model that is split by hand over two GPUs, or with --ddp a copy on each. FAULT is the step at which it is warned."""
+"""A model that is split by hand over two GPUs, or with --ddp a copy on each. It is warned at the step FAULT."""
 
 import hashlib
 import os

@@ -142,7 +142,8 @@ def test_the_body_and_its_steps_see_what_they_see_under_sbatch(lab, person):
     person.write(
         "job.sh",
         "#!/bin/bash\n#SBATCH -N2 --ntasks-per-node=2 -c 3 --gpus-per-task=1 -J name -o shown\n"
-        "python show.py\nsrun python show.py | sort\nsrun -N1 -n1 python show.py\nsrun printenv CUDA_VISIBLE_DEVICES | sort\n"
+        "python show.py\nsrun python show.py | sort\nsrun -N1 -n1 python show.py\n"
+        "srun printenv CUDA_VISIBLE_DEVICES | sort\n"
         "srun bash -c '[ $SLURM_PROCID != 0 ] || python -m this | tail -1; python show.py' | sort\n",
     )
     person.slurm("sbatch", "--wait", "job.sh")

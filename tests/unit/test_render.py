@@ -134,7 +134,7 @@ def test_a_batch_script_of_ones_own_extends_ours_and_reaches_prepare(setting):
         ("#SBATCH --arr=1-3", "", "manages that option"),
         ("#SBATCH --output x.log", "", "manages that option"),
         ("#SBATCH --signal=B:USR2@90", "", "use the setting 'sbatch.signal'"),
-        ("#SBATCH --comment='x", "", "cannot be split"),
+        ("#SBATCH --comment='x", "", "is not closed"),
         ("", "#SBATCH --exclusive", "would not read"),
         ("{{ x }}", "", "line 3: .*'x'"),
         ("{{ 1 / 0 }}", "", "line 3: .*division"),

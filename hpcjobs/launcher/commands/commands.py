@@ -152,6 +152,8 @@ class Commands(Ranks):
         if self._over_at is None:
             take = {"warm": self._take_warm, "run": self._take_run, "spawn": self._take_spawn, "attach": self._attach}
             take[caller.request["kind"]](caller)
+        else:
+            caller.answer(None)
 
     def _for_other_nodes(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """They have variables of their own, so only what the shell has changed goes to them."""
@@ -614,11 +616,11 @@ class Commands(Ranks):
             self._inbox.run_all()
             if time.monotonic() > deadline + 1:
                 break
-        if self._shell:
-            self._shell.end_steps()
         self._listener.close()
         for caller in (caller for command in self._commands.values() for caller in command.callers.values()):
-            caller.answer(None)
+            caller.answer(None)  # a step lasts for as long as we hold its tasks' output
+        if self._shell:
+            self._shell.end_steps()
         if not self._has_heard and not self._shell_status:
             self._say_if_never_fired()
         super().clean_up(still_busy)

@@ -182,9 +182,11 @@ class Shell:
         for each in psutil.Process().children(recursive=True):
             with ignoring(psutil.Error):
                 if each.name() == "srun" and (each.parent() or each).name() != "srun":
-                    each.terminate()
                     steps.append(each)
-        psutil.wait_procs(steps, SRUN_SECONDS)
+        for each in (remaining := psutil.wait_procs(steps, SRUN_SECONDS / 10)[1]):  # most end with their callers
+            with ignoring(psutil.Error):
+                each.terminate()
+        psutil.wait_procs(remaining, SRUN_SECONDS)
 
     def close(self) -> None:
         for log in self._logs:

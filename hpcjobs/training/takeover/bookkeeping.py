@@ -28,17 +28,21 @@ def record_of(job: Job) -> commands.CommandRecord:
     )
 
 
-def tell(job: Job, reason: Reason | str, **names: object) -> None:
-    events = EventWriter(RunFolder(Path(job["run"])), "command", attempt=job["attempt"])
-    print(f"hpcjobs: {reason if isinstance(reason, str) else reason.text(**names)}", file=sys.stderr, flush=True)
-    events.write(Notice, text=reason) if isinstance(reason, str) else reason.record(events, **names)
+def _events(job: Job) -> EventWriter:
+    return EventWriter(RunFolder(Path(job["run"])), "command", attempt=job["attempt"])
+
+
+def tell(job: Job, text: str) -> None:
+    print(f"hpcjobs: {text}", file=sys.stderr, flush=True)
+    _events(job).write(Notice, text=text)
 
 
 def note_left_alone(job: Job, words: Sequence[str], why: str) -> None:
     line = commands.line_of(commands.describe(words, {}, ()))
     with (record := record_of(job)).locked():
         record.write(left_alone=line)
-    tell(job, Reason.LEFT_ALONE, command=line, why=why)
+    Reason.LEFT_ALONE.record(_events(job), command=line, why=why)
+    print(f"hpcjobs: {Reason.LEFT_ALONE.text(command=line, why=why)}", file=sys.stderr, flush=True)
 
 
 class Command:
@@ -56,7 +60,7 @@ class Command:
         if match.is_new:
             self._check_replacement()
         elif match.difference and has_trained:
-            tell(job, Reason.COMMAND_CHANGED, command=self._line, difference=match.difference)
+            Reason.COMMAND_CHANGED.record(_events(job), command=self._line, difference=match.difference)
         if record.is_finished(number) and (lost := self._kept.what_is_lost()):
             tell(job, f"{self._line} had finished, but {lost} is no longer as it left it, so it runs again.")
             record.state.command_finished(number).unlink()
@@ -81,7 +85,7 @@ class Command:
             if record.commands[each]["program"] == self._row["program"]
         ]
         if alike:
-            tell(self._job, Reason.COMMAND_REPLACED, command=self._line, earlier=commands.line_of(alike[-1]))
+            Reason.COMMAND_REPLACED.record(_events(self._job), command=self._line, earlier=commands.line_of(alike[-1]))
         if len(alike) > 1:
             with record.locked():
                 record.write(never_the_same=self._number)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -13,7 +12,7 @@ from hpcjobs.libraries.patching import around
 from hpcjobs.node import requests
 from hpcjobs.training import children
 from hpcjobs.training.rank.import_hooks import when_imported
-from hpcjobs.training.takeover import proxy
+from hpcjobs.training.takeover import proxy, torchrun
 
 if TYPE_CHECKING:
     from hpcjobs.training.rank.rank import Rank
@@ -31,10 +30,6 @@ def warm_up(job: requests.Job, program: str) -> None:
     place, env = proxy.tasks_of_step(), dict(os.environ)
     if not program.startswith(("deepspeed", "ds")) and max(job["gpus"], job["tasks"]) > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
-    if count := len(visible.split(",")) if (visible := env.get("CUDA_VISIBLE_DEVICES")) else job["gpus"]:
-        # torchrun would ask CUDA, which a job on --device cpu does not have.
-        line = re.sub(r"(\0--nproc[-_]per[-_]node[=\0])(gpu|auto)\0", rf"\g<1>{count}\0", "\0".join(sys.argv), count=1)
-        sys.argv[:] = line.split("\0")
     connection = proxy.connect(job)
     if place.task == 0:
         spreads = place.step is None and job["nodes"] > 1
@@ -76,6 +71,12 @@ def launch(command: list[str], env: dict[str, str], each: int, nodes: int, adds:
         sys.exit(status)
 
 
+def as_torchrun(command: list[str], each: int, nodes: int, adds: dict[str, str]) -> None:
+    job = requests.this_job()
+    threads = {"OMP_NUM_THREADS": "1"} if ((job and job["processes"]) or each) > 1 else {}
+    launch(command, {**threads, **os.environ}, each, nodes, adds)
+
+
 def start_again_as_ranks(rank: "Rank", each: int, nodes: int) -> None:
     """For a framework that would start the other ranks itself. This returns only if the process stays the only one."""
     from hpcjobs.node.shared_state import Ending
@@ -95,19 +96,13 @@ def _take_over_torchrun(api: ModuleType) -> None:
     def as_ranks(
         start: Callable[..., Any], config: Any, entrypoint: Any, args: list[Any], *more: Any, **named: Any
     ) -> Any:
-        adds = {
-            "ROLE_NAME": config.role,
-            "TORCHELASTIC_MAX_RESTARTS": str(config.max_restarts),
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
-        }
-        env, job = dict(os.environ), requests.this_job()
-        if job and (job["processes"] or 1) > 1:
-            env.setdefault("OMP_NUM_THREADS", "1")
         # --run-path gives a function that runs the script.
         is_a_script = getattr(entrypoint, "__name__", "") == "run_script_path"
         try:
             command = [sys.executable if is_a_script else str(entrypoint), *map(str, args)]
-            launch(command, env, config.nproc_per_node, config.max_nodes, adds)
+            as_torchrun(
+                command, config.nproc_per_node, config.max_nodes, torchrun.variables(config.role, config.max_restarts)
+            )
         except proxy.LeftAlone:
             return start(config, entrypoint, args, *more, **named)
         return {}

@@ -172,6 +172,8 @@ def _open_descriptors() -> list[int]:
 
 
 def leave_alone(job: Job, words: Sequence[str], why: LeftAlone) -> None:
+    if requests.LEFT_ALONE in os.environ:
+        return
     os.environ[requests.LEFT_ALONE] = "1"
     if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK", os.environ.get("SLURM_PROCID", "0"))) == "0":
         with contextlib.suppress(Exception):  # a container may lack the run's folder
