@@ -124,15 +124,9 @@ class Launcher:
             commands.begin(config, start, self._environment)
             return None
         self._ranks = ranks = Ranks(run, layout, report, lambda: self._signalled)
-        memory = self._memory(layout.ranks_per_node)
-        config = dataclasses.replace(
-            config,
-            shared_state=ranks.shared_state.descriptor,
-            memory_slots=memory.descriptors,
-            memory_ran_out=memory.ran_out,
-        )
+        variables = rank_variables.torchrun_variables(run, spec, layout, start)
         cores = cores_near(self._devices.pci_addresses) if layout.ranks_per_node >= spec.gpus else []
-        return ranks.start(config, rank_variables.torchrun_variables(run, spec, layout, start), self._fork, cores)
+        return ranks.start(config, self._memory(layout.ranks_per_node), variables, self._fork, cores)
 
     def _report_on_ranks(self, report: Report) -> None:
         for memory in self._memories.values():

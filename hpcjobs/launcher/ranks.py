@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode
 from hpcjobs.launcher import rank_variables, stack_dumps
+from hpcjobs.launcher.node_memory import NodeMemory
 from hpcjobs.node import processes, shared_state
 from hpcjobs.node.cgroups import kills_for_memory
 from hpcjobs.node.error_kinds import is_transient, judge_signal
@@ -67,6 +68,23 @@ class Process:
         os.close(self.stack_file)
 
 
+def config_of(
+    config: RankConfig, layout: rank_variables.Layout, local_rank: int, state: SharedState, memory: NodeMemory
+) -> RankConfig:
+    return dataclasses.replace(
+        config,
+        shared_state=state.descriptor,
+        memory_slots=memory.descriptors,
+        memory_ran_out=memory.ran_out,
+        stack_file=anonymous_file(),
+        secrets_file=anonymous_file(),
+        number=layout.rank(local_rank),
+        local_rank=local_rank,
+        world_size=layout.world_size,
+        nodes=layout.nodes,
+    )
+
+
 class Ranks:
     """It starts them, logs their output, and reports how each ends."""
 
@@ -82,22 +100,27 @@ class Ranks:
         self.shared_state = SharedState.create(layout.ranks_per_node)
         self._states = [self.shared_state]
         self._processes: list[Process] = []
-        self._outputs: dict[int, Callable[[bytes], None]] = {}  # the pipes, each with what takes its bytes
+        self.outputs: dict[int, Callable[[bytes], None]] = {}  # the pipes, each with what takes its bytes
         self._statuses: dict[int, int] = {}  # of children that have ended, and are not known as ranks
         self._aborting = self._forced = False
         self._kills_for_memory = kills_for_memory()
         self._now = self.shared_state.records[0].now
         self.output_at = self._now()
-        self._appender = Appender()
+        self.appender = Appender()
 
     def start(
-        self, config: RankConfig, shared_env: Mapping[str, str], fork: bool, cores: Sequence[set[int]]
+        self,
+        config: RankConfig,
+        memory: NodeMemory,
+        shared_env: Mapping[str, str],
+        fork: bool,
+        cores: Sequence[set[int]],
     ) -> RankConfig | None:
         """Start the ranks. Like fork, this returns in both: a forked rank gets its config."""
         self.attempt = config.attempt
         for local_rank in range(self._layout.ranks_per_node):
             reader, writer = os.pipe()
-            config = self._config_of(config, self._layout, local_rank)
+            config = config_of(config, self._layout, local_rank, self.shared_state, memory)
             sys.stdout.flush()
             sys.stderr.flush()
             # Held back until the rank has handlers of its own.
@@ -113,31 +136,20 @@ class Ranks:
                 os.execv(sys.executable, [sys.executable, "-m", "hpcjobs.training", config.to_json()])
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGUSR1})
             os.close(writer)
-            process = self._new_process(config, self.shared_state.records[local_rank])
-            process.pid, self._outputs[reader] = pid, process.take
+            process = self.new_process(config, self.shared_state.records[local_rank])
+            process.pid, self.outputs[reader] = pid, process.take
             self._processes.append(process)
-        self._appender.start()
+        self.appender.start()
         return None
 
-    def _config_of(self, config: RankConfig, layout: rank_variables.Layout, local_rank: int) -> RankConfig:
-        return dataclasses.replace(
-            config,
-            stack_file=anonymous_file(),
-            secrets_file=anonymous_file(),
-            number=layout.rank(local_rank),
-            local_rank=local_rank,
-            world_size=layout.world_size,
-            nodes=layout.nodes,
-        )
-
-    def _new_process(self, config: RankConfig, record: RankRecord) -> Process:
+    def new_process(self, config: RankConfig, record: RankRecord) -> Process:
         record.progress_at = self._now()
-        log = LogWriter(self._run.rank_log(config.attempt, config.number), self._appender, config.secrets_file)
+        log = LogWriter(self._run.rank_log(config.attempt, config.number), self.appender, config.secrets_file)
         return Process(config.number, record, log, config.stack_file)
 
     def _become_rank(self, output: int, env: Mapping[str, str]) -> None:
         processes.die_with_parent()
-        for of_a_sibling in self._outputs:
+        for of_a_sibling in self.outputs:
             os.close(of_a_sibling)
         # At the level of descriptors, so that C libraries and loader workers are captured too.
         os.dup2(output, 1)
@@ -179,8 +191,11 @@ class Ranks:
     def hear(self, relay: Relay) -> None:
         """From the other nodes' launchers."""
 
+    def _has_a_signalled_rank(self) -> bool:
+        return any(record.signalled for record in self.records)
+
     def _pass_on_signal(self) -> None:
-        if (self._is_signalled() or any(each.signalled for each in self.records)) and not self.shared_state.stop:
+        if (self._is_signalled() or self._has_a_signalled_rank()) and not self.shared_state.stop:
             self._report(Status(kind="signalled"))
             self.ask_to_stop()
 
@@ -283,7 +298,7 @@ class Ranks:
         return []
 
     def _is_behind(self) -> bool:
-        return self._appender.is_full
+        return self.appender.is_full
 
     def copy_output(self, timeout: float, also_wake_on: int | None = None) -> bool:
         """Move what the ranks have written to their logs; return whether there was anything."""
@@ -291,16 +306,16 @@ class Ranks:
         is_held_back = self._is_behind() and timeout
         self.output_at = self._now() if is_held_back else self.output_at
         with selectors.PollSelector() as selector:
-            for each in (*([] if is_held_back else self._outputs), *self._wakers(), *filter(None, [also_wake_on])):
+            for each in (*([] if is_held_back else self.outputs), *self._wakers(), *filter(None, [also_wake_on])):
                 selector.register(each, selectors.EVENT_READ)
-            readable = [key.fd for key, _ in selector.select(timeout) if key.fd in self._outputs]
+            readable = [key.fd for key, _ in selector.select(timeout) if key.fd in self.outputs]
         for pipe in readable:
             if chunk := os.read(pipe, 65536):
-                self._outputs[pipe](chunk)
+                self.outputs[pipe](chunk)
                 self.output_at = self._now()
             else:
                 os.close(pipe)
-                del self._outputs[pipe]
+                del self.outputs[pipe]
         return bool(readable)
 
     def _close_logs(self) -> None:
@@ -313,8 +328,8 @@ class Ranks:
         while self.copy_output(timeout=0):
             pass
         self._close_logs()
-        for pipe in self._outputs:
+        for pipe in self.outputs:
             os.close(pipe)
-        self._appender.close(still_busy)
+        self.appender.close(still_busy)
         for state in self._states:
             state.close()

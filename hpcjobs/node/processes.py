@@ -61,6 +61,13 @@ def status_of_grandchild(pid: int) -> int | None:
     return os.waitstatus_to_exitcode(int(status)) if state == b"Z" else None
 
 
+def kill_tree(pid: int) -> None:
+    with ignoring(psutil.Error):
+        for each in (*(top := psutil.Process(pid)).children(recursive=True), top):
+            with ignoring(psutil.Error):
+                each.kill()
+
+
 def kill_descendants(timeout: float = 10) -> None:
     deadline = time.monotonic() + timeout
     while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:

@@ -154,7 +154,7 @@ def size_asked_for(name: str, shell_file: str | None, args: Sequence[str]) -> li
     nodes = nodes or config.get("num_machines", 0)
     in_all = of("accelerate|trl", "num[-_]processes") or config.get("num_processes", 0)
     listed = re.search(r"\bdeepspeed\b.*(?:--include|-i)[= ]\W?localhost:([\d,]+)", code)
-    each = most("nproc[-_]per[-_]node|nproc") or of("deepspeed", "num_gpus") or of("fabric", "devices")
+    each = most("nproc[-_]per[-_]node") or of("deepspeed", "num_gpus") or of("fabric", "devices")
     each = each or in_all // (nodes or 1) or (len(listed[1].split(",")) if listed else 0)
     where = f"{os.path.basename(shell_file or name)}'s count of processes"
     return [Entry(key, str(count), where) for key, count in (("nodes", nodes), ("gpus", each)) if count]

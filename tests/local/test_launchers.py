@@ -29,7 +29,7 @@ def by_torchrun(tmp_path_factory):
     ("target", "options", "local_rank"),
     [
         ("torchrun", "--standalone --nproc_per_node=2 launched.py", None),
-        ("torch.distributed.run", "--nproc 2 -m launched", None),  # only torchrun knows the short form
+        ("torch.distributed.run", "--nproc-per-node 2 -r 0 -m launched", None),  # torchrun reads this itself
         ("python", "-um torch.distributed.launch --nproc_per_node 2 launched.py", 1),
         ("accelerate", "launch --config_file two.yaml launched.py", None),
         pytest.param("accelerate", "launch --num_processes 2 launched.py", None, marks=thorough),

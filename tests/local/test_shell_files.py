@@ -61,6 +61,24 @@ def test_a_shell_that_goes_on_after_a_failure_does_not_complete_the_run(person, 
     assert reason in status["reason"] and not (person.project / "went-on").exists()
 
 
+def test_a_training_in_the_background_is_waited_for_and_a_monitor_is_not(person):
+    person.write("waits.py", "import threading\nthreading.Event().wait()")
+    person.write("run.sh", "python waits.py &\npython launched.py --out a\nnohup python launched.py > log 2>&1 &")
+    status = assert_exact(person.submit("run.sh"), left_alone(person, "python launched.py"))
+    assert "in the background, which was ended" in str(status["notices"])
+
+
+def test_a_helper_that_the_shell_ends_gets_to_run_its_handler(person):
+    person.write(
+        "waits.py",
+        "import signal, sys, threading\nsignal.signal(15, lambda *_: (print('tidied'), sys.exit(7)))\n"
+        "open('waiting', 'w')\nthreading.Event().wait()",
+    )
+    person.write("run.sh", "python waits.py &\nuntil [ -e waiting ]; do sleep 0.1; done\nkill $!; wait $!; echo got $?")
+    run = person.submit("run.sh")
+    assert run.wait()["attempts"] == 1 and "tidied" in run.logs() and "got 7" in run.logs()
+
+
 def test_a_shell_that_skips_an_interrupted_training_does_not_complete_the_run(person):
     person.write("run.sh", "[ -d out ] || python launched.py")
     assert "left out `launched.py`" in person.submit("run.sh", faults="term@5").wait("failed")["reason"]

@@ -120,7 +120,7 @@ def test_pythons_command_line(line, python, words):
     ],
 )
 def test_the_gpus_of_sruns_tasks(step, given, expected):
-    tasks = [{"SLURM_STEP_GPUS": step, "CUDA_VISIBLE_DEVICES": each} for each in given]
+    tasks = [{"SLURM_STEP_ID": "1", "SLURM_STEP_GPUS": step, "CUDA_VISIBLE_DEVICES": each} for each in given]
     changes = devices_of_tasks(tasks, {"SLURM_STEP_GPUS": "4,5", "CUDA_VISIBLE_DEVICES": "0,1"})
     assert [each.get("CUDA_VISIBLE_DEVICES") for each in changes] == expected
 

@@ -59,14 +59,12 @@ class Caller:
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.waiting_bytes = 0
         self.is_answered = False
-        self.has_ended = threading.Event()
         in_thread(self._do_in_order)
 
     def _do_in_order(self) -> None:
         while work := self._work.get():
             with ignoring(OSError):
                 work()
-        self.has_ended.set()
 
     def write(self, number: int, chunk: bytes) -> None:
         """Pass a rank's output on to where the caller's own would have gone."""

@@ -42,7 +42,13 @@ def devices_of_tasks(tasks: Sequence[Mapping[str, str]], ours: Mapping[str, str]
     of_job, of_step = (env.get("SLURM_STEP_GPUS", "").split(",") for env in (ours, tasks[0]))
     for name in VISIBLE_DEVICES:
         known, given = ours.get(name, "").split(","), [env.get(name, "") for env in tasks]
-        if not all(given) or len(known) != len(of_job) or not set(of_step) <= set(of_job) or not of_job[0]:
+        if (
+            "SLURM_STEP_ID" not in tasks[0]
+            or not all(given)
+            or len(known) != len(of_job)
+            or not set(of_step) <= set(of_job)
+            or not of_job[0]
+        ):
             continue
         names, count = [known[of_job.index(each)] for each in of_step], len(given[0].split(","))
         if len(set(given)) > 1 and set(",".join(given).split(",")) <= set(names):

@@ -1,6 +1,5 @@
 """The job's own command on the first node: a batch file, a wrapper or a launcher, and its environment."""
 
-import contextlib
 import json
 import os
 import re
@@ -97,7 +96,8 @@ class Shell:
         self._logs = [LogWriter(run.shell_log(attempt), appender) for _ in self._pipes]
         self.inode = os.fstat(self._pipes[0][1]).st_ino
         self.outputs: dict[int, Callable[[bytes], None]] = {}
-        self.pid: int | None = None
+        self.pid: int | None = None  # while it runs
+        self.status: int | None = None
         self._is_heard = True  # srun's complaints at its own end would only mislead
 
     def start(self, env: dict[str, str], with_restart_args: bool) -> None:
@@ -119,7 +119,7 @@ class Shell:
         finally:
             for _, writer in self._pipes:
                 os.close(writer)
-        self.pid = self._process.pid
+        self.pid, self._process.returncode = self._process.pid, 0  # the launcher reaps all its children at once
 
     def _taker(self, log: LogWriter, own_file: Path | None) -> Callable[[bytes], None]:
         def take(chunk: bytes) -> None:
@@ -191,8 +191,6 @@ class Shell:
     def close(self) -> None:
         for log in self._logs:
             log.close()
-        with contextlib.suppress(AttributeError):
-            self._process.returncode = 0  # the launcher has reaped it
 
 
 def _file_name(pattern: str, env: Mapping[str, str], spec: JobSpec) -> str:

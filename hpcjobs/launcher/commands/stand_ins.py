@@ -14,6 +14,7 @@ from typing import NoReturn
 from hpcjobs.node import requests
 from hpcjobs.node.requests import Job
 from hpcjobs.spec.directives import SBATCH, SRUN, Option, read_options
+from hpcjobs.training.children import PARENT
 
 MOST_ANSWERS = 100
 _OF_THE_HOOK = (
@@ -98,6 +99,8 @@ def _as_at_first(job: Job, real: str, args: list[str], still_holds: Callable[[st
     """Names are made from its answer, so each call gets the one that it got in the first attempt."""
     from hpcjobs.training.takeover.bookkeeping import record_of
 
+    if PARENT in os.environ:  # a script's calls would shift the count once it is skipped
+        return args
     call = [os.path.basename(real), *args]
     with (record := record_of(job)).locked():
         rows = [row for row in record.rows("asked") if row["asked"] == call]

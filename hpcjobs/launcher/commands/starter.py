@@ -27,7 +27,7 @@ class Starter:
     """The launcher's end."""
 
     def __init__(self, python: Sequence[str], env: Mapping[str, str], preload: list[str], folder: str) -> None:
-        self._python, self._env, self.preload = list(python), dict(env), preload
+        self._python, self._env = list(python), dict(env)
         self._connection, theirs = socket.socketpair()
         command = [*python, "-m", requests.STARTER, str(theirs.fileno()), *preload]
         # Held back until the rank has handlers of its own.

@@ -133,10 +133,10 @@ def run(
                 stream.flush()
         requests.send(connection, request, descriptors)
         result = await_result(connection)
-    if result.get("is_left_alone"):
-        raise LeftAlone("only some of srun's tasks run it")
-    if command:
-        command.end(result)
+        if result.get("is_left_alone"):
+            raise LeftAlone("only some of srun's tasks run it")
+        if command:
+            command.end(result)
     return result["status"]
 
 
