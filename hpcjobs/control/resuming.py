@@ -144,7 +144,7 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
     changes = [
         f"{field.name}: {getattr(old, field.name)} → {getattr(spec, field.name)}"
         for field in dataclasses.fields(spec)
-        if field.name != "defaulted" and getattr(old, field.name) != getattr(spec, field.name)
+        if field.name not in ("defaulted", "sized") and getattr(old, field.name) != getattr(spec, field.name)
     ]
     events = EventWriter(run, "user", generation=generation)
     try:

@@ -155,6 +155,8 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
     rule, names = (known, {}) if known else match(attempt.detail, evidence)
     if rule and rule.name == "collective_timeout" and attempt.suspects and attempt.code != ErrorCode.NETWORK:
         rule = None  # the script's own connection, or a symptom that its log ends with
+    if rule and rule.name == "no_hpcjobs" and attempt.as_command and attempt.ran:
+        rule = None  # it is one of the shell's own programs that is missing
     if (not rule or rule.name in rules.NOT_THE_ROOT) and _got_further_before(status, attempt):
         rule = rules.STARTED_AGAIN
     found = _filled(rule or rules.OTHERWISE.get(attempt.cause, rules.UNKNOWN), status, {"host": host or "", **names})
@@ -169,7 +171,7 @@ def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
 def _got_further_before(status: RunStatus, attempt: Attempt) -> bool:
     """Return whether a script that failed before one of its fits has begun that fit in an earlier attempt."""
     history = status.history
-    if attempt.cause is not Cause.SCRIPT_ERROR or attempt.trained:
+    if attempt.cause is not Cause.SCRIPT_ERROR or attempt.trained or attempt.as_command:
         return False
     new_code = [event.get("life", 0) for event in history.all(Resumed) if event["current_code"]]
     same_code = {each.number for each in history.attempts if each.generation >= max(new_code, default=0)}

@@ -193,6 +193,12 @@ BY_CODE: dict[str | None, Explanation] = {
         "The script starts ranks of its own, and did so once on each of the job's ranks.",
         "Submit it so that it runs once on each node, as the message says.",
     ),
+    ErrorCode.COMMANDS: Explanation(
+        "commands",
+        "",
+        "The shell file could not be brought back to where it was interrupted.",
+        "Change it as the message says, then `hpcjobs resume {run} --current-code`.",
+    ),
     ErrorCode.LAYOUTS: Explanation(
         "layouts",
         "",

@@ -1,7 +1,8 @@
 """The Python commands that a run's shell has started, and which of them a new one is.
 
-The shell runs from its first line in each attempt, and may take another path than before. So a command is known by its
-program, its arguments and the variables that the shell has set, and only then by its place in the order.
+The shell runs from its first line in each attempt, and may take another path than before. So a command is known by all
+that the shell has given it, and only then by its place in the order. To skip a training that was never run would be a
+wrong result, so a finished one must be the same in everything but what is known to have changed with the job.
 """
 
 import contextlib
@@ -16,17 +17,19 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from hpcjobs import files
+from hpcjobs.debug import ignoring
 from hpcjobs.redaction import Redactor, is_secret_name
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.script_files import claims
+from hpcjobs.runs.script_files.frozen import LARGEST
+from hpcjobs.runs.script_files.record import Record
 
 Row = dict[str, Any]
-# Names of options and variables that tell where a job runs. They only widen a match that would otherwise fail.
-_OF_A_PLACE = re.compile(
-    r"(?i)(^|[-_])(addr(ess)?|port|host(name)?s?|node(list|s)?|ip|url|rdzv|endpoint|master|init.method|rank|"
-    r"restarts?|tmp(dir)?|slurmd?|srun|pmix?|visible|hpcjobs|pwd|oldpwd|shlvl)($|[-_])|path$|^_"
+# Those of Slurm, of a shell's own bookkeeping and ours. `prelude.bash` exports the shell's loop variables.
+_NOT_THE_USERS = re.compile(
+    r"(SLURM|SRUN_|PMI|HPCJOBS_(?!LOOP_)|_).*|\w+_VISIBLE_DEVICES|(LD_LIBRARY_|PYTHON)?PATH|(OLD)?PWD|SHLVL|TMPDIR"
 )
-_JOB_ID = "\0job"
+_A_PORT = re.compile(r"(?i)((?<![a-z])port\W{1,4}|\0host:)[0-9]+")
 
 
 class Match(NamedTuple):
@@ -39,24 +42,44 @@ def checksum(name: str, value: str) -> int:
     return zlib.crc32(os.fsencode(f"{name}={value}"))
 
 
-def with_job_id(text: str, old: str, new: str) -> str:
-    return re.sub(rf"(?<![0-9])(?<![0-9]\.){re.escape(old)}(?![0-9]|\.[0-9])", lambda _: new, text) if old else text
+def with_ids(text: str, old: Sequence[str], new: Sequence[str]) -> str:
+    """The ids are the job's and the shell's."""
+    by_old = {then: now for then, now in zip(old, new, strict=True) if then}
+    return re.sub(r"[0-9]+(\.[0-9]+)?", lambda match: by_old.get(match[0], match[0]), text)
 
 
-def describe(words: Sequence[str], env: Mapping[str, str], inherited: Collection[int]) -> Row:
-    """Return what the record keeps of a command that starts in the current folder."""
-    job, length, redactor = env.get("SLURM_JOB_ID", ""), 1 + (words[0] == "-m"), Redactor()
-    own = (name for name, value in env.items() if checksum(name, value) not in inherited)
-    kept = [name for name in own if not (is_secret_name(name) or _OF_A_PLACE.search(name))]
+def describe(
+    words: Sequence[str], env: Mapping[str, str], inherited: Collection[int], hosts: Sequence[str], since: float
+) -> Row:
+    """Return what the record keeps of a command that starts in the current folder, in an attempt that began `since`."""
+    ids, redactor = [env.get(name, "") for name in ("SLURM_JOB_ID", "HPCJOBS_SHELL")], Redactor()
+    names = "".join(f"|{re.escape(host)}i?(\\.[a-z][\\w.-]*)?" for host in hosts)
+    a_host = re.compile(rf"(?<![a-zA-Z0-9.])([0-9]+(\.[0-9]+){{3}}{names})(?![a-zA-Z0-9])")
+
+    def forms(name: str, text: str) -> list[int]:
+        """As it is, and without what tells where the job runs."""
+        anywhere = _A_PORT.sub(r"\1", a_host.sub("\0host", f"{name}={text}"))
+        return [checksum(name, text), checksum("", anywhere), checksum("", with_ids(anywhere, ids, ["\0", "\0\0"]))]
+
+    length = 1 + (words[0] == "-m")
+    program, args = " ".join(words[:length]) if length > 1 else os.path.abspath(words[0]), words[length:]
+    users = [name for name in env if not (is_secret_name(name) or _NOT_THE_USERS.fullmatch(name))]
+    given = {f"${name}": forms(name, env[name]) for name in users if checksum(name, env[name]) not in inherited}
+    for path in (word.rpartition("=")[2] for word in args):  # as a loop may write a config before each training
+        with ignoring(OSError, ValueError):
+            if os.path.isfile(path) and (stat := os.stat(path)).st_size <= LARGEST and stat.st_ctime > since:
+                given[os.path.realpath(path)] = forms("", files.read_text(path))
+    options = (
+        before if before.startswith("-") and "=" not in before + word else ""
+        for before, word in zip(["", *args], args, strict=False)
+    )
     return {
-        "program": " ".join(words[:length]) if length > 1 else os.path.abspath(words[0]),
-        "args": [redactor.known(word) for word in words[length:]],
-        "cwd": os.getcwd(),
-        # Each as it is, and without the job's id.
-        "variables": {
-            name: [checksum(name, with_job_id(env[name], old, _JOB_ID)) for old in ("", job)] for name in kept
-        },
-        "job": job,
+        "program": program,
+        "args": [redactor.known(word) for word in args],
+        "words": [forms("", program), forms("", os.getcwd()), *map(forms, options, args)],
+        "given": given,
+        "variables": [f"${name}" for name in users],
+        "ids": ids,
     }
 
 
@@ -66,37 +89,27 @@ def line_of(row: Row) -> str:
     return f"`{line if len(line) <= 100 else line[:99] + '…'}`"
 
 
-def _same_words(then: Row, now: Row, loosely: bool) -> list[list[bool]]:
-    """Return, for each earlier word, which of the present ones it equals."""
-
-    def forms(row: Row) -> Iterator[set[str]]:
-        args = [row["program"], row["cwd"], *row["args"]]
-        for before, word in zip(["", *args], args, strict=False):
-            key, equals, _ = word.partition("=")
-            option = key if equals else before if before.startswith("-") and not word.startswith("-") else ""
-            is_a_place = loosely and _OF_A_PLACE.search(option.replace("path", "")) and "=" not in option
-            yield {word, with_job_id(word, row["job"], _JOB_ID), *([f"\0{option}"] if is_a_place else [])}
-
-    present = list(forms(now))
-    return [[not earlier.isdisjoint(each) for each in present] for earlier in forms(then)]
+def _changed(then: Row, now: Row, written: Collection[str]) -> Iterator[str]:
+    """Yield the variables and files that differ. A `resume` may have inherited what the shell had to set before."""
+    for name in sorted({*then["given"], *now["given"]}.difference(written)):
+        if name in then["given"] and name in now["given"]:
+            yield from [name] if set(then["given"][name]).isdisjoint(now["given"][name]) else []
+        elif (name in then["variables"]) != (name in now["variables"]):
+            yield name
 
 
-def _likeness(then: Row, now: Row, is_finished: bool) -> tuple[int, str] | None:
+def _likeness(then: Row, now: Row, may_differ: bool, written: Collection[str]) -> tuple[int, str] | None:
     """Return how far apart two starts are and in what, or None if they are not of one command."""
-    both = sorted(then["variables"].keys() & now["variables"].keys())
-    changed = [name for name in both if set(then["variables"][name]).isdisjoint(now["variables"][name])]
-    if changed and is_finished:
+    changed = list(_changed(then, now, written))
+    difference = f"{changed[0]} is different" if changed else ""
+    # It may have more, as after `[ -f last.pt ] && RESUME=--resume`.
+    present = iter(now["words"])
+    if not all(any(not set(word).isdisjoint(each) for each in present) for word in then["words"]):
         return None
-    difference = f"${changed[0]} has another value" if changed else ""
-    for distance, loosely in enumerate((False, True)):
-        same = _same_words(then, now, loosely)
-        if len(then["args"]) == len(now["args"]) and all(row[place] for place, row in enumerate(same)):
-            return distance + 2 * bool(changed), difference
-    # As in `if [ -f last.pt ]; then RESUME=--resume; fi`.
-    places = iter(range(len(same[0])))
-    if not is_finished and all(any(row[place] for place in places) for row in same):
-        return 4, difference or "it has more arguments"
-    return None
+    if has_more := len(now["words"]) > len(then["words"]):
+        difference = difference or "it has more arguments"
+    distance = 4 * len(changed) + 2 * has_more + (then["args"] != now["args"])
+    return (distance, difference) if may_differ or not difference else None
 
 
 class CommandRecord:
@@ -150,14 +163,16 @@ class CommandRecord:
     def begin(self, now: Row) -> Match:
         with self.locked():
             known, reached, trainings, found = self.commands, self.reached, self.trainings, []
-            for number, then in known.items():
-                is_candidate = number not in reached and os.path.basename(then["program"]) == os.path.basename(
-                    now["program"]
-                )
+            for number in known.keys() - reached:
                 # One that has never trained has nothing to go on from, and its number only gives it its seed.
-                is_closed = is_candidate and (number not in trainings or self.is_finished(number))
-                if is_candidate and (likeness := _likeness(then, now, is_closed)):
+                may_differ = number in trainings and not self.is_finished(number)
+                if likeness := _likeness(known[number], now, may_differ, self._written):
                     found.append((likeness[0], number, likeness[1]))
             _, number, difference = min(found, default=(0, len(known), ""))
             self.write(began=number, **now)
         return Match(number, not found, difference)
+
+    @cached_property
+    def _written(self) -> Collection[str]:
+        """An argument may also name one of the run's results."""
+        return Record(self._run).written

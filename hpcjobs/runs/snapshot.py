@@ -106,7 +106,9 @@ def take_snapshot(run: RunFolder, spec: JobSpec, target: Path, inputs: Path, arc
     freezer.store(inputs, frozen.PROJECT)
     if spec.shell_file:
         mode = files.mode_for_copy(spec.shell_file, group) & 0o644 | 0o400
-        files.write_new(inputs / run.shell_file.name, os.fsencode(commands.text_of(spec.shell_file)), mode)
+        files.write_new(
+            inputs / run.shell_file.name, commands.text_of(spec.shell_file).encode(errors="surrogateescape"), mode
+        )
     packed = _write(spec, target, archive, copies, links)
     credentials = sorted({os.path.relpath(path, root) for path in freezer.credentials})
     own = copies.get(os.path.relpath(script, root), (b"", 0))[0]

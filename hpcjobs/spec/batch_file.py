@@ -14,6 +14,7 @@ from hpcjobs.spec.job import MAX_RUNS
 from hpcjobs.spec.yaml_file import Entry
 
 ARRAY_TASK = "SLURM_ARRAY_TASK_ID"
+TASK_COUNTS = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE")
 _SETTINGS = {"job-name": "name", "mail-user": "mail", **{name: name for name in ("partition", "account", "qos")}}
 _SETTINGS["constraint"] = "constraint"
 _REPLACED = ("signal", "requeue", "no-requeue", "open-mode", "no-kill")
@@ -139,13 +140,14 @@ class _Reader:
         gpus = (
             math.ceil(gpus / nodes) if option == "gpus" else gpus * (each or 1) if option == "gpus-per-task" else gpus
         )
-        each = each or per_gpu * gpus or 1
+        named, each = each or per_gpu * gpus, each or per_gpu * gpus or 1
+        self._shell_env |= {} if named else dict.fromkeys(TASK_COUNTS, "")
         if option:
             self._set("gpus", f"{model}{gpus}", option)
         if option == "gpus-per-node":  # scripts read the variable that comes with it
             self._set("gpu_option", option, option)
         # A task for each GPU stays so under other flags. And sbatch has none of our defaults.
-        self._batch.values |= {"tasks_per_node": None if each == gpus else each, "cpus": None, "mem": None}
+        self._batch.values |= {"tasks_per_node": None if named and named == gpus else each, "cpus": None, "mem": None}
         self._batch.values |= {} if option else {"gpus": (0, None)}
         if cpus := self._count("cpus-per-task"):
             self._set("cpus", cpus, "cpus-per-task")

@@ -89,7 +89,7 @@ def text_of(path: str) -> str:
     if len(content) > MAX_BYTES or b"\0" in content:
         raise InputError(f"{path} is not a text file of at most {MAX_BYTES >> 20} MiB; name a shell script.")
     content = content.removeprefix(b"\xef\xbb\xbf")
-    return os.fsdecode(re.sub(rb"\r+\n" if b"\n" in content else rb"\r", b"\n", content))
+    return re.sub(rb"\r+\n" if b"\n" in content else rb"\r", b"\n", content).decode(errors="surrogateescape")
 
 
 def shell_of(text: str) -> list[str]:
@@ -156,6 +156,7 @@ def size_asked_for(name: str, shell_file: str | None, args: Sequence[str]) -> li
     listed = re.search(r"\bdeepspeed\b.*(?:--include|-i)[= ]\W?localhost:([\d,]+)", code)
     each = most("nproc[-_]per[-_]node") or of("deepspeed", "num_gpus") or of("fabric", "devices")
     each = each or in_all // (nodes or 1) or (len(listed[1].split(",")) if listed else 0)
+    each = 0 if re.search(r"\baccelerate.launch\b.* --cpu\b", code) else each
     where = f"{os.path.basename(shell_file or name)}'s count of processes"
     return [Entry(key, str(count), where) for key, count in (("nodes", nodes), ("gpus", each)) if count]
 
@@ -167,6 +168,8 @@ def _accelerates_config(code: str) -> dict[str, int]:
         ignoring(OSError),
         open(os.path.expanduser(named[1] if named else f"{cache}/accelerate/default_config.yaml"), "rb") as file,
     ):
-        found = re.findall(rb"""(?m)^\W*(num_processes|num_machines)\W*: *["']?(\d{1,5})""", file.read(1 << 20))
+        text = file.read(1 << 20)
+        text = b"" if re.search(rb"(?im)^\W*use_cpu\W*: *true", text) else text
+        found = re.findall(rb"""(?m)^\W*(num_processes|num_machines)\W*: *["']?(\d{1,5})""", text)
         return {key.decode(): int(count) for key, count in found}
     return {}

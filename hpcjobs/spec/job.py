@@ -99,7 +99,7 @@ class JobSpec:
     command: list[str] = field(default_factory=list)
     shell_file: str | None = None
     is_batch_file: bool = False
-    shell_env: dict[str, str] = field(default_factory=dict)  # Slurm's variables that our own job lacks
+    shell_env: dict[str, str] = field(default_factory=dict)  # Slurm's variables that differ from our own job's
     streams: dict[str, str] = field(default_factory=dict)  # sbatch's --input, --output and --error
     from_run: str | None = None  # the folder of the run that `submit --from` named
     purge_after: float | None = None  # seconds

@@ -32,7 +32,7 @@ def by_torchrun(tmp_path_factory):
         ("torch.distributed.run", "--nproc-per-node 2 -r 0 -m launched", None),  # torchrun reads this itself
         ("python", "-um torch.distributed.launch --nproc_per_node 2 launched.py", 1),
         ("accelerate", "launch --config_file two.yaml launched.py", None),
-        pytest.param("accelerate", "launch --num_processes 2 launched.py", None, marks=thorough),
+        pytest.param("accelerate", "launch --multi_gpu --num_processes 2 launched.py", None, marks=thorough),
         ("deepspeed", "--num_gpus 2 launched.py", 1),
         pytest.param("fabric", "run --accelerator cpu --devices 2 launched.py", None, marks=thorough),
     ],

@@ -1,5 +1,7 @@
 """Shell wrappers and batch files, run by their own shell."""
 
+import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -84,15 +86,59 @@ def test_a_shell_that_skips_an_interrupted_training_does_not_complete_the_run(pe
     assert "left out `launched.py`" in person.submit("run.sh", faults="term@5").wait("failed")["reason"]
 
 
-def test_a_loop_that_skips_what_is_done_gives_no_training_the_state_of_another(person):
+@pytest.mark.parametrize(
+    "line", ["GIVEN=$each {train}", "echo $each > config; {train} --lr=0.1 --out=out --config=config", "{train}"]
+)
+def test_a_loop_that_skips_what_is_done_gives_no_training_the_result_of_another(person, line):
+    person.write("train.py", "import launched, sys\nlaunched.train(0, 1, launched.parser.parse_known_args()[0])")
+    # Only in the last case does `for` show that the two differ.
+    head = "for each in 1 2; do" if line == "{train}" else "seq 2 | while read each; do"
     person.write(
         "run.sh",
-        "for GIVEN in 1 2; do export GIVEN\n[ -f $GIVEN.done ] || python launched.py && cp -r out out-$GIVEN\n"
-        "touch $GIVEN.done; rm -r out\n[ $HPCJOBS_ATTEMPT = 2 ] || kill -9 $$\nmkdir out; done",
+        f"{head} [ -f $each.txt ] && continue\n[ $each$HPCJOBS_ATTEMPT = 21 ] && kill -9 $$ && exit\n"
+        f"{line.format(train='python train.py --seed -1')} </dev/null; cp out/weights.txt $each.txt; done",
     )
-    run = person.submit("run.sh")
-    run.wait()
-    assert [each["env"]["GIVEN"] for each in run.records("process")] == ["1", "2"]
+    assert person.submit("run.sh").wait()["attempts"] == 2
+    assert (person.project / "1.txt").read_text() != (person.project / "2.txt").read_text()
+
+
+def test_lines_that_would_fail_or_nest_the_second_time_do_as_they_did_at_first(person):
+    person.write(
+        "own.py",
+        "import launched, os\nlaunched.train(0, 1, launched.parser.parse_args())\n"
+        "os.makedirs('out/empty'), os.symlink('empty', 'out/link')",
+    )
+    person.write(
+        "run.sh",
+        "set -e\nmkdir logs\nln -s logs latest\nrm -rf out\necho head > logs/a\npython own.py --steps 5 >> logs/a\n"
+        "cp -r out copy\nmv out first\ncat > sub.sh <<'X'\necho ${BASH_SOURCE[0]}\nX\nbash sub.sh\n"
+        "python launched.py --out run-$$-$(date -Ins) 2>&1 | tee -a logs/b\nmv run-$$-* out",
+    )
+    run = person.submit("run.sh", faults="term@9,term@12")
+    assert_exact(run, left_alone(person, "python launched.py"))
+    for folder in ("first", "copy"):
+        assert sorted(os.listdir(person.project / folder)) == ["empty", "link", "steps.txt", "weights.txt"]
+    assert sorted(os.listdir(person.project / "logs")) == ["a", "b"] and run.logs().count("sub.sh\n") == 3
+    assert (person.project / "logs/a").read_text().split("\n") == ["head", *(f"step {n}" for n in range(1, 6)), ""]
+    assert (person.project / "logs/b").read_text().count("step 3\n") == 1
+
+
+def test_a_training_whose_arguments_change_at_each_start_fails_once(person):
+    person.write("run.sh", "python launched.py --out out-$HPCJOBS_ATTEMPT")
+    run = person.submit("run.sh", faults="term@5")
+    assert run.wait("failed")["attempts"] == 2 and run.why()["cause"] == "commands"
+
+
+def test_a_wrappers_last_training_is_continued(person):
+    person.write("run.sh", 'python launched.py --out first --steps 5\npython launched.py "$@"')
+    (run := person.submit("run.sh", args=["--steps", 10])).wait()
+    [more] = json.loads(
+        person.run(
+            "submit", "--from", run.id, "--continue", "--wait", "--json", "--", "--steps", 30, env=run.env
+        ).stdout
+    )
+    assert more["step"] == 35 and steps_of(run) == list(range(1, 31)) and steps_of(run, "first") == [1, 2, 3, 4, 5]
+    assert weights(person) == left_alone(person, "python launched.py")
 
 
 @thorough

@@ -132,6 +132,9 @@ def test_the_gpus_of_sruns_tasks(step, given, expected):
         ("--seed 41", "--seed 41", True),
         ("--lr 0.41", "--lr 0.42", False),
         ("--dist-url tcp://n1:5 --master_port=5", "--dist-url tcp://n2:6 --master_port=6", True),
+        ("--master_addr 10.0.0.1 --port 5", "--master_addr 10.0.0.2 --port 6", True),
+        ("--lora_rank 8 --num_nodes 3", "--lora_rank 16 --num_nodes 3", False),
+        ("--support 8", "--support 9", False),
         ("--data-path a", "--data-path b", False),
         ("--lr 1", "--lr 1 --resume last.pt", True),
         ("--lr 1 --fold 1", "--lr 1 --fold 2", False),
@@ -140,5 +143,12 @@ def test_the_gpus_of_sruns_tasks(step, given, expected):
 def test_an_interrupted_training_is_known_again_in_another_job(tmp_path, then, now, is_same):
     run = RunFolder(tmp_path / "runs" / "a")
     first, second = CommandRecord(run, run, 1), CommandRecord(run, run, 2)
-    first.write(trains=first.begin(describe(["x.py", *then.split()], {"SLURM_JOB_ID": "41"}, ())).number)
-    assert second.begin(describe(["x.py", *now.split()], {"SLURM_JOB_ID": "42"}, ())).is_new is not is_same
+    rows = [
+        describe(["x.py", *args.split()], {"SLURM_JOB_ID": job}, (), [host], 0)
+        for args, job, host in ((then, "41", "n1"), (now, "42", "n2"))
+    ]
+    first.write(trains=first.begin(rows[0]).number)
+    assert second.begin(rows[1]).is_new is not is_same
+    run.command_finished(0).touch()
+    is_skipped = CommandRecord(run, run, 3).begin(rows[1]).number == 0
+    assert is_skipped is (is_same and "--resume" not in now)

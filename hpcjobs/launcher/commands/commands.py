@@ -119,6 +119,9 @@ class Commands(Ranks):
             SECRETS.add_variable(name, value)
         if self._over_at is not None:
             caller.answer(None)
+        elif request["kind"] == "failed":
+            caller.answer(None)
+            self._fail(FaultKind.LAUNCH, request["detail"], ErrorCode.COMMANDS)
         elif request["kind"] == "spawn":
             (outer, parent), command = self._command_of(request["parent"]), self._gathering.command(request["key"])
             assert outer.layout
@@ -291,8 +294,10 @@ class Commands(Ranks):
         if its.status < 0:
             self._fail(FaultKind.KILLED, f"{its.name} was killed by {signal.Signals(-its.status).name}")
         elif its.status or not self._verdict.has_background_work(list(self._commands), len(self._listener.connections)):
-            if problem := self._verdict.why_unfinished(its.status):
+            if problem := self._verdict.failure(its.status):
                 self._fail(FaultKind.ERROR, problem)
+            elif problem := self._verdict.what_was_left_out():
+                self._fail(FaultKind.LAUNCH, problem, ErrorCode.COMMANDS)
             else:
                 self._peers.tell_all(what="over")
 
@@ -302,10 +307,10 @@ class Commands(Ranks):
         self._over_at = self._over_at or self._now()
         self.on_signal()
 
-    def _fail(self, fault: FaultKind, detail: str) -> None:
+    def _fail(self, fault: FaultKind, detail: str, code: ErrorCode | None = None) -> None:
         self._pass_on_signal()
         self._kill_shell()
-        self._report(Fault(kind="fault", fault=fault, detail=detail, time=time.time()))
+        self._report(Fault(kind="fault", fault=fault, code=code, detail=detail, time=time.time()))
 
     def on_signal(self) -> None:
         if self._shell:

@@ -18,15 +18,26 @@
   }
 
   hpcjobs_before_command() {
+    local name word program=
     hpcjobs_hook
+    # Two passes of a loop may run the same line, and the shell may leave one out after an interruption.
+    case "$BASH_COMMAND" in
+      "for "* | "(("*"++"*)
+        name=${BASH_COMMAND#for } && name=${name#"${name%%[A-Za-z_]*}"} && name=${name%%[!A-Za-z0-9_]*}
+        case " ${hpcjobs_loops-} " in *" $name "*) ;; *) hpcjobs_loops="${hpcjobs_loops-} $name" ;; esac
+        ;;
+    esac
+    local IFS=' '
+    for name in ${hpcjobs_loops-}; do
+      export "HPCJOBS_LOOP_$name=${!name-}"
+    done
     # `PYTHONPATH=. python` sets it after this has run. So for that one line the program is a function.
     case "$BASH_COMMAND" in
       *PYTHONPATH=*" "*) ;;
       *) return 0 ;;
     esac
-    local word program=
     local -a words
-    IFS=' ' read -r -a words <<<"$BASH_COMMAND"
+    read -r -a words <<<"$BASH_COMMAND"
     for word in "${words[@]}"; do
       case "$word" in [A-Za-z_]*=*) ;; *) program=$word && break ;; esac
     done

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from hpcjobs import files, package
+from hpcjobs import package
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
+from hpcjobs.launcher.commands import tools
 from hpcjobs.node import requests
 from hpcjobs.node.protocol import BATCH_VARIABLES
 from hpcjobs.redaction import SECRETS
@@ -23,6 +24,7 @@ from hpcjobs.runs.commands import checksum
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.logs.writing import Appender, LogWriter
 from hpcjobs.spec import places, programs, staging
+from hpcjobs.spec.batch_file import TASK_COUNTS
 from hpcjobs.spec.commands import SHELLS
 from hpcjobs.spec.job import JobSpec, is_installed_program
 from hpcjobs.training.children import HOOK
@@ -38,8 +40,10 @@ def environment(given: Mapping[str, str], spec: JobSpec, run: RunFolder, job: re
     env = {name: value for name, value in given.items() if not name.startswith(_OF_A_STEP)}
     env |= json.loads(env.pop(BATCH_VARIABLES, "{}")) | spec.shell_env
     env |= {name: text for name, text in given.items() if name in spec.env}
-    if spec.scheduler == "local":  # `srun` is emulated
-        env = {name: value for name, value in env.items() if name != "SLURM_STEP_ID"}
+    # Scripts take these for a sign that srun has started them, and only our own job's request has brought them.
+    unset = {"SLURM_STEP_ID", *(name for name, value in spec.shell_env.items() if not value)}
+    unset |= set() if spec.is_batch_file else {*TASK_COUNTS, "SLURM_PROCID", "SLURM_LOCALID"}
+    env = {name: value for name, value in env.items() if name not in unset}
     if spec.is_batch_file and "SLURM_JOB_ID" not in env:
         tasks = spec.ranks_per_node
         counts = {"NNODES": job["nodes"], "JOB_NUM_NODES": job["nodes"], "NTASKS": tasks * job["nodes"]}
@@ -48,7 +52,7 @@ def environment(given: Mapping[str, str], spec: JobSpec, run: RunFolder, job: re
         env |= {f"SLURM_{name}": str(value) for name, value in {**counts, **names}.items()}
     by_flags = {"SLURM_GPUS": spec.gpus * spec.nodes, "SLURM_GPUS_PER_TASK": max(spec.gpus // spec.ranks_per_node, 1)}
     env |= {name: str(count) for name, count in by_flags.items() if name in spec.shell_env}
-    if spec.is_batch_file and spec.sized and "SLURM_NTASKS" in spec.shell_env:
+    if spec.is_batch_file and spec.sized and spec.shell_env.get("SLURM_NTASKS"):
         env["SLURM_NTASKS"] = env["SLURM_NPROCS"] = str(spec.world_size)
     env |= {"HPCJOBS_RUN_DIR": str(run.path), "HPCJOBS_ATTEMPT": str(job["attempt"]), "HPCJOBS_SCRATCH": spec.scratch}
     env |= {"PWD": spec.workdir, "HPCJOBS_HOOK": HOOK, "HPCJOBS_BIN": str(run.shell_tools / "bin")}
@@ -56,34 +60,10 @@ def environment(given: Mapping[str, str], spec: JobSpec, run: RunFolder, job: re
     # A program that was named as the target is that of the job's environment. A shell file finds its own.
     env["PATH"] = os.pathsep.join([env["HPCJOBS_BIN"], *([found, ours] if spec.shell_file else [ours, found])])
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [HOOK, env.get("PYTHONPATH")]))
-    env["HPCJOBS_REAL"] = " ".join(
-        filter(None, (shutil.which(name, path=found) for name in ("sbatch", "scontrol", "srun")))
-    )
+    env["HPCJOBS_REAL"] = " ".join(filter(None, (shutil.which(name, path=found) for name in tools.OF_SLURM)))
     env |= {"HPCJOBS_BASH_ENV": env.get("BASH_ENV", ""), "BASH_ENV": re.sub(r"([$`\\])", r"\\\1", str(_PRELUDE))}
     job["inherited"] = [checksum(name, value) for name, value in env.items()]
     return env
-
-
-def _install_tools(run: RunFolder, given: Mapping[str, str]) -> None:
-    """Write the programs of `stand_ins.py`, and lend another environment the packages that hpcjobs needs."""
-    folder, libraries = files.make_folder(run.shell_tools / "bin"), shlex.quote(given.get("LD_LIBRARY_PATH", ""))
-    root = package.copy_in_use() or package.IMPORTED.parent
-    code = f"import sys; sys.path.insert(0, {str(root)!a}); import hpcjobs.launcher.commands.stand_ins as s; s.main()"
-    path = os.pathsep.join(each for each in given.get("PATH", os.defpath).split(os.pathsep) if each != str(folder))
-    for name in ("sbatch", "scontrol", "srun", "date", "mktemp"):
-        real = shutil.which(name, path=path) or ""
-        lines = [
-            "#!/bin/sh",
-            *([f'case "$*" in *+*) ;; *) exec {shlex.quote(real)} "$@" ;; esac'] if name == "date" else []),
-            f'export HPCJOBS_LIBRARIES="${{LD_LIBRARY_PATH-}}" LD_LIBRARY_PATH={libraries}',
-            f'exec {shlex.join([sys.executable, "-I", "-c", code, name, real])} "$@"',
-        ]
-        if files.read_text(folder / name) != (text := "\n".join([*lines, ""])):
-            with files.replacing(folder / name) as temporary:
-                files.write_new(temporary, os.fsencode(text), 0o755)
-    for name, place in package.needed_packages().items():
-        if name != "hpcjobs":
-            files.link(files.make_folder(run.shell_tools / "packages") / name, place)
 
 
 class Shell:
@@ -108,11 +88,16 @@ class Shell:
         for (reader, _), log, name in zip(self._pipes, self._logs, ("output", "error"), strict=False):
             self.outputs[reader] = self._taker(log, paths.get(name))
         try:
-            _install_tools(run, env)
+            tools.install(run, env)
             with open(paths.get("input", os.devnull), "rb") as stdin:
                 stdout, stderr = self._pipes[0][1], self._pipes[-1][1]
                 self._process = subprocess.Popen(
-                    [*self._command(), *args], cwd=spec.workdir, env=env, stdin=stdin, stdout=stdout, stderr=stderr
+                    [*self._command(env["PATH"]), *args],
+                    cwd=spec.workdir,
+                    env=env,
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
                 )
         except OSError as error:
             raise HpcjobsError(f"{self.name} cannot be started: {error.strerror}: {error.filename}") from None
@@ -130,33 +115,38 @@ class Shell:
 
         return take
 
-    def _command(self) -> list[str]:
+    def _command(self, path: str) -> list[str]:
         spec = self._spec
-        if not spec.command:  # a script that has turned out to start its own ranks
+        if not spec.shell_file:
+            # A script that has turned out to start its own ranks has no command.
             is_a_command = is_installed_program(spec.script) and programs.console_script(str(spec.module))
-            return (
+            own = (
                 [str(spec.module)]
                 if is_a_command
-                else [sys.executable, *(["-m", spec.module] if spec.module else [spec.script])]
+                else ["python", *(["-m", spec.module] if spec.module else [spec.script])]
             )
-        if not spec.shell_file:
-            return [sys.executable, *spec.command[1:]] if spec.command[0] in ("python", "python3") else spec.command
-        for name, value in _ASSIGNMENT.findall(os.fsdecode(self._run.shell_file.read_bytes())):
+            name, *rest = spec.command or own
+            return [
+                *([sys.executable] if name in ("python", "python3") else tools.command_for(self._run, name, path)),
+                *rest,
+            ]
+        text = self._run.shell_file.read_bytes()
+        for name, value in _ASSIGNMENT.findall(os.fsdecode(text)):
             SECRETS.add_variable(name, value)  # `set -x` would show it
         shell = os.path.basename(spec.command[0])
         if shell not in SHELLS:
             return [*spec.command, spec.shell_file if shell.startswith("python") else str(self._run.shell_file)]
         # The text is that of the submit, but $0 is the user's file, beside which a script looks for others.
-        lines = [f"hpcjobs_text=$(cat {shlex.quote(str(self._run.shell_file))}) || exit"]
-        if shell == "bash":
-            lines += [
-                f"RANDOM={spec.seed}",
-                "hpcjobs_source=$0",
-                "hpcjobs_text=${hpcjobs_text//BASH_SOURCE/hpcjobs_source}",
-            ]
-            lines += [f". {shlex.quote(str(_PRELUDE))}"]  # a login shell's profile may have changed BASH_ENV
+        read, run = f"hpcjobs_text=$(cat {shlex.quote(str(self._run.shell_file))}) || exit", 'eval "$hpcjobs_text"'
+        if shell == "bash" and b"BASH_SOURCE" in text:
+            run = 'hpcjobs_source=$0; eval "${hpcjobs_text//BASH_SOURCE/hpcjobs_source}"'
+            with ignoring(OSError):
+                run = '. "$0"' if Path(spec.shell_file).read_bytes() == text else run
+        # A login shell's profile may have changed BASH_ENV.
+        first = [f"RANDOM={spec.seed}", f". {shlex.quote(str(_PRELUDE))}"] if shell == "bash" else []
+        lines = [read, "export HPCJOBS_SHELL=$$", *first, run]
         options = [word for word in spec.command[1:] if word not in ("-", "--")]
-        return [spec.command[0], *options, "-c", "; ".join([*lines, 'eval "$hpcjobs_text"']), spec.shell_file]
+        return [spec.command[0], *options, "-c", "; ".join(lines), spec.shell_file]
 
     def kill(self) -> None:
         """End the shell and those below it, so that none runs another line or a trap. `tee` and srun may finish."""

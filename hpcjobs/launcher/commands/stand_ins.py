@@ -117,7 +117,9 @@ def _as_at_first(job: Job, real: str, args: list[str], still_holds: Callable[[st
 
 
 def _date(job: Job, real: str, args: list[str]) -> list[str]:
-    is_of_now = all(word.startswith("+") or word in ("-u", "--utc") for word in args)
+    is_of_now = all(word.startswith(("+", "-I", "--iso", "--rfc", "-u", "--utc")) for word in args) and set(args) - {
+        "-u"
+    }
     return _as_at_first(job, real, args, lambda _: True) if is_of_now else args
 
 

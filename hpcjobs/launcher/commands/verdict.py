@@ -79,31 +79,33 @@ class Verdict:
                 is_void_after_a_fit=True,
             )
 
-    def why_unfinished(self, status: int) -> str | None:
-        record, run, name, attempt = record_of(self._job), self._run, self._name, self._job["attempt"]
-        commands, trainings = record.commands, record.trainings
-        endings = [row for row in record.rows("ended") if row["attempt"] == attempt]
-        if replaced := [row for row in record.rows("never_the_same") if row["attempt"] == attempt]:
-            line = line_of(commands[replaced[0]["never_the_same"]])
-            return f"{line} has other arguments at each start, so it can never resume. Make them the same"
+    def failure(self, status: int) -> str | None:
+        record = record_of(self._job)
+        commands, trainings, passed = record.commands, record.trainings, []
+        endings = [row for row in record.rows("ended") if row["attempt"] == self._job["attempt"]]
         programs = {commands[number]["program"] for number in trainings}
-        for place, row in enumerate(endings):
+        for place, row in ((place, row) for place, row in enumerate(endings) if row["error"]):
             later, command = (
                 [each["ended"] for each in endings[place + 1 :] if not each["status"]],
                 commands[row["ended"]],
             )
+            passed.append(f"{line_of(command)} {row['error']}")
             # As in `python check.py || python download.py`.
             is_an_answer = row["error"].startswith("exited") or not trainings.isdisjoint(later)
-            if row["error"] and not (later and is_an_answer and command["program"] not in programs):
-                return f"{line_of(command)} {row['error']}"
-        if status:
-            return f"{name} exited with status {status}"
-        finished = [number for number in trainings if record.is_finished(number)]
+            if not (later and is_an_answer and command["program"] not in programs):
+                return passed[-1]
+        if passed and not status:
+            self._tell(f"{self._name} went on after a command had failed: {words.some(passed, 2)}.")
+        return f"{self._name} exited with status {status}" if status else None
+
+    def what_was_left_out(self) -> str | None:
+        record, run = record_of(self._job), self._run
+        finished = [number for number in record.trainings if record.is_finished(number)]
         for number in record.left_out:
             # One with other arguments, such as the script's own for resuming, may have taken its place.
             if not any(written_by(run, number) & written_by(run, other) for other in finished if other > number):
                 return (
-                    f"{name} ran to its end, but left out {line_of(commands[number])}, which was interrupted. "
-                    "Does it skip a training whose folder exists? Leave that to hpcjobs, which skips finished ones"
+                    f"{self._name} ran to its end, but left out {line_of(record.commands[number])}, which was "
+                    "interrupted. It must give that the same arguments at each start, and not skip it for its folder"
                 )
         return None

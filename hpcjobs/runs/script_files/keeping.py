@@ -7,12 +7,12 @@ so its files must then be there as it left them.
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.commands import CommandRecord, with_job_id
+from hpcjobs.runs.commands import CommandRecord, with_ids
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.script_files import claims
 from hpcjobs.runs.script_files.record import Record, Row, current_stamp, place_in, stamp_of
@@ -39,15 +39,24 @@ class KeptFiles:
         run, since = self._run, self._record.commands[self._number]["time"]
         workdir, ours = os.path.realpath(run.read_spec().workdir), written_by(run, self._number)
         made = {row["made"] for row in Record(run).rows("made") if row.get("command") == self._number}
-        below = (os.path.join(at, name) for top in sorted(made) for at, _, names in os.walk(top) for name in names)
+        below = (
+            os.path.join(at, name)
+            for top in sorted(made)
+            for at, folders, names in os.walk(top)
+            for name in (*folders, *names)
+        )
         folders = {os.path.dirname(path) for path in ours} - {workdir} - made
         beside = (path for folder in sorted(folders) for path in files.paths_in(Path(folder)))
-        for path in dict.fromkeys([*sorted(ours), *itertools.islice(itertools.chain(below, beside), MOST_FILES)]):
+        for path in dict.fromkeys(
+            [*sorted(ours), *itertools.islice(itertools.chain(sorted(made), below, beside), MOST_FILES)]
+        ):
             claim = claims.claim_on(run, path)
             is_shared = claim is not None and (claim.run != run or claim.use in claims.FOR_ALL)
             with ignoring(OSError):
                 is_new = os.lstat(path).st_mtime > since - 2 and not (claim and claim.run != run)
-                if (path in ours or is_new) and (os.path.islink(path) or os.path.isfile(path)):
+                if is_new and os.path.isdir(path) and not os.path.islink(path):
+                    yield {"path": path, "is_own": False}
+                elif (path in ours or is_new) and (os.path.islink(path) or os.path.isfile(path)):
                     state = {"link": os.readlink(path)} if os.path.islink(path) else {"stamp": stamp_of(os.stat(path))}
                     yield {"path": path, "is_own": path in ours and not is_shared, "is_recorded": path in ours, **state}
 
@@ -56,11 +65,11 @@ class KeptFiles:
         index = files.read_json(self._index)
         if index is None:
             files.remove(self._folder)
-            job = [row["job"] for row in self._record.rows("began") if row["began"] == self._number][-1]
-            index = {"job": job, "files": list(self._entries())}
+            ids = [row["ids"] for row in self._record.rows("began") if row["began"] == self._number][-1]
+            index = {"ids": ids, "files": list(self._entries())}
         for number, entry in enumerate(index["files"]):
             path, copy = entry["path"], self._folder / str(number)
-            if "link" in entry or copy.exists() or current_stamp(path) != entry["stamp"]:
+            if "stamp" not in entry or copy.exists() or current_stamp(path) != entry["stamp"]:
                 continue
             files.folder_for_copy(self._folder, path)
             if is_large := entry["stamp"][0] > SMALL:
@@ -82,18 +91,22 @@ class KeptFiles:
                 return str(entry["path"])
         return None
 
-    def give_back(self, job: str, follows_job: bool, attempt: int) -> None:
-        """With `follows_job`, the command's arguments hold the job's id, and so its files' paths may."""
+    def give_back(self, ids: Sequence[str] | None, attempt: int) -> None:
+        """`ids` are this job's and this shell's, if the command holds them, and so its files' paths may."""
         index = files.read_json(self._index) or {"files": []}
         for number, entry in enumerate(index["files"]):
-            copy, paths = self._folder / str(number), [entry["path"]]
-            paths += [with_job_id(entry["path"], index["job"], job)] if follows_job else []
-            for path in dict.fromkeys(paths):
-                if "link" in entry:
-                    if not os.path.lexists(path):
-                        (files.make_folder(Path(path).parent) / Path(path).name).symlink_to(entry["link"])
-                elif current_stamp(str(copy)) == entry["stamp"] and _is_needed(path, entry):
-                    self._put(copy, Path(path), attempt)
+            copy = self._folder / str(number)
+            for path in map(
+                Path, dict.fromkeys([entry["path"], with_ids(entry["path"], index["ids"], ids or index["ids"])])
+            ):
+                claim = claims.claim_on(self._run, str(path))
+                if "stamp" not in entry and not os.path.lexists(path):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.symlink_to(entry["link"]) if "link" in entry else path.mkdir()
+                elif claim and claim.run != self._run and claim.use not in claims.FOR_ALL:
+                    continue  # another run has written there since
+                elif "stamp" in entry and current_stamp(str(copy)) == entry["stamp"] and _is_needed(str(path), entry):
+                    self._put(copy, path, attempt)
         if not self._record.is_finished(self._number):  # it goes on, and they are kept anew before the next restart
             self._index.unlink(missing_ok=True)
             files.remove(self._folder)

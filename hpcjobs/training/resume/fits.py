@@ -59,16 +59,12 @@ class FitSequence:
         finished = {each.fit: each.step for each in list_checkpoints(self.rank.state) if each.final}
         if self.rank.command and self.latest < 0:
             note_training(self.rank)
-            # Each pass of a rehearsal begins at 0, and has no command that is left unfinished.
-            used = (
-                finished
-                if self.rank.config.rehearsal_pass
-                else [each["fit"] for each in History.of(self.rank.run).all(FitCalled)]
-            )
+            # Each pass of a rehearsal begins at 0, and so does a run that has taken its calls from another.
+            own = [event["fit"] for event in History.of(self.rank.run).all(FitCalled) if "attempt" in event]
+            used = finished if self.rank.config.rehearsal_pass else own
             unused = max(used, default=-1) + 1
             self.latest = choose_once(self.rank.state, Choice.FIRST_FIT, value=unused) - 1
             self.steps_done = max([step for fit, step in finished.items() if fit <= self.latest], default=0)
-        call += "" if self.rank.run.scope in ("", "0.0") else self.rank.run.scope
         number = choose_number(call, self.latest + 1, calls, finished)
         self.rank.events.write(FitCalled, fit=number, call=call, code=code)
         skipped = [step for fit, step in finished.items() if self.latest < fit < number]

@@ -3,21 +3,26 @@
 The disk may stall, and copies take long, so the launcher leaves this to it.
 """
 
-import fcntl
+import math
 import os
+import re
 import stat
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 from hpcjobs import files
 from hpcjobs.debug import ignoring
+from hpcjobs.errors import HpcjobsError
 from hpcjobs.node.requests import Decision, Job, Result
 from hpcjobs.runs import commands
 from hpcjobs.runs.event_types import Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files.keeping import KeptFiles
 
 
@@ -38,7 +43,7 @@ def tell(job: Job, text: str) -> None:
 
 
 def note_left_alone(job: Job, words: Sequence[str], why: str) -> None:
-    line = commands.line_of(commands.describe(words, {}, ()))
+    line = commands.line_of(commands.describe(words, {}, (), (), math.inf))
     with (record := record_of(job)).locked():
         record.write(left_alone=line)
     Reason.LEFT_ALONE.record(_events(job), command=line, why=why)
@@ -49,7 +54,8 @@ class Command:
     def __init__(self, job: Job, words: Sequence[str], env: Mapping[str, str], is_under_srun: bool) -> None:
         self._job, self._run, self._record = job, RunFolder(Path(job["run"])), record_of(job)
         self._is_under_srun, self._is_skipped = is_under_srun, False
-        self._row = commands.describe(_without(words, self._run.read_spec().restart_args), env, set(job["inherited"]))
+        attempt, words = History.of(self._run).attempts[-1], _without(words, self._run.read_spec().restart_args)
+        self._row = commands.describe(words, env, set(job["inherited"]), attempt.hosts, attempt.started_at - 1)
         self._line = commands.line_of(self._row)
 
     def begin(self) -> Decision:
@@ -66,9 +72,8 @@ class Command:
             record.state.command_finished(number).unlink()
         self._is_skipped = record.is_finished(number)
         if has_trained:
-            then, now = record.commands[number], self._row
-            follows_job = any(then[key] != now[key] for key in ("args", "cwd", "variables"))
-            self._kept.give_back(now["job"], follows_job, job["attempt"])
+            has_ids = any(forms[1] != forms[2] for forms in (*self._row["words"], *self._row["given"].values()))
+            self._kept.give_back(self._row["ids"] if has_ids else None, job["attempt"])
         decision = Decision(number=number, has_trained=has_trained, is_skipped=self._is_skipped)
         if os.fstat(1).st_ino != job["log"]:
             decision["output_copy"] = str(copy := record.state.command_output(number))
@@ -87,31 +92,40 @@ class Command:
         if alike:
             Reason.COMMAND_REPLACED.record(_events(self._job), command=self._line, earlier=commands.line_of(alike[-1]))
         if len(alike) > 1:
-            with record.locked():
-                record.write(never_the_same=self._number)
-            os._exit(1)
+            raise HpcjobsError(
+                f"{self._line} has other arguments at each start, so it can never resume. Make them the same"
+            )
 
     def _replay(self, copy: Path) -> None:
         """`| tee log` and `> log` have begun their files again. What srun passes on mostly ends in our own log."""
-        output = os.fstat(1)
-        adds_to_a_file = stat.S_ISREG(output.st_mode) and fcntl.fcntl(1, fcntl.F_GETFL) & os.O_APPEND and output.st_size
-        if not adds_to_a_file and (self._is_skipped or not self._is_under_srun):
-            with ignoring(OSError), open(1, "wb", closefd=False) as stdout, copy.open("rb") as earlier:
-                stdout.writelines(line.partition(b" ")[2] for line in earlier)
+        lines = (line.partition(" ")[2] for line in files.read_text(copy).splitlines(keepends=True))
+        text = "".join(line for line in lines if not line.startswith("hpcjobs: "))
+        with ignoring(OSError, psutil.Error):
+            if text and (self._is_skipped or not self._is_under_srun) and not _output_still_has(text):
+                with open(1, "w", encoding="utf-8", closefd=False) as stdout:
+                    stdout.write(text)
 
     def end(self, result: Result) -> None:
         record, number = self._record, self._number
+        with ignoring(OSError):
+            if os.readlink(turn := self._run.training_turn(self._job["attempt"])) == str(number):
+                turn.unlink()
         with record.locked():
             record.write(ended=number, status=result["status"], error=result.get("error", ""))
         if number not in record.trainings:
             record.state.command_output(number).unlink(missing_ok=True)
         elif not (self._is_skipped or result["status"] or result.get("is_not_saved")):
-            with ignoring(OSError):  # then it runs again
-                self._kept.keep(is_before_restart=False)
-                files.write_text(record.state.command_finished(number), "")
-        with ignoring(OSError):
-            if os.readlink(turn := self._run.training_turn(self._job["attempt"])) == str(number):
-                turn.unlink()
+            self._kept.keep(is_before_restart=False)
+            files.write_text(record.state.command_finished(number), "")
+
+
+def _output_still_has(text: str) -> bool:
+    """As after `>> log` and `| tee -a log`."""
+    if stat.S_ISREG((output := os.fstat(1)).st_mode):
+        return text.rstrip().rpartition("\n")[2] in files.read_text("/proc/self/fd/1")
+    tees = (each for each in psutil.Process(os.getppid()).children() if each.name() == "tee")
+    readers = (each.cmdline() for each in tees if os.stat(f"/proc/{each.pid}/fd/0").st_ino == output.st_ino)
+    return any(re.fullmatch(r"-i?ai?|--append", word) for words in readers for word in words)
 
 
 def _without(words: Sequence[str], part: list[str]) -> list[str]:

@@ -109,14 +109,13 @@ def _take_over_torchrun(api: ModuleType) -> None:
 
 
 def _take_over_accelerate(utils: ModuleType) -> None:
-    """Where it finds no GPUs or was not told of several, it would start one plain process."""
+    """Where it finds no GPUs or was not told of several, it starts one plain process. Our flags may ask for more."""
 
     @around(utils, "prepare_simple_launcher_cmd_env")
     def as_ranks(prepare: Callable[..., Any], args: Any) -> Any:
         command, env = prepare(args)
-        nodes = args.num_machines or 1
         try:
-            launch(command, env, max((args.num_processes or 1) // nodes, 1), nodes, {})
+            launch(command, env, 1, args.num_machines or 1, {})
         except proxy.LeftAlone:
             return command, {**env, requests.LEFT_ALONE: "1"}
         sys.exit(0)

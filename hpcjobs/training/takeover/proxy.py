@@ -12,9 +12,10 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
+from hpcjobs.errors import HpcjobsError
 from hpcjobs.node import requests
 from hpcjobs.node.requests import Job, Result, Run
 from hpcjobs.training.children import PARENT
@@ -98,7 +99,7 @@ def run(
 ) -> int:
     """Have the launchers run a script, and return its exit status. `Run` explains the arguments."""
     descriptors = _open_descriptors()
-    with connect(job) as connection:
+    with connect(job) as connection, _reporting(connection):
         command = None
         if place.task == 0 and (_is_on_first_node(job) if place.node is None else place.node == 0):
             from hpcjobs.training.takeover.bookkeeping import Command
@@ -136,8 +137,21 @@ def run(
         if result.get("is_left_alone"):
             raise LeftAlone("only some of srun's tasks run it")
         if command:
-            command.end(result)
+            with contextlib.suppress(OSError):  # then it runs again
+                command.end(result)
     return result["status"]
+
+
+@contextlib.contextmanager
+def _reporting(connection: socket.socket) -> Iterator[None]:
+    """After an error of ours the script must not run, nor the shell go on. A rank must not record our files."""
+    wrappers = sys.modules.get("hpcjobs.training.script_files.wrappers")
+    try:
+        with wrappers.unwatched() if wrappers else contextlib.nullcontext():
+            yield
+    except (HpcjobsError, OSError) as error:
+        requests.send(connection, {"kind": "failed", "detail": str(error)})
+        await_result(connection)
 
 
 def _is_on_first_node(job: Job) -> bool:
