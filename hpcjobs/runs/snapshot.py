@@ -24,6 +24,7 @@ from hpcjobs.runs import packed_code
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.script_files import frozen
 from hpcjobs.runs.script_files.claims import names_claimed_in
+from hpcjobs.runs.script_files.record import Record
 from hpcjobs.spec import commands, programs
 from hpcjobs.spec.job import JobSpec, is_installed_program
 from hpcjobs.spec.sources import plainly_imported
@@ -35,6 +36,7 @@ MAX_BYTES = 500 * 1024 * 1024
 # A folder with more entries than this is a data set, whatever scripts lie in it.
 MAX_ENTRIES = 10_000
 MOST_CONFIGS_ALIKE = 1000
+CLOCK_SECONDS = 0.02  # a file system's clock is coarser than a process's
 # For results that no record knows and that git does not ignore. These decide only whether a folder is linked, so that
 # a script's writes land in it: its small files are frozen either way.
 _USUALLY_RESULTS = re.compile(r"wandb|mlruns|multirun|tensorboard|out|(\w+_)?(output|log|result|checkpoint|ckpt)s?")
@@ -136,6 +138,24 @@ def _write(
     for name in links:
         (target / name).symlink_to(root / name)
     return packed
+
+
+def follow_edits(run: RunFolder, since: float) -> list[str]:
+    """Take over the modules that a shell file has changed, as with `sed -i`, since its last Python ended; name them."""
+    spec, edited, packed = run.read_spec(), [], packed_code.PackedCode(run)
+    written = Record(run).written if spec.shell_file else {}
+    for name in (files.read_json(run.code_record) or {}).get("files", []) if spec.shell_file else ():
+        live, copy = Path(os.path.realpath(spec.code), name), run.code / name
+        with ignoring(FileNotFoundError):
+            if name.endswith(".py") and (live.stat().st_ctime > since - CLOCK_SECONDS or str(live) in written):
+                packed.before_use(str(copy))
+                if (content := live.read_bytes()) != copy.read_bytes():
+                    with files.replacing(copy) as temporary:  # the runs of a sweep share their copies
+                        files.write_new(temporary, content, copy.stat().st_mode & 0o777)
+                    for compiled in copy.parent.glob(f"__pycache__/{copy.stem}.*.pyc"):
+                        compiled.unlink()
+                    edited.append(name)
+    return edited
 
 
 def frameworks_in(script: bytes, sources: Iterable[bytes]) -> list[str]:

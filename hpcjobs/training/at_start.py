@@ -46,36 +46,38 @@ def _is_a_rank_of_a_command() -> bool:
 
         run_script.prepare_spawned(spawning.attach(job, spawned))
         return True
-    from hpcjobs.training.takeover import launchers, proxy
+    from hpcjobs.training.takeover import proxy
 
-    launchers.install()
     python, words = proxy.split_command([sys.executable, *sys.orig_argv[1:]])
     if words and PARENT not in os.environ and words[:2] != ["-m", requests.STARTER]:
         try:
             _hand_over(job, python, words)
         except proxy.LeftAlone as why:
             proxy.leave_alone(job, words, why)
+    from hpcjobs.training.takeover import launchers
+
+    launchers.install()
     return False
 
 
 def _hand_over(job: "Job", python: list[str], words: list[str]) -> None:
+    from hpcjobs.node.requests import LEFT_ALONE
     from hpcjobs.spec.launchers import LAUNCHERS
-    from hpcjobs.training.takeover import launchers, proxy, torchrun
+    from hpcjobs.training.takeover import proxy
 
     is_module = words[0] == "-m"
     name = words[1] if is_module else os.path.basename(words[0])
-    if name in torchrun.NAMES and (line := torchrun.read(job, name, words[1 + is_module :])):
-        try:
-            launchers.as_torchrun(*line)
-        except SystemExit as request:
-            proxy.exit_as(int(request.code or 0))
-        proxy.exit_as(0)
     if name in LAUNCHERS:
-        launchers.warm_up(job, name)
+        from hpcjobs.training.takeover import launchers
+
+        launchers.begin(job, name, words[1 + is_module :])
+        return
+    if name == "hpcjobs":  # a run that it starts on this machine is none of this one's
+        os.environ[LEFT_ALONE] = "1"
         return
     # A tool such as conda has a Python of its own, and nothing to train.
     is_a_tool = not (is_module or name.endswith(".py")) and importlib.util.find_spec("torch") is None
-    if is_a_tool or name == "hpcjobs" or (not is_module and os.path.exists(words[0]) and not _is_source(words[0])):
+    if is_a_tool or (not is_module and os.path.exists(words[0]) and not _is_source(words[0])):
         return
     place = proxy.tasks_of_step()
     if place.step is None and os.environ.get("WORLD_SIZE", "1") not in ("", "1") and "RANK" in os.environ:

@@ -193,6 +193,20 @@ def test_a_file_that_the_shell_has_changed_is_read_as_it_is_now_and_its_secrets_
     assert "hf_abcdefghijklmnop" not in run.logs() and "hpcjobs_hook" not in run.logs()
 
 
+def test_a_module_that_the_shell_edits_is_run_as_edited_and_one_that_the_user_edits_is_not(person):
+    person.write("config.py", "RATE = 0"), person.write("shows.py", "import config\nprint('rate', config.RATE)")
+    person.write("gate.py", "import os, time\nopen('here', 'w')\nwhile not os.path.exists('go'): time.sleep(0.1)")
+    person.write("run.sh", 'python gate.py; for n in 1 2; do sed -i "s/= .*/= $n/" config.py; python shows.py; done')
+    run = person.submit("run.sh")
+    run.until((person.project / "here").exists, "the first command")
+    person.write("shows.py", "raise SystemExit(1)"), person.write("go", "")
+    assert (
+        "changed config.py itself" in str(run.wait()["notices"])
+        and "rate 1\n" in run.logs()
+        and "rate 2\n" in run.logs()
+    )
+
+
 def test_an_array_is_a_sweep_whose_tasks_have_their_own_seeds_and_files(person):
     person.write(
         "job.sbatch",

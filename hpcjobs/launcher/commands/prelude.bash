@@ -2,8 +2,7 @@
 # A line such as `export PYTHONPATH=.` would lose our hook, so that is put back before each command.
 {
   # shellcheck disable=SC1090
-  [ -z "${HPCJOBS_BASH_ENV-}" ] || [ -n "${hpcjobs_has_read-}" ] || . "$HPCJOBS_BASH_ENV"
-  hpcjobs_has_read=1
+  [ -z "${HPCJOBS_BASH_ENV-}" ] || [ -n "${hpcjobs_has_read-}" ] || { hpcjobs_has_read=1 && . "$HPCJOBS_BASH_ENV"; }
 
   hpcjobs_hook() {
     case ":${PYTHONPATH-}" in

@@ -27,7 +27,7 @@ from hpcjobs.spec import places, programs, staging
 from hpcjobs.spec.batch_file import TASK_COUNTS
 from hpcjobs.spec.commands import SHELLS
 from hpcjobs.spec.job import JobSpec, is_installed_program
-from hpcjobs.training.children import HOOK
+from hpcjobs.training.children import HOOK, PARENT
 
 SRUN_SECONDS = 5
 _OF_A_STEP = ("SLURM", "SRUN_", "PMI_", "PMIX_")
@@ -43,6 +43,7 @@ def environment(given: Mapping[str, str], spec: JobSpec, run: RunFolder, job: re
     # Scripts take these for a sign that srun has started them, and only our own job's request has brought them.
     unset = {"SLURM_STEP_ID", *(name for name, value in spec.shell_env.items() if not value)}
     unset |= set() if spec.is_batch_file else {*TASK_COUNTS, "SLURM_PROCID", "SLURM_LOCALID"}
+    unset |= {PARENT, requests.LEFT_ALONE}  # of a run that has submitted this one
     env = {name: value for name, value in env.items() if name not in unset}
     if spec.is_batch_file and "SLURM_JOB_ID" not in env:
         tasks = spec.ranks_per_node

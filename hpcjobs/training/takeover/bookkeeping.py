@@ -24,6 +24,8 @@ from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import History
 from hpcjobs.runs.script_files.keeping import KeptFiles
+from hpcjobs.runs.snapshot import follow_edits
+from hpcjobs.words import some
 
 
 def record_of(job: Job) -> commands.CommandRecord:
@@ -56,10 +58,13 @@ class Command:
         self._is_under_srun, self._is_skipped = is_under_srun, False
         attempt, words = History.of(self._run).attempts[-1], _without(words, self._run.read_spec().restart_args)
         self._row = commands.describe(words, env, set(job["inherited"]), attempt.hosts, attempt.started_at - 1)
-        self._line = commands.line_of(self._row)
+        self._line, self._attempt_began = commands.line_of(self._row), attempt.started_at
 
     def begin(self) -> Decision:
         record, job = self._record, self._job
+        ends = (row["time"] for row in record.rows("ended") if row["attempt"] == job["attempt"])
+        if edited := follow_edits(self._run, max(ends, default=self._attempt_began)):
+            tell(job, f"The job has changed {some(edited)} itself, so the run's copy follows that.")
         match = record.begin(self._row)
         self._number = number = match.number
         self._kept, has_trained = KeptFiles(self._run, record, number), number in record.trainings

@@ -25,8 +25,14 @@ def install() -> None:
     when_imported("deepspeed.launcher.runner", _take_over_deepspeed)
 
 
-def warm_up(job: requests.Job, program: str) -> None:
-    """The ranks' torch is imported while the launcher imports its own. The open connection says that one is coming."""
+def begin(job: requests.Job, program: str, args: list[str]) -> None:
+    """A launcher is about to run. If it must, the ranks' torch is imported while it imports its own."""
+    if program in torchrun.NAMES and (line := torchrun.read(job, program, args)):
+        try:
+            as_torchrun(*line)
+        except SystemExit as request:
+            proxy.exit_as(int(request.code or 0))
+        proxy.exit_as(0)
     place, env = proxy.tasks_of_step(), dict(os.environ)
     if not program.startswith(("deepspeed", "ds")) and max(job["gpus"], job["tasks"]) > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
@@ -35,7 +41,7 @@ def warm_up(job: requests.Job, program: str) -> None:
         spreads = place.step is None and job["nodes"] > 1
         warm = requests.Warm(kind="warm", caller=proxy.caller(), python=[sys.executable], env=env, spreads=spreads)
         requests.send(connection, warm)
-    connection.detach()
+    connection.detach()  # while it is open, the job does not end
 
 
 def launch(command: list[str], env: dict[str, str], each: int, nodes: int, adds: dict[str, str]) -> None:
