@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from hpcjobs.spec.launchers import LAUNCHERS
 from hpcjobs.spec.places import templates
 from support.docs import PAGES, blocks
 from support.user import ROOT
@@ -23,6 +24,8 @@ def test_commands(researcher, page):
     user = researcher.without_torch()
     user.write("train.py", TRAIN)
     user.write("job.yaml", "script: train.py\nparams: {lr: 1}\n")
+    for name in ("job.sbatch", "run.sh"):
+        user.write(name, "#!/bin/bash\n#SBATCH --time=5\npython train.py\n")
     user.write("PATH/data", "")
     for module in ("chemprop.py", "some_package/train.py"):
         user.write(f"../installed/{module}", "")
@@ -35,8 +38,8 @@ def test_commands(researcher, page):
         words = ["last" if word == "RUN" else word for word in words]
         if words[0] == "why" and words[-1].startswith("./"):
             user.slurm("cp", "-a", user.json("status", "last")[0]["dir"], words[-1])
-        if words[0] == "submit" and words[1] in templates():
-            words.append("--dry-run")
+        if words[0] == "submit" and (words[1] in {*templates(), *LAUNCHERS} or "--array" in words):
+            words.insert(2, "--dry-run")
         words = [*words, "--no-job"] if words[0] == "doctor" else words  # its job has a test of its own
         result = user.run(*words, status=None)
         if words[0] in NEED_A_MODEL:
