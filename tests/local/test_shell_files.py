@@ -70,6 +70,11 @@ def test_a_training_in_the_background_is_waited_for_and_a_monitor_is_not(person)
     assert "in the background, which was ended" in str(status["notices"])
 
 
+def test_a_batch_file_that_does_not_wait_for_its_training(person):
+    person.write("job.sh", "#!/bin/bash\n#SBATCH -N1\npython launched.py &")
+    assert_exact(person.submit("job.sh"), left_alone(person, "python launched.py"))
+
+
 def test_a_helper_that_the_shell_ends_gets_to_run_its_handler(person):
     person.write(
         "waits.py",

@@ -50,24 +50,25 @@ class Verdict:
         for each in psutil.Process().children(recursive=True):
             with ignoring(psutil.Error):
                 left += [each.name()] if each.status() != psutil.STATUS_ZOMBIE else []
-        if left and not self._spec.is_batch_file:  # Slurm would end them now
-            if time.monotonic() < self._quiet_at + BACKGROUND_SECONDS or not (
-                self._has_run_one or running or set(left).isdisjoint(SHELLS)
-            ):
-                return True
-            self._tell(
-                f"{self._name} left {words.some(sorted(set(left)))} in the background, which was ended with the job."
-            )
+        # A wrapper may do nothing but start another in the background. Slurm would end that with a batch file.
+        may_yet_begin = not (self._has_run_one or running or self._spec.is_batch_file or set(left).isdisjoint(SHELLS))
+        if left and (may_yet_begin or time.monotonic() < self._quiet_at + BACKGROUND_SECONDS):
+            return True
+        if left:
+            names = words.some(sorted(set(left)))
+            self._tell(f"{self._name} left {names} in the background, which was ended with the job.")
         return False
 
     def _is_work(self, command: Command) -> bool:
-        if command.may_train or self._spec.is_batch_file:
-            return command.may_train
-        is_newer = self._training_began > -math.inf and command.since > self._training_began
+        has_trained, is_a_wrapper = self._training_began > -math.inf, not self._spec.is_batch_file
+        if command.may_train or (
+            command.since > self._training_began if has_trained else is_a_wrapper and not self._has_run_one
+        ):
+            return True
         with ignoring(psutil.Error):
-            process = psutil.Process(command.ranks[0].pid)
-            is_newer |= any(os.path.basename(each.path).startswith("libtorch") for each in process.memory_maps())
-        return is_newer or not self._has_run_one
+            maps = psutil.Process(command.ranks[0].pid).memory_maps() if is_a_wrapper or not has_trained else []
+            return any(os.path.basename(each.path).startswith("libtorch") for each in maps)
+        return False
 
     def say_if_unheard(self) -> None:
         record = record_of(self._job)
