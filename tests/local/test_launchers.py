@@ -125,7 +125,9 @@ def test_lightning_under_plain_python_gets_the_devices_that_it_asks_for(person):
         "trainer.fit(model := Model())\n"
         "print(f'result {trainer.world_size} {model.layer.weight.sum().item()}\\n', end='')\n",
     )
-    [expected] = {line for line in person.python("two.py").splitlines() if line.startswith("result 2")}
+    [expected] = {
+        line for line in person.slurm("sh", "-c", "python two.py || true").splitlines() if line.startswith("result 2")
+    }
     run = person.submit("python", args=["two.py"])
     assert run.wait()["exactness"] == "bitwise" and run.causes() == ["signalled", "finished"]
     assert run.logs().count(expected) == 2

@@ -83,6 +83,7 @@ def train(rank, size, args):
         Path(args.out, "weights.txt").write_text(digest)
     print(f"rank {rank} of {size} is done", file=sys.stderr)
     if size > 1:
+        dist.barrier()
         dist.destroy_process_group()
 
 

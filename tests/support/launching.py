@@ -27,7 +27,9 @@ def weights(user, out="out"):
 def left_alone(user, command):
     """Return the weights that a shell command gives without hpcjobs."""
     records = user.make_folder(user.folder / "plain-records")
-    user.slurm("env", f"OUT={records}", "CUDA_VISIBLE_DEVICES=", "bash", "-c", f"{command} --out plain")
+    # gloo's threads now and then abort a process as it exits, so the file shows whether it has finished.
+    line = f"rm -rf plain; {command} --out plain; test -s plain/weights.txt"
+    user.slurm("env", f"OUT={records}", "CUDA_VISIBLE_DEVICES=", "bash", "-c", line)
     return weights(user, "plain")
 
 

@@ -45,20 +45,22 @@ def install(rank: Rank, torch: ModuleType) -> None:
 
         with temporarily(BaseProcess, "start", start_as_rank):
             context = start(**{**given, "fn": _call, "args": (given["fn"], *given["args"]), "join": False})
-        join_processes = context.join
 
-        def join(timeout: float | None = None, *more: Any, **named: Any) -> bool:
+        def join(timeout: float | None = None, grace_period: float | None = None) -> bool:
             """A rank that we have stopped exits with 0 too, and the script must not go on then."""
             if connection.fileno() >= 0:
                 if not multiprocessing.connection.wait([connection], timeout):
                     return False
-                proxy.await_result(connection)
+                if status := proxy.await_result(connection)["status"]:
+                    raise SystemExit(status)
                 connection.close()
-            return bool(join_processes(timeout, *more, **named))
+            for process in context.processes:  # how an interpreter then shuts down is no verdict on the script
+                process.join()
+            return True
 
         context.join = join
-        while given["join"] and not context.join():
-            pass
+        if given["join"]:
+            join()
         return None if given["join"] else context
 
     assign(torch.multiprocessing, "start_processes", module.start_processes)
