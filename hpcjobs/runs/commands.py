@@ -83,6 +83,10 @@ def describe(
     }
 
 
+def has_ids(row: Row) -> bool:
+    return any(forms[1] != forms[2] for forms in (*row["words"], *row["given"].values()))
+
+
 def line_of(row: Row) -> str:
     program = row["program"] if row["program"].startswith("-m ") else os.path.basename(row["program"])
     line = f"{program} {shlex.join(row['args'])}".strip()

@@ -128,6 +128,13 @@ def test_lines_that_would_fail_or_nest_the_second_time_do_as_they_did_at_first(p
     assert (person.project / "logs/b").read_text().count("step 3\n") == 1
 
 
+@pytest.mark.parametrize("faults", ["kill@8,kill@18", "kill@3"])
+def test_files_that_are_named_by_an_id_lose_the_steps_that_are_done_again(person, faults):
+    person.write("run.sh", "mkdir $$; python launched.py --out $$\nmv $$ out")
+    run = person.submit("run.sh", "--checkpoint-every", "5steps", faults=faults)
+    assert_exact(run, left_alone(person, "python launched.py"))
+
+
 def test_a_training_whose_arguments_change_at_each_start_fails_once(person):
     person.write("run.sh", "python launched.py --out out-$HPCJOBS_ATTEMPT")
     run = person.submit("run.sh", faults="term@5")

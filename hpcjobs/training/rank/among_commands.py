@@ -3,16 +3,28 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 
 from hpcjobs.debug import ignoring
 from hpcjobs.runs.choices import Choice, choose_once, chosen_value
-from hpcjobs.runs.commands import CommandRecord
+from hpcjobs.runs.commands import CommandRecord, has_ids, with_ids
 from hpcjobs.training.rank.rank import Rank
 
 
 def has_trained(rank: Rank) -> bool:
     record = CommandRecord(rank.run, rank.state, rank.config.attempt)
     return rank.command is not None and rank.command["number"] in record.trainings
+
+
+def renamed_by_ids(rank: Rank, paths: Iterable[str]) -> dict[str, str]:
+    """Return the files that were copied to a path with this job's id in it, by their last earlier paths."""
+    record = CommandRecord(rank.run, rank.state, rank.config.attempt)
+    starts = [row for row in record.rows("began") if rank.command and row["began"] == rank.command["number"]]
+    if not starts or not has_ids(starts[-1]):
+        return {}
+    known, now = set(paths), starts[-1]["ids"]
+    latest = {new: old for row in starts[:-1] for old in known if (new := with_ids(old, row["ids"], now)) != old}
+    return {old: new for new, old in latest.items() if os.path.lexists(new)}
 
 
 def note_training(rank: Rank) -> None:

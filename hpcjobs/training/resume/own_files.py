@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from hpcjobs.training.rank.among_commands import renamed_by_ids
 from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.script_files.putting_back import put_back
 from hpcjobs.training.script_files.undo_log import undo_log_of
@@ -55,4 +56,6 @@ class OwnFiles:
         if mark and not self._fit.continuation.origin:  # another run's files stay its own
             now = self._labels()
             renamed = {then: now[place] for place, then in mark["names"].items() if now.get(place, then) != then}
+            if self._rank.command and self._rank.number == 0:
+                renamed |= renamed_by_ids(self._rank, (row["path"] for row in self._log.rows() if "path" in row))
             put_back(self._rank, self._fit.group, mark, dict(sorted(renamed.items(), key=lambda pair: -len(pair[0]))))

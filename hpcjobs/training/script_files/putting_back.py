@@ -100,13 +100,17 @@ class _PuttingBack:
             with self._naming_failure(path):
                 if (wanted := self._wanted(path)) is not None and self._differs(path, wanted):
                     self._put_if_own(path, wanted)
-        for path in filter(self._was_written_in_training, self._rows if renamed else ()):
+        for path in [
+            each for each in self._rows if each in renamed or (renamed and self._was_written_in_training(each))
+        ]:
             new = path
             for then, now in renamed.items():
                 new = new.replace(then, now)
             with self._naming_failure(new):
                 if new != path and os.path.lexists(path) and self._differs(new, there := _as_it_is(path)):
                     self._put(new, there)
+                elif path in renamed and path in self._changed and not os.path.lexists(path):
+                    self._put(new, _Wanted())  # only steps that are lost had made it
         for folder in sorted(self._folders, reverse=True):  # a script would take an empty checkpoint-N for a checkpoint
             with ignoring(OSError):
                 os.rmdir(folder) if any(is_below(path, folder) for path in self._changed) else None

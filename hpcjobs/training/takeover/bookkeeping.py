@@ -77,8 +77,7 @@ class Command:
             record.state.command_finished(number).unlink()
         self._is_skipped = record.is_finished(number)
         if has_trained:
-            has_ids = any(forms[1] != forms[2] for forms in (*self._row["words"], *self._row["given"].values()))
-            self._kept.give_back(self._row["ids"] if has_ids else None, job["attempt"])
+            self._kept.give_back(self._row["ids"] if commands.has_ids(self._row) else None, job["attempt"])
         decision = Decision(number=number, has_trained=has_trained, is_skipped=self._is_skipped)
         if os.fstat(1).st_ino != job["log"]:
             decision["output_copy"] = str(copy := record.state.command_output(number))
