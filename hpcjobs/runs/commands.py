@@ -22,9 +22,8 @@ from hpcjobs.redaction import Redactor, is_secret_name
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.script_files import claims
 from hpcjobs.runs.script_files.frozen import LARGEST
-from hpcjobs.runs.script_files.record import Record
+from hpcjobs.runs.script_files.record import Record, Row
 
-Row = dict[str, Any]
 # Those of Slurm, of a shell's own bookkeeping and ours. `prelude.bash` exports the shell's loop variables.
 _NOT_THE_USERS = re.compile(
     r"(SLURM|SRUN_|PMI|HPCJOBS_(?!LOOP_)|_).*|\w+_VISIBLE_DEVICES|(LD_LIBRARY_|PYTHON)?PATH|(OLD)?PWD|SHLVL|TMPDIR"

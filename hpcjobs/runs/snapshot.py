@@ -142,10 +142,12 @@ def _write(
 
 def follow_edits(run: RunFolder, since: float) -> list[str]:
     """Take over the modules that a shell file has changed, as with `sed -i`, since its last Python ended; name them."""
-    spec, edited, packed = run.read_spec(), [], packed_code.PackedCode(run)
-    written = Record(run).written if spec.shell_file else {}
-    for name in (files.read_json(run.code_record) or {}).get("files", []) if spec.shell_file else ():
-        live, copy = Path(os.path.realpath(spec.code), name), run.code / name
+    spec, edited = run.read_spec(), []
+    if not spec.shell_file:
+        return []
+    root, written, packed = os.path.realpath(spec.code), Record(run).written, packed_code.PackedCode(run)
+    for name in (files.read_json(run.code_record) or {}).get("files", []):
+        live, copy = Path(root, name), run.code / name
         with ignoring(FileNotFoundError):
             if name.endswith(".py") and (live.stat().st_ctime > since - CLOCK_SECONDS or str(live) in written):
                 packed.before_use(str(copy))
