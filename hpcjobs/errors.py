@@ -20,6 +20,7 @@ class ErrorCode(str, Enum):
     COPIES = "copies"  # the ranks each ran the same training
     NESTED_LAUNCH = "nested_launch"  # the ranks each started ranks of their own
     OWN_RANKS = "own_ranks"  # the script starts them, and so must itself run only once
+    LOOP = "loop"  # the next start goes by what this one has found out about the script's own loop
     COMMANDS = "commands"  # the shell does not come back to a training that was interrupted
     LAYOUTS = "layouts"  # the script fits on different numbers of devices
     UNSET_VARIABLE = "unset_variable"  # one that the job file uses

@@ -39,6 +39,7 @@ def detail(status: RunStatus) -> str:
         ("folder", entry.dir),
         ("kept in", summary.kept_in),
         *_command(status),
+        ("loop", summary.loop),
         ("step", _progress(status)),
         ("checkpoint", _checkpoint(status)),
         ("in memory", _in_memory(status)),

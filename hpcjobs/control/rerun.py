@@ -19,7 +19,7 @@ from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.runs.checkpointing.checkpoints import Checkpoint, checkpoints_to_continue
 from hpcjobs.runs.checkpointing.origin import Origin
 from hpcjobs.runs.choices import Choice, chosen_value
-from hpcjobs.runs.event_types import FitCalled, Notice
+from hpcjobs.runs.event_types import FitCalled, LoopUnmarked, Notice
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
@@ -193,8 +193,10 @@ def _take_checkpoints(
     inputs = {part: chosen_value(earlier, Choice.INPUTS, part, start.fit, version) for part in ("script", "schedule")}
     origin = Origin(earlier.id, start.fit, start.step, version + has_new_code, is_changed, inputs)
     origin.write(run)
-    for fit, call in {each["fit"]: each["call"] for each in history.all(FitCalled) if each["code"] == version}.items():
-        events.write(FitCalled, fit=fit, call=call, code=version)
+    for fit, called in {each["fit"]: each for each in history.all(FitCalled) if each["code"] == version}.items():
+        events.write(FitCalled, fit=fit, call=called["call"], code=version, loop=called.get("loop", ""))
+    if unmarked := history.known_loops["unmarked"]:
+        events.write(LoopUnmarked, functions=unmarked)
 
     # The result is no more exact than the steps that it starts from.
     for notice in history.all(Notice):

@@ -171,6 +171,9 @@ BY_CAUSE = {
     Cause.OWN_RANKS: Explanation(
         "own_ranks", "", "The script starts its ranks itself, so it now runs only once.", f"{_RESUME}."
     ),
+    Cause.LOOP: Explanation(
+        "loop", "", "It was started again for the sake of its training loop.", f"{_RESUME}, or --set find_loops=false."
+    ),
     Cause.BUDGET: Explanation("budget", "", "It used up a budget.", f"{_RESUME} starts its budgets afresh."),
 }
 

@@ -115,6 +115,7 @@ class Launcher:
             warning_seconds=start["warning_seconds"],
             rehearsal_pass=start["rehearsal_pass"],
             with_restart_args=start.get("with_restart_args", False),
+            known_loops=start.get("known_loops", {}),
             shared_state=-1,
         )
         if start.get("as_command"):

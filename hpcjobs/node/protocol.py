@@ -51,6 +51,7 @@ class Check(Places):
 
 class _StartDetails(Places, total=False):
     with_restart_args: bool
+    known_loops: Any  # a `KnownLoops` of runs/history.py
     as_command: bool  # the first node runs the target once, and that starts the ranks
 
 

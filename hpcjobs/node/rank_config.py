@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Any, TypedDict
 
 # torch prefers the last two on ROCm.
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -31,6 +31,7 @@ class RankConfig:
     shared_state: int  # a file descriptor
     stack_file: int = 2  # the descriptor to which it dumps its stack
     with_restart_args: bool = False
+    known_loops: Any = field(default_factory=dict)  # a `KnownLoops` of runs/history.py
     memory_slots: list[list[int]] = field(default_factory=list)  # each one's descriptors, by local rank
     memory_ran_out: bool = False  # in an earlier attempt on this node
     secrets_file: int | None = None  # the descriptor to which it reports what its log must not show

@@ -29,12 +29,13 @@ class Choice(Enum):
     CHILD = "first child process to train in attempt {}"
     CHILD_RANK = "first rank to start a rank {} of {} in attempt {}"
     FIRST_FIT = "first fit of a command"
+    FIRST_WEIGHTS = "weights with which fit {} begins, code {}"
     IS_BESIDE = "whether a command trains beside another"
     TORCH_THREADS = "threads that torch takes for {} ranks of {} CPUs"
 
 
 # The fits of a run are numbered across its commands. Other choices are each command's own.
-_OF_A_FIT = (Choice.FIT_START, Choice.FIRST_EPOCH, Choice.INPUTS, Choice.LOG_ENDS)
+_OF_A_FIT = (Choice.FIT_START, Choice.FIRST_EPOCH, Choice.INPUTS, Choice.LOG_ENDS, Choice.FIRST_WEIGHTS)
 
 
 def _key(run: RunFolder, choice: Choice, subject: tuple[object, ...]) -> str:

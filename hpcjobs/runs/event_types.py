@@ -220,6 +220,23 @@ class FitCalled(Event, total=False):
     fit: int
     call: str
     code: int
+    loop: str  # which of the script's own loops it is, if hpcjobs has found it
+
+
+class LoopFound(Event, total=False):
+    text: str  # where it is, and where it can be stopped
+
+
+class LoopUnmarked(Event, total=False):
+    """Training runs in loops that had no marks."""
+
+    functions: list[str]  # as `module:name`
+
+
+class LoopNotEntered(Event, total=False):
+    """A resume could not get back to its place in the script's own loop."""
+
+    checkpoint: str
 
 
 class FitStarted(Event, total=False):

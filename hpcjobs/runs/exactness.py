@@ -233,6 +233,14 @@ class Reason(Enum):
         "The script had left its loop with return, or past an else. It now ran the code that it had skipped.",
         "Leave the loop with break, and keep the reason in a variable.",
     )
+    LOOP_GIVEN_UP = _unverified(
+        "hpcjobs could not get back into the script's loop, in two tries. From now on the script is restarted from the "
+        "top, and must load its own checkpoint."
+    )
+    BEGAN_ELSEWHERE = _inexact(
+        "hpcjobs had no checkpoint yet, and the loop began with other weights than in the earlier attempt. The script "
+        "has most likely loaded one of its own."
+    )
     LOOP_ENDED_EARLY = _inexact("The loop ended before the place where it had stopped.")
     SYSTEM_SEED = _inexact(
         "The script calls torch.seed(), which takes a seed from the system. That defeats --seed, so no two runs agree.",

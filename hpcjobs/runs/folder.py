@@ -333,7 +333,8 @@ class RunFolder:
         stored = self.check_format()
         try:
             fields = {name: value for name, value in stored.items() if name in JobSpec.__annotations__}
-            return JobSpec(**{"batch_script": stored.get("template"), **fields})  # as earlier releases called it
+            # As earlier releases called it. Their runs go on as they began, with fits numbered without found loops.
+            return JobSpec(**{"batch_script": stored.get("template"), "find_loops": False, **fields})
         except (AttributeError, TypeError):
             raise InputError(f"{self.spec_file} is gone or unreadable; was scratch purged?") from None
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypedDict
 
 from hpcjobs import files
 from hpcjobs.errors import ErrorCode
@@ -27,6 +27,9 @@ from hpcjobs.runs.event_types import (
     Event,
     FitCalled,
     FitStarted,
+    LoopFound,
+    LoopNotEntered,
+    LoopUnmarked,
     NodeExcluded,
     NodeGivenUp,
     NodeReplaced,
@@ -88,11 +91,20 @@ class Cause(str, Enum):
     COLLIDED = "collided"  # it was stopped before it touched another run's file
     NOT_SAVED = "not_saved"  # something that the result needs did not reach the disk
     OWN_RANKS = "own_ranks"  # the script starts them, so from now on it runs as a command
+    LOOP = "loop"  # the next start goes by what this one has found out about the script's own loop
 
 
 _OTHER_ARGS = "After a restart the script got restart_args, which an uninterrupted run would not have had."
 _CAUSES = {cause.value: cause for cause in Cause}
 _ENDINGS = {state.value: state for state in State if state.ended}
+
+
+class KnownLoops(TypedDict, total=False):
+    """What earlier attempts have found out about the script's own loops. All ranks are told the same."""
+
+    training: list[str]  # as `FitCalled` names them
+    unmarked: list[str]  # functions whose loops need marks too
+    are_given_up: bool  # two attempts could not get back to one checkpoint
 
 
 @dataclass
@@ -283,10 +295,23 @@ class History:
         return bool(self.all(FitCalled) or self.all(FitStarted))
 
     @property
+    def known_loops(self) -> KnownLoops:
+        failures = {(event["checkpoint"], event["attempt"]) for event in self.all(LoopNotEntered)}
+        return KnownLoops(
+            training=sorted({event["loop"] for event in self.all(FitCalled) if event.get("loop")}),
+            unmarked=sorted({name for event in self.all(LoopUnmarked) for name in event["functions"]}),
+            are_given_up=len(failures) > len({checkpoint for checkpoint, _ in failures}),
+        )
+
+    @property
+    def loop(self) -> str | None:
+        return next((event["text"] for event in reversed(self.all(LoopFound)) if self.resumable), None)
+
+    @property
     def resumable(self) -> bool | None:
         """Return whether hpcjobs can resume the script; None while that has yet to show."""
         if self.has_fits:
-            return True
+            return not self.known_loops["are_given_up"]
         ran_to_its_end = any(attempt.cause is Cause.FINISHED for attempt in self.attempts)
         is_told = any(event.get("outside_fit") for event in self.all(Notice))
         return False if ran_to_its_end or is_told or self.all(OwnCheckpointsKept) else None

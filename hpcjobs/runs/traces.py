@@ -105,7 +105,9 @@ def verdict(
 ) -> Verdict:
     """`notices` would have made a real run inexact, and `doubts` unverified. `is_noisy` kernels add in any order."""
     if not straight:
-        return Verdict("no_trainer", "The script ran no Trainer and no context().loop, so there is nothing to compare.")
+        return Verdict(
+            "no_trainer", "The script ran no training that hpcjobs can resume, so there is nothing to compare."
+        )
     by_chance = list(differences(straight, straight_again)) if straight_again else []
     # One pair of passes may well agree where rounding is left to chance, so it does not show what is free of that.
     left_out = (

@@ -79,7 +79,8 @@ class JobSpec:
     swept: dict[str, str] = field(default_factory=dict)  # its values in a sweep, as they were typed
     at_once: int | None = None
     hang_timeout: str = "auto"
-    stop_on_nan: bool = True
+    stop_on_nan: bool | None = None  # None: it stops, but not in a loop that hpcjobs has found by itself
+    find_loops: bool = True
     max_total_time: float = 60 * 86400  # seconds
     max_gpu_hours: float | None = None
     on_end: list[str] = field(default_factory=list)

@@ -331,7 +331,18 @@ _ALL = [
         "How long training may stand still before a restart: auto, off, or a time like 90s. Default: {default}.",
         flag="TIME",
     ),
-    Option("stop_on_nan", values.boolean, "`false` trains on after a loss that is not finite. Default: {default}."),
+    Option(
+        "stop_on_nan",
+        values.boolean,
+        "Whether a loss that is not finite ends the run. Default: it does, but a script's own loop only gets a notice.",
+    ),
+    Option(
+        "find_loops",
+        values.boolean,
+        "`false` leaves a script's own training loop alone, so that it is restarted and not resumed. "
+        "Default: {default}.",
+        added_later=True,
+    ),
     Option("max_total_time", values.duration, "Time in all allocations before the run stops. Default: 60d."),
     Option("max_gpu_hours", values.positive_number, "GPU-hours before the run stops. Default: no limit."),
     Option("on_end", _command, "A command to run when the run ends, for notifications.", (str, list)),

@@ -34,6 +34,7 @@ class Summary(NamedTuple):
     checked: dict[str, Any] | None = None
     resumable: bool | None = None
     kept_in: str | None = None  # the copy on lasting storage
+    loop: str | None = None  # the script's own, if hpcjobs has found it
 
     @property
     def steps_known(self) -> bool:
@@ -47,7 +48,7 @@ class Summary(NamedTuple):
         counts = (history.step, history.total_steps, len(history.attempts), history.steps_redone)
         kept_in = next((event["folder"] for event in history.in_this_generation(ResultsKept)), None)
         verdicts = (history.exactness, history.notices, history.checked, history.resumable)
-        return cls(*counts, history.metrics, *verdicts, kept_in)
+        return cls(*counts, history.metrics, *verdicts, kept_in, history.loop)
 
 
 def days_to_purge(entry: IndexEntry) -> float | None:

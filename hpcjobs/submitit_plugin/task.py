@@ -42,6 +42,7 @@ def checkpoint_when_warned(rank: Rank, submission: DelayedSubmission, path: Path
             rank.exit()
 
     rank.record.stop_aware = hasattr(submission.function, "checkpoint")
+    rank.steers_itself = "it has a `checkpoint` method for submitit" if rank.record.stop_aware else None
     for number in STOP_SIGNALS:
         signal.signal(number, stop)
     if rank.record.signalled:

@@ -107,6 +107,7 @@ class Attempts:
             self.rehearsal.folder.id if self.rehearsal else None,
             attempt.with_restart_args,
             as_command,
+            history.known_loops,
         )
         self._chain.check_owner()
         job_state = JobState() if outcome.finished else allocation.job_state(self._signals.terminated)
@@ -125,7 +126,7 @@ class Attempts:
         if attempt.with_restart_args and history.recent_attempts and self._had_nothing_to_load(root, outcome):
             root = root._replace(code=ErrorCode.NO_CHECKPOINT)
         self._chain.check_owner()  # asking Slurm may have taken minutes
-        script_files.after_attempt(self._run, number, root.cause is Cause.OWN_RANKS)
+        script_files.after_attempt(self._run, number, root.cause in (Cause.OWN_RANKS, Cause.LOOP))
         self._record_end(attempt, root, outcome)
         return root, job_state
 

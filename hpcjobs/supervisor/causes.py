@@ -70,6 +70,8 @@ def find_cause(
         return RootCause(Cause.COLLIDED, f"it {fault['detail']}")
     if any(each.get("code") == ErrorCode.OWN_RANKS for each in outcome.faults) and not outcome.out_of_time:
         return with_usual_detail(Cause.OWN_RANKS)
+    if (asked := [each for each in outcome.faults if each.get("code") == ErrorCode.LOOP]) and not outcome.out_of_time:
+        return RootCause(Cause.LOOP, asked[0]["detail"])
     if fault and fault["fault"] in (FaultKind.LAUNCH, FaultKind.NON_FINITE):
         return _from_fault(fault, outcome, hosts)
     if outcome.out_of_time or outcome.out_of_budget:

@@ -52,6 +52,7 @@ RULES = {
     Cause.SIGNALLED: Rule(Action.RESTART, _AGAIN, "the allocation is still ours", True),
     Cause.COLLIDED: Rule(Action.RESTART, _AGAIN, "each run keeps its own files"),
     Cause.OWN_RANKS: Rule(Action.RESTART, _AGAIN, "it then runs once, and its ranks become the job's"),
+    Cause.LOOP: Rule(Action.RESTART, _AGAIN, "the next start goes by what this one found out", True),
     Cause.BAD_NODE: Rule(Action.RESUBMIT, _AGAIN, "other nodes may pass", True),
     Cause.NODE_LOST: Rule(Action.REQUEUE, _AGAIN, "it needs another node", True, may_be_the_node=True),
     Cause.TIME_LIMIT: Rule(Action.REQUEUE, _AGAIN, "it needs another allocation", True),
@@ -63,9 +64,7 @@ FAULTS_OF_A_BAD_NODE = 3
 STREAK_SECONDS = 3600  # faults that lie further apart are cheaper than another turn in the queue
 LONGEST_BACK_OFF = 300
 SAME_COLLISIONS = 5
-_TIME_ADVICE = (
-    "Raise --time, or have the script go on from a checkpoint: with hpcjobs.context().loop, or --restart-args"
-)
+_TIME_ADVICE = "Raise --time, or have the script go on from a checkpoint of its own, as with --restart-args"
 
 
 @dataclass(frozen=True)

@@ -86,11 +86,11 @@ def _goes_first(run: RunFolder) -> bool:
     return other.is_running and not any(e["attempt"] == last and e["waits"] for e in other.history.all(Collided))
 
 
-def after_attempt(run: RunFolder, attempt: int, starts_own_ranks: bool) -> None:
+def after_attempt(run: RunFolder, attempt: int, was_a_trial: bool) -> None:
     with ignoring(OSError):
         own = Owner(run)
         false_starts = {event["attempt"] for event in own.history.all(Collided) if event["had_just_begun"]}
-        false_starts |= {attempt} if starts_own_ranks else set()
+        false_starts |= {attempt} if was_a_trial else set()
         if all(each.number in false_starts for each in own.history.attempts) and not own.spec.rehearsal:
             moving.Mover(run, own.spec, f"supervisor-{attempt}").undo_start()
         _claim_unseen(own, attempt)

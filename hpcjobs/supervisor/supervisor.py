@@ -132,7 +132,7 @@ class Supervisor:
             if problem := self._keep_checkpoints():
                 return self._end(State.STOPPED, problem, Cause.NOT_SAVED)
             root, job_state = self._attempts.run(number)
-            if rehearsal and root.cause in (Cause.FINISHED, Cause.COLLIDED, Cause.OWN_RANKS):
+            if rehearsal and root.cause in (Cause.FINISHED, Cause.COLLIDED, Cause.OWN_RANKS, Cause.LOOP):
                 moving.undo_rehearsal(self._run)
                 if root.cause is not Cause.FINISHED:
                     rehearsal.begin()

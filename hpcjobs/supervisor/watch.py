@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from hpcjobs.node.protocol import TIMEOUTS_WHILE_TRAINING, Fault, FaultKind, Report, Stack, Start, heartbeat_seconds
-from hpcjobs.runs.history import Cause
+from hpcjobs.runs.history import Cause, KnownLoops
 from hpcjobs.schedulers.base import Allocation
 from hpcjobs.supervisor.decisions import stop_lead_seconds
 from hpcjobs.supervisor.launchers import LauncherGroup
@@ -91,7 +91,12 @@ class AttemptWatcher:
         self._next_look = self._next_question = self._stop_seconds = 0.0
 
     def run(
-        self, attempt: int, rehearsal_pass: str | None, with_restart_args: bool = False, as_command: bool = False
+        self,
+        attempt: int,
+        rehearsal_pass: str | None,
+        with_restart_args: bool = False,
+        as_command: bool = False,
+        known_loops: KnownLoops | None = None,
     ) -> Outcome:
         """Start the ranks once every launcher is ready, and return when all of them are gone."""
         launchers, outcome = self._launchers, self._outcome
@@ -112,6 +117,7 @@ class AttemptWatcher:
                 rehearsal_pass=rehearsal_pass,
                 with_restart_args=with_restart_args,
                 as_command=as_command,
+                known_loops=known_loops or {},
                 host=host,
                 port=launchers.ready[0]["port"],
             )

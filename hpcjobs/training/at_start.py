@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from hpcjobs.training.children import PARENT, PLACE, note_group, parent_rank
+from hpcjobs.training.frameworks.loop import marks
 from hpcjobs.training.rank.import_hooks import when_imported
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ def at_start() -> None:
     if "HPCJOBS_JOB" in os.environ and _is_a_rank_of_a_command():
         return
     if PARENT in os.environ:
+        marks.install()  # it may be sent one of the script's functions
         ours, own = json.loads(os.environ[PARENT])["place"], {name: os.environ.get(name, "") for name in PLACE}
         if own != ours and own["RANK"].isdecimal() and own["WORLD_SIZE"].isdecimal():  # a launcher has set them
             note_group(int(own["RANK"]), int(own["WORLD_SIZE"]))

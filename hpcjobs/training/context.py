@@ -42,7 +42,7 @@ class Context:
         rank = Rank.current
         if rank is None or rank.place is Place.IN_A_FIT:
             return False
-        rank.record.stop_aware = True
+        rank.record.stop_aware, rank.steers_itself = True, "it asks should_stop"
         rank.timer.own_step()
         stop = rank.asked_to_stop
         if "torch" in sys.modules:
@@ -59,6 +59,8 @@ class Context:
         Name the modules and the optimizers, as in `loop(model=model, optimizer=optimizer)`. What else the script's
         variables hold, such as a scheduler or a running loss, is found without being named.
         """
+        if Rank.current:
+            Rank.current.steers_itself = "it has a context().loop"
         return Loop(objects)
 
 

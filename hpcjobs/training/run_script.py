@@ -30,6 +30,8 @@ from hpcjobs.runs.snapshot import CodeSnapshot
 from hpcjobs.spec import programs, staging
 from hpcjobs.spec.job import TORCHRUN_VARIABLES, import_root, is_installed_program
 from hpcjobs.training import children
+from hpcjobs.training.frameworks.loop import marking
+from hpcjobs.training.frameworks.loop.finder import Finder
 from hpcjobs.training.integrations import hydra
 from hpcjobs.training.integrations.wandb.tracking import tracking
 from hpcjobs.training.rank import background_work, failures, worker_signals
@@ -51,6 +53,7 @@ _ADAPTERS = {
     "transformers.trainer": "frameworks.huggingface.trainer_patches:adapt_trainer",
     "accelerate": "frameworks.accelerate:adapt_accelerate",
     "torch.utils.tensorboard": "resume.curves:note_summary_writers",
+    "tensorboardX": "resume.curves:note_scalars",
 }
 
 
@@ -75,7 +78,8 @@ class _ScriptRun:
             self.script, self.module = (
                 (programs.SCRIPT, rest[0]) if first == "-m" else (copy or Path(first).absolute(), None)
             )
-        self._own = OwnTraining(rank, self.script)
+        self._finder = Finder(rank)
+        self._own = OwnTraining(rank, self.script, self._finder.why_no_fit)
         self._watcher = Watcher(rank, self._own)
 
     def prepare(self) -> list[str]:
@@ -90,6 +94,7 @@ class _ScriptRun:
         if rank.config.with_restart_args and spec.restart_args:
             rank.say(f"this is a restart, so the script also gets {shlex.join(spec.restart_args)}")
         redirect_editable_installs(self.code)
+        self._finder.install()
         _prepare(rank, self._sampler, self._own)
         when_imported("torch", self._imported.watch_torch)
         return arguments
@@ -208,7 +213,8 @@ def _execute(script: Path, module_name: str | None) -> None:
         spec = importlib.util.find_spec(f"{module_name}.__main__" if script.name == "__main__.py" else module_name)
         module.__spec__, module.__package__ = spec, spec.parent if spec else None
     sys.modules["__main__"] = module
-    exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), module.__dict__)
+    code = compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
+    exec(marking.with_marks(code, "__main__"), module.__dict__)
 
 
 def _execute_installed(name: str, may_be_command: bool) -> None:

@@ -163,6 +163,7 @@ def _attempt(folder, script, args, settings, continues, attempt, env, slots):
     config = RankConfig(str(_run_in(folder).path), attempt, "cpu", False, [], 30, None, shared.descriptor)
     for descriptor in (opened := [os.open(path, os.O_RDWR) for path in slots]):
         os.set_inheritable(descriptor, True)
+    config = dataclasses.replace(config, known_loops=History.of(_run_in(folder)).known_loops)
     run_rank(dataclasses.replace(config, memory_slots=[[each] for each in opened]))
     sys.stdout.flush(), sys.stderr.flush()
     for child in multiprocessing.active_children():

@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_work
 from hpcjobs.libraries.patching import around
 from hpcjobs.tags import tagged
 from hpcjobs.training.loaders.draws import Draws, has_gaps
-from hpcjobs.training.loaders.workers import NoIndex, Workers
+from hpcjobs.training.loaders.workers import NoIndex, Workers, digest_of_next
 from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.digests import Reading
 from hpcjobs.training.script_state.kinds import ABSENT, Kind, is_a, kind_of
@@ -245,8 +245,9 @@ class Record(NotForWorkers):
             return None  # the sampler's own place is put back, so it cannot be drawn again
         place = current.place(current.start - current.turns_left_out + iterator._num_yielded)
         stream = iterator._dataset_fetcher.dataset_iter if self.sampler is None and not self.workers else None
+        upcoming = digest_of_next(iterator) if self.workers else None
         order = [_that_differ(each) for each in current.order or ()]
-        return SideIterator(loader, place, order, _that_differ(self._at_fork), self._not_kept, stream)
+        return SideIterator(loader, place, order, _that_differ(self._at_fork), self._not_kept, stream, upcoming)
 
 
 @tagged("SideIterator")
@@ -257,9 +258,29 @@ class SideIterator(NamedTuple):
     at_fork: Contents  # how the data set differed when the workers got their copies
     not_kept: list[Any]  # its parts that are too large for that
     stream: Any  # the data set's own iterator, if there are no workers
+    upcoming: str | None = None  # the digest of the batch that the workers had made next
 
-    def open_in(self, iterator: Any) -> None:
-        """It must be the same object, as the script may hold it."""
+    def open_at_start(self, iterator: Any) -> None:
+        """For a new one, from which a generator is about to read on its way to a `yield`."""
+        if RECORD not in vars(iterator):
+            vars(self.loader)["_iterator"] = None
+            iterate(self.loader, lambda: iterator.__init__(self.loader) or iterator, {})
+
+    def open_in(self, iterator: Any, replay: Any) -> list[str]:
+        """It must be the same object, as the script may hold it. Return why it is not in its place, if so."""
+
+        def differs() -> bool:
+            return self.upcoming is not None and digest_of_next(iterator) not in (None, self.upcoming)
+
+        is_a_stream, position = isinstance(self.loader.dataset, IterableDataset), self.place["position"]
+        is_in_time = self._open(iterator, self.place, position * (is_a_stream and self.stream is None), replay)
+        if is_in_time and not is_a_stream and differs():  # the workers keep more than their generators
+            from_start = {**self.place, "position": 0, "first": 0, "workers": None}
+            if not (self._open(iterator, from_start, position, replay) and not differs()):
+                self._open(iterator, self.place, 0, replay)
+        return ["replay_too_slow"] if not is_in_time else ["data_differs"] if differs() else []
+
+    def _open(self, iterator: Any, place: Place, to_drop: int, replay: Any) -> bool:
         loader, draws = self.loader, Draws(self.place["draws"])
         parts = [part for part in parts_of([loader]) if part is not loader]
         now = _contents([*filter(_is_small, parts), *(part for each in self.order for part, _ in each)])
@@ -271,14 +292,15 @@ class SideIterator(NamedTuple):
         if later := self.order[1:]:
             draws.before_call[self.place["iters"]] = lambda: _put([*_of(now, self.order[0]), *later[0]])
         try:
-            iterate(loader, lambda: iterator.__init__(loader) or iterator, self.place, draws)
+            iterate(loader, lambda: iterator.__init__(loader) or iterator, place, draws)
             if self.stream is not None:
                 iterator._dataset_fetcher.dataset_iter, iterator._num_yielded = self.stream, self.place["position"]
-            elif isinstance(loader.dataset, IterableDataset):
-                dropping(iterator, self.place["position"])
+            replay.expect(to_drop)
+            is_in_time = all(replay.passed_a_batch() for _ in itertools.islice(iterator, to_drop))
         finally:
             _put(now)
         vars(loader)["_iterator"] = iterator if loader.persistent_workers else None
+        return is_in_time
 
 
 def _default_generator() -> torch.Generator:

@@ -18,10 +18,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _DatasetKind
 
+from hpcjobs.debug import ignoring
 from hpcjobs.libraries.patching import around
 from hpcjobs.node.shared_state import anonymous_file
 from hpcjobs.training.rank import worker_signals
 from hpcjobs.training.rank.seeds import derive
+from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.module_roots import generators_in, scripts_modules
 from hpcjobs.training.script_state.walk import parts_of
 from hpcjobs.training.values import rng
@@ -95,6 +97,23 @@ class Workers:
                 break
             time.sleep(0.001)
         return state
+
+
+def digest_of_next(iterator: Any) -> str | None:
+    """Look at the batch that the workers have made ahead, and leave it there. Return None if there is none."""
+    tasks, deadline = getattr(iterator, "_task_info", {}), time.monotonic() + _WAIT_SECONDS
+    if not tasks or iterator._shutdown or not vars(iterator).get("_in_order", True):
+        return None
+    with ignoring(RuntimeError):  # a worker has died, which its next batch shows too
+        while len(tasks.get(iterator._rcvd_idx, ())) == 1 and time.monotonic() < deadline:
+            has_come, answer = iterator._try_get_data(0.1)
+            if has_come and type(answer[1]).__name__ == "_IterableDatasetStopIteration":
+                iterator._data_queue.put(answer)
+                return None
+            if has_come:
+                iterator._tasks_outstanding -= 1
+                tasks[answer[0]] += (answer[1],)
+    return next(map(digest, tasks.get(iterator._rcvd_idx, ())[1:]), None)
 
 
 def _start(slots: _Slots, script_init: Callable[[int], None] | None, collate: Any, number: int) -> None:

@@ -38,6 +38,8 @@ def note_training(rank: Rank) -> None:
 
 def obstacle(rank: Rank) -> str | None:
     """Return why a fit must run without the engine. If it need not, its command has the turn from now on."""
+    if rank.is_in_a_found_loop:
+        return "it runs inside the script's own training loop"
     if not rank.command:
         return None
     if rank.has_other_group:

@@ -50,6 +50,17 @@ def statement_at(frame: FrameType) -> ast.stmt | None:
     return next(reversed(list(_statements_around(parsed(frame.f_code.co_filename), frame.f_lineno))), None)
 
 
+def loops_at(frame: FrameType) -> list[ast.For | ast.While]:
+    """Return the loops of its own function that a frame is in, outermost first."""
+    loops: list[ast.For | ast.While] = []
+    for each in _statements_around(parsed(frame.f_code.co_filename), frame.f_lineno):
+        if isinstance(each, ast.FunctionDef | ast.ClassDef):
+            loops = []
+        elif isinstance(each, ast.For | ast.While) and frame.f_lineno <= (each.body[-1].end_lineno or 0):
+            loops.append(each)
+    return loops
+
+
 def _statements_around(node: ast.AST, line: int) -> Iterator[ast.stmt]:
     """Yield the statements that hold a line, outermost first."""
     for child in ast.iter_child_nodes(node):

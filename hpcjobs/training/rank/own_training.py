@@ -33,8 +33,10 @@ BURST = 1000
 class OwnTraining:
     """The rank's `Watcher` tells it of the script's files."""
 
-    def __init__(self, rank: Rank, script: Path) -> None:
-        self._rank, self._began = rank, time.monotonic()
+    def __init__(self, rank: Rank, script: Path, why_no_fit: Callable[[Any], str | None] | None = None) -> None:
+        """`why_no_fit` gets the optimizer of each step. It returns None for one that may yet be part of a fit."""
+        self._rank, self._began, self._why_no_fit = rank, time.monotonic(), why_no_fit
+        self._why = ""
         self._name = rank.command["words"][rank.command["words"][0] == "-m"] if rank.command else script.name
         self._projects = (os.path.realpath(rank.spec.workdir), rank.spec.workdir, str(rank.run.path))
         self._noted: set[tuple[str, bool]] = set()
@@ -70,10 +72,11 @@ class OwnTraining:
     def watch_safetensors(self, module: ModuleType) -> None:
         around(module, "save_file")(self._save_whole)
 
-    def on_optimizer_step(self, *_: object) -> None:
-        if self._rank.place in (Place.IN_A_FIT, Place.IN_OWN_LOOP):
+    def on_optimizer_step(self, optimizer: Any, *_: object) -> None:
+        why = self._why_no_fit(optimizer) if self._why_no_fit else "it runs in a process that the script has started"
+        if why is None or self._rank.place in (Place.IN_A_FIT, Place.IN_OWN_LOOP):
             return
-        self._steps += 1
+        self._steps, self._why = self._steps + 1, why
         if self._steps > SET_UP_STEPS * (self._expects_fit or self._has_a_trainer):
             self._rank.place = Place.IN_OWN_LOOP
             note_training(self._rank)
@@ -158,13 +161,13 @@ class OwnTraining:
             self._noted.add((real, in_own_loop))
             own_checkpoints.note(rank.run, rank.config.attempt, rank.number, real, in_own_loop)
             self._yet_to_load.discard(real)  # what it reads there from now on is this attempt's
-            if not (self._expects_fit or self._has_a_trainer) and own_checkpoints.is_named_as_checkpoint(real):
+            if "torch" not in sys.modules and not self._expects_fit and own_checkpoints.is_named_as_checkpoint(real):
                 self._tell_once()
 
     def _tell_once(self) -> None:
         if not self._has_told:
             self._has_told = True
-            self._tell(_cannot_resume(self._rank))
+            self._tell(_cannot_resume(self._rank, self._why or "it does not use torch"))
 
     def _tell(self, text: str) -> None:
         rank = self._rank
@@ -178,7 +181,7 @@ class OwnTraining:
             rank.events.write(Notice, text=text, outside_fit=not is_alone)
 
 
-def _cannot_resume(rank: Rank) -> str:
+def _cannot_resume(rank: Rank, why: str) -> str:
     spec = rank.spec
     if not spec.restart:
         then = "After an interruption the run is stopped, as restart is false."
@@ -191,7 +194,4 @@ def _cannot_resume(rank: Rank) -> str:
         )
     if rank.has_declined:  # the adapter has said why
         return then
-    return (
-        "This training runs outside the fit of a Lightning or Hugging Face Trainer, so hpcjobs cannot resume it or "
-        f"count its steps. {then} For an exact resume, use hpcjobs.context().loop: see docs/guides/plain-loops.md."
-    )
+    return f"hpcjobs cannot resume this training or count its steps, as {why}. {then}"

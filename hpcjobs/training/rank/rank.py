@@ -5,9 +5,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import ErrorCode, Replaced
@@ -58,11 +58,13 @@ class Rank:
         self.timer = PhaseTimer(self.record)
         self.events = EventWriter(run, f"rank{self.number}", attempt=config.attempt)
         self.place = Place.BEFORE_TRAINING
-        self.has_declined = False
+        self.has_declined = self.is_in_a_found_loop = False
+        self.steers_itself: str | None = None  # how the script has taken charge of its own stops
         self.has_other_group = False  # the script's process group numbers the ranks in another way than we do
         self.saves_look_at_files = False  # the script's own, which may be on a server that stalls
         self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
         self.once_files_are_closed: Callable[[], None] = lambda: None  # at a stop
+        self.log_metrics: Callable[[Mapping[str, Any]], None] = lambda _: None  # what the script sends to a logger
         self.files_made: set[str] = set()  # by the script, in this attempt
         self._noticed: set[str] = set()
         self.lowered: dict[str, bool] = {}  # the notices that have lowered exactness, and whether to `inexact`

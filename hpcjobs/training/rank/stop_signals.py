@@ -48,6 +48,12 @@ class StopSignals:
         def scripts_handler(get: Callable[..., Any], number: int) -> Any:
             return self._handlers[number] if number in STOP_SIGNALS else get(number)
 
+    @property
+    def script_has_a_handler(self) -> bool:
+        return any(
+            callable(each) and each not in (no_handler, self._rank.handle_signal) for each in self._handlers.values()
+        )
+
     def reclaim(self) -> None:
         """Compiled code can replace a handler without Python's knowledge, and `sigwait` takes a blocked signal."""
         if threading.current_thread() is threading.main_thread():

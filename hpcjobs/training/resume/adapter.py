@@ -87,6 +87,8 @@ class Adapter:
     """The engine asks late and again, so an answer may change as the framework builds its objects."""
 
     has_start_hooks = True  # code of the script's that runs between `BEFORE_START_HOOKS` and `READY`
+    # Which of the script's own loops this is, if hpcjobs has found it unasked. Nothing is then seeded or refused.
+    found_loop = ""
     checkpointer: Checkpointer | None = None
     data: TrainingData | None = None
 

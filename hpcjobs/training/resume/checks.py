@@ -45,7 +45,7 @@ class ResumeChecks:
         self._reported: set[str] = set()
         self._earlier: dict[tuple[Any, ...], str] = {}
         self._compares_losses = False
-        self._losses = (-1, 0)  # the last step that had one, and how many it had
+        self.losses = (-1, 0)  # the last step that had one, and how many it had
         self._prefix: str | None = None
         self._descriptor: int | None = None
         # No step waits for the disk, and a rank that is killed has recorded all but its last step.
@@ -131,8 +131,8 @@ class ResumeChecks:
 
     def note_loss(self, loss: float, steps_passed: int, step: int) -> None:
         if self._compares_losses:
-            self._losses = steps_passed, self._losses[1] + 1 if self._losses[0] == steps_passed else 0
-            self._note("loss", ("loss", *self._losses), loss.hex(), step)
+            self.losses = steps_passed, self.losses[1] + 1 if self.losses[0] == steps_passed else 0
+            self._note("loss", ("loss", *self.losses), loss.hex(), step)
 
     def note_epoch(self, epoch: int, batches: int) -> None:
         if self._prefix:

@@ -7,7 +7,7 @@ the numbers that its code reads, and one that continues it names those that diff
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hpcjobs import words
@@ -22,11 +22,29 @@ from hpcjobs.training.resume import numbers_read
 from hpcjobs.training.script_state.walk import Root
 
 
+def read_ahead(
+    roots: Sequence[Root], optimizers: Iterable[Any], schedulers: Sequence[Any]
+) -> dict[str, dict[str, str]]:
+    """For a fit that is opened only after its first step."""
+    with ignoring(Exception):
+        script = numbers_read.read_by_training((root.name, root.value) for root in roots)
+        return {"script": script, "schedule": numbers_read.of_schedule(optimizers, schedulers)}
+    return {}
+
+
 class Continuation:
     """Every fit has one. `origin` says whether it continues another run's."""
 
-    def __init__(self, rank: Rank, group: CpuGroup, fit: int, code_version: int, start: Checkpoint | None) -> None:
-        self._rank, self._group, self._key = rank, group, (fit, code_version)
+    def __init__(
+        self,
+        rank: Rank,
+        group: CpuGroup,
+        fit: int,
+        code_version: int,
+        start: Checkpoint | None,
+        read_ahead: dict[str, dict[str, str]],
+    ) -> None:
+        self._rank, self._group, self._key, self._read_ahead = rank, group, (fit, code_version), read_ahead
         origin = Origin.of(rank.run)
         # Set only until the run has a checkpoint of its own.
         self.origin = origin if origin and start and start == Checkpoint(origin.fit, origin.step) else None
@@ -60,7 +78,9 @@ class Continuation:
         changes = None
         if self._rank.number == 0:
             with ignoring(Exception):  # a run that continues this one then says that it could not compare
-                now = choose_once(self._rank.state, Choice.INPUTS, part, *self._key, value=read())
+                now = choose_once(
+                    self._rank.state, Choice.INPUTS, part, *self._key, value=self._read_ahead.get(part) or read()
+                )
                 if self.origin and self.origin.is_changed and (then := self.origin.inputs.get(part)) is not None:
                     differing = (path for path in now if then.get(path, now[path]) != now[path])
                     changes = {path: f"{path} was {then[path]} and is {now[path]}" for path in differing}

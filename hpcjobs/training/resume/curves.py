@@ -19,6 +19,7 @@ from hpcjobs.libraries.patching import around
 from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import CurvesOpened
 from hpcjobs.runs.events import of_kind, read_events
+from hpcjobs.runs.script_files.record import is_below
 from hpcjobs.training.integrations.wandb.tracking import tracking
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume.fits import Fit
@@ -43,6 +44,32 @@ def note_summary_writers(rank: Rank, tensorboard: ModuleType) -> None:
             given.arguments["log_dir"] = choose_once(rank.state, Choice.LOGGER_VERSION, *key, value=name)
         init(*given.args, **given.kwargs)
         _summary_writers.add(writer)
+
+    note_scalars(rank, tensorboard)
+
+
+def note_scalars(rank: Rank, library: ModuleType) -> None:
+    """tensorboardX has the same methods."""
+
+    @around(library.SummaryWriter, "add_scalar")
+    def note_one(add: Callable[..., None], writer: Any, tag: str, scalar_value: Any, *args: Any, **kwargs: Any) -> None:
+        add(writer, tag, scalar_value, *args, **kwargs)
+        rank.log_metrics({tag: scalar_value})
+
+    @around(library.SummaryWriter, "add_scalars")
+    def note_all(
+        add: Callable[..., None], writer: Any, main_tag: str, tag_scalar_dict: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        add(writer, main_tag, tag_scalar_dict, *args, **kwargs)
+        rank.log_metrics({f"{main_tag}/{tag}": each for tag, each in tag_scalar_dict.items()})
+
+
+def move_summary_writers(new: str, old: str) -> None:
+    """Have those that write below the first folder write below the second."""
+    for writer in _summary_writers:
+        if is_below(folder := os.path.realpath(writer.log_dir), new):
+            writer.close()
+            writer.log_dir = old + folder[len(new) :]
 
 
 class Log(NamedTuple):

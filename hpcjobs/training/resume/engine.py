@@ -6,6 +6,7 @@ each step, and `finish`.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from enum import IntEnum, auto
 from pathlib import Path
@@ -28,9 +29,9 @@ from hpcjobs.training.rank.rank import Place
 from hpcjobs.training.rank.seeds import derive
 from hpcjobs.training.rank.stop_signals import stop_signals
 from hpcjobs.training.resume import earlier_formats
-from hpcjobs.training.resume.adapter import Adapter, State
+from hpcjobs.training.resume.adapter import Adapter, Layout, State
 from hpcjobs.training.resume.checks import has_fixed_kernels
-from hpcjobs.training.resume.continuation import Continuation
+from hpcjobs.training.resume.continuation import Continuation, read_ahead
 from hpcjobs.training.resume.curves import Curves
 from hpcjobs.training.resume.data import Replay
 from hpcjobs.training.resume.fits import Fit, FitSequence, ResumePoint
@@ -41,7 +42,8 @@ from hpcjobs.training.resume.optimizers import Optimizers
 from hpcjobs.training.resume.own_files import OwnFiles
 from hpcjobs.training.resume.rehearsal import Rehearser
 from hpcjobs.training.resume.saving import Saver
-from hpcjobs.training.resume.storage import storage_for
+from hpcjobs.training.resume.shards import Shards
+from hpcjobs.training.resume.storage import frozen_to_leave_out, storage_for
 from hpcjobs.training.resume.structure import fingerprints
 from hpcjobs.training.script_state.capture import Snapshot
 from hpcjobs.training.script_state.comparing import Difference
@@ -64,13 +66,19 @@ class Engine:
     def __init__(self, fits: FitSequence, adapter: Adapter) -> None:
         self._rank, self._adapter, self._call = fits.rank, adapter, identify_call(fits.rank.run.code)
         self._script_state = ScriptState(self._roots, lambda: self._model.saved_elsewhere(), lambda: adapter.device)
-        self.fit = fit = Fit(fits, self._script_state, lambda: adapter.step, adapter.data_rank)
+        self.fit = fit = Fit(
+            fits, self._script_state, lambda: adapter.step, adapter.data_rank, bool(adapter.found_loop)
+        )
         self._model: Model = Model(fit, adapter)
         self._optimizers = Optimizers(fit, adapter)
         self.curves, self.kept_files = Curves(fit, adapter.logs), adapter.kept_files(fit)
-        self._own_files, self._moments = OwnFiles(fit), Moments(fit, adapter)
+        self._own_files, self.moments = OwnFiles(fit), Moments(fit, adapter)
         self.rehearser = Rehearser(fit, adapter) if fits.rank.config.rehearsal_pass else None
-        self._nan_guard = NanGuard(fits.rank.spec.stop_on_nan, fit.checks.note_loss, self._note_capture)
+        asked = fits.rank.spec.stop_on_nan
+        self._stops_on_nan = not adapter.found_loop if asked is None else asked
+        self._tells_of_nan = asked is None and not self._stops_on_nan
+        self._nan_guard = NanGuard(self._stops_on_nan, self._judge_loss, self._note_capture)
+        self._read_ahead: dict[str, dict[str, str]] | None = None
         self._point = self._awaited = Point.BUILT
         self._restoring: Iterator[Point] = iter(())
         self._differences: list[Difference] | None = None  # after the last load of the state at the save
@@ -109,7 +117,7 @@ class Engine:
         if self._point is Point.EPOCH_START:
             storage.put_back()
             if start := states["epoch_start"]:
-                self._moments.go_back_to(start)
+                self.moments.go_back_to(start)
             self._epoch_start = start
             yield Point.READY
         self._report_changes(resumed)
@@ -135,7 +143,7 @@ class Engine:
             adapter.data.resume(position)
         else:
             self._load()
-        fit.checks.report_all(self._script_state.open_iterators())
+        fit.checks.report_all(self._script_state.open_iterators(Replay(fit)))
 
         # These may hold modules that came with the script's state.
         if not adapter.checkpointer:
@@ -304,6 +312,22 @@ class Engine:
             fit.fits.seed_for_script(derive(fit.seeds().shared, "after"))
         stop_signals(rank).deliver_held_back()
 
+    def note_built_ahead(self, may_load: bool) -> None:
+        """For a loop that may turn out to be no training. This asks no other rank, and records nothing."""
+        adapter = self._adapter
+        Shards(adapter.parts).reshard()
+        self.fit.frozen_as_built = frozen_to_leave_out(adapter) if adapter.layout is Layout.REPLICATED else None
+        self._name_objects(may_load)
+        if not may_load:
+            self._own_files.note_entry(adapter.found_loop)
+        schedulers, self._read_ahead = self._script_state.find(torch.optim.lr_scheduler.LRScheduler), {}
+        if self._rank.number == 0:
+            self._read_ahead = read_ahead(self._roots(), adapter.parts().optimizers.values(), schedulers)
+
+    def abandon(self) -> None:
+        """It was none."""
+        self._exits.close()
+
     def open(self, is_built: bool = True) -> None:
         """Join the other ranks, and read the fit's checkpoint if it has one. With `is_built`, it reaches `BUILT`."""
         fit, fits, rank, adapter = self.fit, self.fit.fits, self._rank, self._adapter
@@ -315,12 +339,14 @@ class Engine:
         self._exits.callback(self.saver.close)
         fit.exit_if_nothing_is_lost = self.saver.exit_if_nothing_is_lost
         memory.keeps &= backend.uses_memory
-        fits.latest, steps_before = group.broadcast(fits.place_of(self._call) if rank.number == 0 else (0, 0))
+        fits.latest, steps_before = group.broadcast(
+            fits.place_of(self._call, adapter.found_loop) if rank.number == 0 else (0, 0)
+        )
         fit.steps_before, fit.code_version = steps_before - adapter.step, group.broadcast(fits.code_version)
         on_disk = fits.store.newest_intact(fit.number, group)
         newest = (backend.find_in_memory(fit.number, on_disk) if memory.keeps else None) or on_disk
         self.saver.has_checkpoint = newest is not None
-        fit.continuation = Continuation(rank, group, fit.number, fit.code_version, newest)
+        fit.continuation = Continuation(rank, group, fit.number, fit.code_version, newest, self._read_ahead or {})
         if is_built:  # before the checkpoint is read, as some strategies load the model with that
             self._note_built()
         if newest:
@@ -328,24 +354,29 @@ class Engine:
         if is_built:
             self._go_on()
 
-    def _note_built(self) -> None:
-        script_state, will_load = self._script_state, self.saver.has_checkpoint
-        self._storage.reshard()
+    def _name_objects(self, will_load: bool) -> None:
+        script_state = self._script_state
         self._model.note_built()
         script_state.note_built()
         self._exits.enter_context(script_state.watching())
         self._optimizers.tensors.note(script_state.find_by_name(torch.optim.Optimizer), will_load)
+        if not will_load:
+            script_state.release()
+
+    def _note_built(self) -> None:
+        if self._read_ahead is None:
+            self._storage.reshard()
+            self._name_objects(self.saver.has_checkpoint)
         self.fit.continuation.note_built(self._roots())
         if self._adapter.parts().optimizers or not self._adapter.checkpointer:
             self.note_optimizers()
-        if not will_load:
-            script_state.release()
 
     def note_optimizers(self) -> None:
         """For a framework that makes them after `BUILT`, and is about to load the script's own checkpoint into them."""
         self._optimizers.note_built(will_load=self.saver.has_checkpoint)
 
-    def reached(self, point: Point) -> None:
+    def reached(self, point: Point, is_as_before: bool = True) -> None:
+        """Without `is_as_before`, a fit with no checkpoint has not begun as it did in the earlier attempts."""
         fit, self._point = self.fit, point
         if point is Point.BUILT:
             self._note_built()
@@ -358,7 +389,7 @@ class Engine:
             self._script_state.note_started(_STAGES[point], has_moved=point is Point.BEFORE_START_HOOKS)
         self._go_on()
         if point is Point.READY and not fit.resumed:
-            self._own_files.begin()
+            self._own_files.begin(goes_back=is_as_before)
             if fit.needs_our_seeds:
                 rng.seed_all(derive(fit.seeds().own, "training"))
 
@@ -372,7 +403,7 @@ class Engine:
     @contextlib.contextmanager
     def making_loaders(self, stage: str, roots: Callable[[], list[Root]], epoch: int) -> Iterator[None]:
         """A resume makes them again from the same state. `epoch` is 0 for loaders that are made only once."""
-        fit, moments, has_started = self.fit, self._moments, self._point >= Point.BEFORE_START_HOOKS
+        fit, moments, has_started = self.fit, self.moments, self._point >= Point.BEFORE_START_HOOKS
         saved = fit.resume_point.states["loaders"].get(stage) if fit.is_restoring else None
         weights = moments.copy_of_weights() if saved and saved["weights"] else {}
         if saved and saved["has_started"] <= has_started:
@@ -390,7 +421,7 @@ class Engine:
         fit, rank = self.fit, self._rank
         if fit.was_finished:
             return rank.say(f"fit {fit.number + 1} finished in an earlier attempt; its result is restored")
-        self.saver.start()
+        self.saver.start(has_stepped=bool(self._adapter.found_loop) and not fit.resumed)
         from_memory = fit.resumed is not None and fit.resumed.from_memory
         if fit.resumed:
             rank.say(f"resuming at step {fit.step}{', from memory' * from_memory}")
@@ -412,7 +443,7 @@ class Engine:
         """For an adapter that reaches `EPOCH_START` in a resume: the state from which the script's code runs again."""
         self._epoch_start = None
         if may_stop_in_it:
-            self._epoch_start = self._in_epoch_start.enter_context(self._moments.noting(SMALL_MODEL))
+            self._epoch_start = self._in_epoch_start.enter_context(self.moments.noting(SMALL_MODEL))
 
     def end_epoch_start(self) -> None:
         self._in_epoch_start.close()
@@ -422,6 +453,14 @@ class Engine:
         self._nan_guard.note(loss, self.fit.steps_passed, self.fit.step + 1, is_scaled)
         if self.rehearser:
             self.rehearser.note_loss(loss)
+
+    def _judge_loss(self, loss: float, steps_passed: int, step: int) -> None:
+        self.fit.checks.note_loss(loss, steps_passed, step)
+        if self._tells_of_nan and not math.isfinite(loss):
+            self._tells_of_nan = False
+            self._rank.notice(
+                f"The loss is {loss} at step {step}. The script trains on; --set stop_on_nan=true would end such a run."
+            )
 
     def _note_capture(self) -> None:
         if self.fit.resumed:

@@ -51,7 +51,7 @@ class FitSequence:
     def progress(self) -> Progress:
         return Progress(self.rank)
 
-    def place_of(self, call: str) -> tuple[int, int]:
+    def place_of(self, call: str, loop: str) -> tuple[int, int]:
         """Return, on rank 0, a new fit's number and the steps that the fits before it took."""
         # Places in the script say nothing once a resume has brought new code.
         code = self.code_version
@@ -66,7 +66,7 @@ class FitSequence:
             self.latest = choose_once(self.rank.state, Choice.FIRST_FIT, value=unused) - 1
             self.steps_done = max([step for fit, step in finished.items() if fit <= self.latest], default=0)
         number = choose_number(call, self.latest + 1, calls, finished)
-        self.rank.events.write(FitCalled, fit=number, call=call, code=code)
+        self.rank.events.write(FitCalled, fit=number, call=call, code=code, loop=loop)
         skipped = [step for fit, step in finished.items() if self.latest < fit < number]
         if skipped:
             self.rank.lower(Reason.FIT_SKIPPED)
@@ -120,9 +120,12 @@ class Fit:
         script_state: ScriptState,
         own_step: Callable[[], int],
         data_rank: Callable[[], int | None],
+        leaves_seeds: bool,
     ) -> None:
         self.fits, self.rank, self.script_state = fits, fits.rank, script_state
         self._own_step, self._data_rank = own_step, functools.cache(data_rank)
+        self._leaves_seeds = leaves_seeds
+        self.frozen_as_built: dict[str, int] | None = None  # checksums, where they are taken before `Engine.open`
         self.checks = ResumeChecks(self.rank)
         self.resumed: ResumePoint | None = None
         self.is_restoring = False
@@ -160,7 +163,7 @@ class Fit:
 
         They must not go on to draw the same dropout. Any other script's generators are left alone.
         """
-        return self.rank.world_size > 1 and not self._shared_seed()[1]
+        return self.rank.world_size > 1 and not (self._leaves_seeds or self._shared_seed()[1])
 
     def seeded(self, *parts: object, alike: bool = False) -> contextlib.AbstractContextManager[None]:
         """For a block that has streams of its own in such a script: for each rank, or `alike` on all."""
@@ -184,14 +187,17 @@ class Fit:
         return {
             "seed": self._seed,
             "steps_passed": self.steps_passed,
+            "losses": self.checks.losses,
             "validation_seconds": self.fits.interval.validation_seconds,
             "code_version": self.code_version,
             "lowered": dict(self.rank.lowered),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._seed != state["seed"] and self._shared_seed()[1] and not self.script_state.code_is_new:
+        is_compared = self._shared_seed()[1] and not (self._leaves_seeds or self.script_state.code_is_new)
+        if is_compared and self._seed != state["seed"]:
             self.rank.lower(Reason.SEED)
         self._seed, self.steps_passed = state["seed"], state["steps_passed"]
         self.fits.interval.validation_seconds = state["validation_seconds"]
+        self.checks.losses = state.get("losses", self.checks.losses)
         self.rank.inherit_lowered(state["lowered"])

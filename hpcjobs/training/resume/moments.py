@@ -16,7 +16,7 @@ from hpcjobs.training.values.in_place import fill_if_alike
 
 # A call of a module can be seen, but not a plain read of a weight. So a small model's weights are kept in any case.
 SMALL_MODEL = 8 << 20  # bytes
-_LARGEST_MODEL = 2 << 30
+LARGEST_MODEL = 2 << 30
 
 
 class Moments:
@@ -27,23 +27,28 @@ class Moments:
         is_whole = self._adapter.layout is Layout.REPLICATED
         return tensors_of(as_one(self._adapter.parts().modules)) if is_whole else {}
 
-    def copy_of_weights(self, up_to: float = _LARGEST_MODEL) -> Tensors:
+    def copy_of_weights(self, up_to: float = LARGEST_MODEL) -> Tensors:
         weights = self._weights()
         if sum(each.nbytes for each in weights.values()) > up_to:
             return {}
         return {name: each.detach().to("cpu", copy=True) for name, each in weights.items()}
 
+    def now(self, with_weights_up_to: float) -> State:
+        state, weights = self._fit.script_state.capture(for_data=True), self.copy_of_weights(with_weights_up_to)
+        return {"state": state, "rng": rng.capture(), "weights": weights}
+
     @contextlib.contextmanager
     def noting(self, with_weights_up_to: int = 0) -> Iterator[State]:
         """Yield the moment at which a block begins. It also gets the weights if the block calls a module."""
-        state, weights = self._fit.script_state.capture(for_data=True), self.copy_of_weights(with_weights_up_to)
-        moment = {"state": state, "rng": rng.capture(), "weights": weights}
+        moment = self.now(with_weights_up_to)
 
         def keep_weights(*_: Any) -> None:
             hook.remove()
             moment["weights"] = self.copy_of_weights()
 
-        with contextlib.nullcontext() if weights else (hook := register_module_forward_pre_hook(keep_weights)):
+        with (
+            contextlib.nullcontext() if moment["weights"] else (hook := register_module_forward_pre_hook(keep_weights))
+        ):
             yield moment
 
     def go_back_to(self, moment: State) -> None:

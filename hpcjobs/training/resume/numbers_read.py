@@ -154,12 +154,12 @@ class _Search:
             yield name, cell.cell_contents
 
     def in_entered_loops(self) -> Iterator[Named]:
-        """Yield the variables in the body of a `for` whose first line has led here, as a plain training loop's does."""
+        """Yield the variables in the body of a loop whose first line has led here, as a plain training loop's does."""
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
             is_scripts = kinds.is_scripts_module(frame.f_globals.get("__name__"))
             loop = statement_at(frame) if is_scripts and os.path.isfile(frame.f_code.co_filename) else None
-            code = _without_limits(loop.body) if isinstance(loop, ast.For) else []
+            code = _without_limits(loop.body) if isinstance(loop, ast.For | ast.While) else []
             for node in (node for line in code for node in ast.walk(line)):
                 name = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
                 if isinstance(name, str):

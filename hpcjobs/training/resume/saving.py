@@ -32,44 +32,53 @@ class Saver:
         self._fit, self._fits, self._rank, self._backend, self._memory = fit, fit.fits, fit.rank, backend, memory
         self._collect, self._curves, self._kept_files, self._own_files = collect, curves, kept_files, own_files
         self.has_checkpoint = False  # or has begun to save one
-        self._is_saved = False  # no batch has been trained since the last checkpoint on the disk
-        self._disk_is_due = self._was_stalled = False
+        self.is_saved = False  # no batch has been trained since the last checkpoint on the disk
+        self._disk_is_due = self._was_stalled = self._stop_is_due = False
+        # All ranks ask it before a save, with whether that is for a stop. If it says no, the save stays due.
+        self.can_save: Callable[[bool], bool] = lambda _: True
         # A script mostly writes its first checkpoint at its first pause, and may be stopped there by a collision.
         self._has_paused = False
         self._step_seconds = 0.0
         self._flusher: threading.Thread | None = None
 
-    def start(self) -> None:
-        """Exit if a stop has been asked for already."""
+    def start(self, has_stepped: bool) -> None:
+        """Exit if a stop has been asked for already. After a step, a save is due instead."""
         fit, fits = self._fit, self._fits
         fits.interval.restart_from(fit.step)
         fits.memory_interval.restart_from(fit.step)
         self._vote = StopVote(
             self._rank, fit.group, fits.interval, fits.memory_interval, lambda: self._backend.is_writing
         )
-        if self._vote.stop_before_starting():
+        self._disk_is_due = has_stepped
+        if not has_stepped and self._vote.stop_before_starting():
             self.exit()
         if fit.resumed:
             # Faults that come more often than the disk's interval must not keep the disk from getting a checkpoint.
-            self._is_saved, self._disk_is_due = not fit.resumed.from_memory, fit.resumed.from_memory
+            self.is_saved, self._disk_is_due = not fit.resumed.from_memory, fit.resumed.from_memory
 
     def batch_end(self, seconds: float) -> None:
-        self._is_saved = False
+        self.is_saved = False
         self._step_seconds += seconds
 
     def step_end(self, validates: bool, pauses: bool, must_save: bool) -> None:
         self._fits.interval.measured_step(self._step_seconds)
-        self._step_seconds = 0.0
+        self._step_seconds, self.is_saved = 0.0, False
+        self.save_if_due(validates, pauses, must_save)
+
+    def save_if_due(self, validates: bool, pauses: bool, must_save: bool) -> None:
         plan = self._vote.plan(self._fit.step, validates=validates, can_wait=pauses)
-        if plan.stop:
-            self._save(Save.IN_FOREGROUND)
-            self._own_files.before_stopping()
+        self._stop_is_due |= plan.stop
+        if self._stop_is_due and (self.is_saved or self.can_save(True)):
+            if not self.is_saved:
+                self._save(Save.IN_FOREGROUND)
+                self._own_files.before_stopping()
             self.exit()
         to_memory = (plan.save_to_memory or (pauses and not self._has_paused)) and self._memory.keeps
-        self._disk_is_due |= plan.save
+        self._disk_is_due |= plan.save and not self.is_saved
+        is_due = (self._disk_is_due or to_memory) and not self.is_saved
         if must_save:
             self.save()
-        elif (self._disk_is_due or to_memory) and not self._would_wait_for_disk():
+        elif is_due and self.can_save(False) and not self._would_wait_for_disk():
             if self._disk_is_due and not self._is_still_writing():
                 self._save(Save.IN_BACKGROUND)
             elif to_memory or plan.save:
@@ -110,7 +119,7 @@ class Saver:
         fits.progress.step_in_memory = None if fit.is_final else memory.newest_step
         fits.memory_interval.restart_from(fit.step)
         if to_disk:
-            self._is_saved, self.has_checkpoint, self._disk_is_due = True, True, False
+            self.is_saved, self.has_checkpoint, self._disk_is_due = True, True, False
             fits.interval.restart_from(fit.step)
 
     def _flush_records(self) -> None:
@@ -149,7 +158,7 @@ class Saver:
 
     def exit_if_nothing_is_lost(self) -> None:
         """For validation and replay, which each rank leaves by itself, as ranks may have unequal numbers of batches."""
-        if self._is_saved and self._rank.asked_to_stop:
+        if self.is_saved and self._rank.asked_to_stop:
             self.exit()
 
     def exit(self) -> NoReturn:

@@ -139,10 +139,7 @@ class Replicated(Storage):
     def __init__(self, fit: Fit, adapter: Adapter, memory: RankMemory) -> None:
         """This comes before the script's own checkpoint is loaded, as a resume does not load that again."""
         super().__init__(fit, adapter, memory)
-        weights = {name: each for name, each in self._module.named_parameters() if is_dense(each)}
-        frozen = {name: each for name, each in weights.items() if not each.requires_grad}
-        is_most = 2 * sum(each.nbytes for each in frozen.values()) > sum(each.nbytes for each in weights.values())
-        self._as_built = _checksums(frozen if is_most or self._framework else {})
+        self._as_built = frozen_to_leave_out(adapter) if fit.frozen_as_built is None else fit.frozen_as_built
 
     def _backend(self, memory: RankMemory) -> Backend:
         return SingleFile(self._rank, self._fit.fits.store, self._fit.group, memory, lambda: self._module.parameters())
@@ -337,6 +334,14 @@ class Split(Storage):
         split = self._shards.read("gradients", self._forms, self._fill) if self._forms["gradients"] else {}
         named = {name: split[plain(name)] for name, _ in self._module.named_parameters() if plain(name) in split}
         return super().gradients() | named | own
+
+
+def frozen_to_leave_out(adapter: Adapter) -> dict[str, int]:
+    """Return their checksums."""
+    weights = {name: each for name, each in as_one(adapter.parts().modules).named_parameters() if is_dense(each)}
+    frozen = {name: each for name, each in weights.items() if not each.requires_grad}
+    is_most = 2 * sum(each.nbytes for each in frozen.values()) > sum(each.nbytes for each in weights.values())
+    return _checksums(frozen if is_most or adapter.checkpointer else {})
 
 
 def storage_for(fit: Fit, adapter: Adapter, memory: RankMemory) -> Storage:

@@ -43,7 +43,7 @@ def is_clock_reading(value: Any) -> bool:
 
 
 @functools.cache
-def _this_process() -> set[Any]:
+def this_process() -> set[Any]:
     ids = (int(text) for name in _OF_THE_JOB if (text := os.environ.get(name, "")).isdigit())
     return {socket.gethostname(), *(each for each in (os.getpid(), *ids) if each > 999)}
 
@@ -61,10 +61,10 @@ def _comparable(graph: Graph, mark: Any, is_data: bool) -> Any:
     if issubclass(cls, tuple):
         return tuple(_comparable(graph, each, is_data) for each in held)
     if issubclass(cls, str):
-        is_compared = held[0] not in _this_process() and (is_data or not is_a_label(held[0]))
+        is_compared = held[0] not in this_process() and (is_data or not is_a_label(held[0]))
         # So few bits give no password away.
         return f"text {zlib.crc32(lasting_text(held[0]).encode(errors='replace')) & 0xFFFF}" if is_compared else None
-    if not issubclass(cls, numbers.Number) or is_clock_reading(held[0]) or held[0] in _this_process():
+    if not issubclass(cls, numbers.Number) or is_clock_reading(held[0]) or held[0] in this_process():
         return None
     return None if graph.node_at(held[0]) else repr(held[0])
 
@@ -154,3 +154,10 @@ def other_hooks(visits: list[Visit], then: dict[str, str | None]) -> Iterator[Di
     for node in (visit.node for visit in visits):
         if then.get(node.name) != now.get(node.name) and (node.name in then or node.is_built):
             yield Difference(label(node.path), "hooks")
+
+
+def is_a_client(visit: Visit) -> bool:
+    """Return whether it is a library's object around a connection or a thread."""
+    if kinds.is_scripts(visit.value) or callable(visit.value):
+        return False
+    return any(map(kinds.door_in, (visit.held or {}).values()))

@@ -68,8 +68,11 @@ def write_generator(generator: Any, variables: Mapping[str, Any], loops: list[An
 
 
 def function_of(generator: Any) -> Any:
-    functions = (each for each in gc.get_referents(generator) if type(each) is types.FunctionType)
-    return next((each for each in functions if each.__code__ is generator.gi_code), None)
+    code = generator.gi_code
+    # Before Python 3.11 it does not hold its function. Which of several closures made it cannot be told there.
+    near = gc.get_referents(generator) if sys.version_info >= (3, 11) or code.co_freevars else gc.get_referrers(code)
+    functions = (each for each in near if type(each) is types.FunctionType)
+    return next((each for each in functions if each.__code__ is code), None)
 
 
 @functools.cache

@@ -8,7 +8,6 @@ import ctypes
 import dis
 import enum
 import functools
-import importlib.metadata
 import inspect
 import io
 import itertools
@@ -16,9 +15,6 @@ import mmap
 import os
 import pathlib
 import queue
-import re
-import sys
-import sysconfig
 import threading
 import types
 import uuid
@@ -31,8 +27,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcjobs.debug import ignoring
-from hpcjobs.package import IMPORTED
 from hpcjobs.tags import tagged
+from hpcjobs.training.rank.own_code import is_scripts_module
 from hpcjobs.training.script_state import interpreter, known_types
 from hpcjobs.training.script_state.variables import Variables
 from hpcjobs.training.values import rng
@@ -69,9 +65,6 @@ _hidden: dict[type, frozenset[str]] = {
     torch.optim.Optimizer: frozenset({"state", "param_groups", "defaults", "step"}),
     DataLoader: frozenset({"_iterator", "_initial_iter_for_state_dict"}),
 }
-_OFTEN_FROM_SOURCE = "accelerate deepspeed lightning peft pytorch_lightning torch transformers trl".split()  # noqa: SIM905
-_SITE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, f"{IMPORTED}{os.sep}")
 _OURS = __name__.partition(".script_state")[0] + "."
 LARGEST_MAP = 1 << 28  # bytes; a larger file that an array maps is not read
 _VALUES = (
@@ -123,26 +116,6 @@ def _forget() -> None:
 def _comes_from(cls: type, packages: Iterable[str]) -> bool:
     module = f"{cls.__module__}."
     return module.startswith(tuple(f"{name}." for name in packages)) and not is_scripts_module(cls.__module__)
-
-
-@functools.cache
-def is_scripts_module(name: str | None) -> bool:
-    """Return whether a module is the user's own code, and no installed library."""
-    path = getattr(sys.modules.get(name or ""), "__dict__", {}).get("__file__")
-    if name == "__main__" or not isinstance(path, str):
-        return name == "__main__"
-    if not os.path.isabs(path) or any(each in path for each in _SITE_FOLDERS) or path.startswith(_LIBRARY_FOLDERS):
-        return False
-    package = str(name).partition(".")[0]
-    folder, _, inside = path.rpartition(os.sep + str(name).replace(".", os.sep))
-    return package not in _OFTEN_FROM_SOURCE and not (inside and package in _installed_in(folder))
-
-
-@functools.cache
-def _installed_in(folder: str) -> set[str]:
-    """Return the packages that `pip install --target` has put there."""
-    records = (each.read_text("RECORD") or "" for each in importlib.metadata.distributions(path=[folder]))
-    return {re.split("[/.]", line)[0] for record in records for line in record.splitlines()}
 
 
 def is_scripts(value: Any) -> bool:

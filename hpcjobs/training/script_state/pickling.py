@@ -201,6 +201,8 @@ class Writer(pickle.Pickler):
         return NotImplemented
 
     def _reduced_while_running(self, value: Any) -> Any:
+        if self._with_running and (inside := running.inside_a_bar(value)):
+            return running.counting, (inside[0] if self._graph.node_of(inside[0]) else None, inside[1])
         state = running.state_of(value) if self._with_running else None
         if not (recipe := state and running.recipe_for(value, state)):
             raise IsRunning

@@ -16,10 +16,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcjobs.debug import ignoring
 from hpcjobs.tags import tagged
-from hpcjobs.training.script_state import interpreter
+from hpcjobs.training.script_state import interpreter, known_types
 
 RECORD = "_hpcjobs"  # the attribute of a loader's iterator
-_MOST_STEPS = 1_000_000
+_MOST_STEPS, _STEPS_TO_A_YIELD = 1_000_000, 16
 _COUNTING = tuple(map(type, (iter(range(1)), iter([0]), iter((0,)), iter("0"))))
 
 
@@ -28,6 +28,32 @@ class Suspended(NamedTuple):
     instruction: int | None  # None once it has finished
     variables: dict[str, Any]
     loops: list[Any]
+
+
+def is_a_bar(value: Any) -> bool:
+    return known_types.is_among(type(value), "tqdm: tqdm")
+
+
+def inside_a_bar(generator: Any) -> tuple[Any, Iterator[Any]] | None:
+    """Return the progress bar of a suspended generator that only counts for it, and what that reads."""
+    if type(generator) is not types.GeneratorType or generator.gi_frame is None or generator.gi_running:
+        return None
+    held, loops = interpreter.locals_of(generator), interpreter.loops_of(generator)
+    if generator.gi_code is counting.__code__:
+        return held["bar"], held["items"]
+    is_tqdms = generator.gi_frame.f_globals["__name__"] == "tqdm.std" and generator.gi_code.co_name == "__iter__"
+    return (held["self"], loops[0]) if is_tqdms and loops else None
+
+
+@tagged("counting")
+def counting(bar: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """It takes the place of tqdm's own generator, which cannot begin in the middle."""
+    for item in items:
+        yield item
+        if bar is not None:
+            bar.update()
+    if bar is not None:
+        bar.close()
 
 
 def is_recorded(iterator: Any) -> bool:
@@ -83,9 +109,13 @@ def run_to(generator: Any, state: Suspended, may_go_on: Callable[[], bool]) -> N
     if state.instruction is None:
         return generator.close()
     with ignoring(Exception):  # StopIteration too
-        for _ in range(_MOST_STEPS):
+        for count in range(_MOST_STEPS):
             if generator.gi_frame.f_lasti == state.instruction or not may_go_on():
                 break
+            if count == _STEPS_TO_A_YIELD:  # then it is one for a loader's last batch, as Accelerate has
+                held = interpreter.locals_of(generator)
+                ended = {name: iter(()) for name, each in held.items() if is_recorded(each)}
+                interpreter.write_locals(generator.gi_frame, ended)
             next(generator)
     return None
 

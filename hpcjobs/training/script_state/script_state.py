@@ -9,15 +9,17 @@ import copy
 import importlib
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import Dataset
 
 from hpcjobs.debug import debug, ignoring
 from hpcjobs.training.script_state import comparing, kinds, module_roots, running
 from hpcjobs.training.script_state.capture import (
+    MOST_BYTES,
     OWN_STATE,
     WORKERS,
     Capture,
@@ -30,10 +32,11 @@ from hpcjobs.training.script_state.capture import (
 )
 from hpcjobs.training.script_state.comparing import Difference, Place, is_clock_reading
 from hpcjobs.training.script_state.digests import PLAIN, Reading, digest
+from hpcjobs.training.script_state.first_start import FirstStart, Values
 from hpcjobs.training.script_state.kinds import ABSENT, Kind, is_a, kind_of
-from hpcjobs.training.script_state.pickling import CLOSED, Reader
+from hpcjobs.training.script_state.pickling import CLOSED, Reader, Writer
 from hpcjobs.training.script_state.variables import assigned_together
-from hpcjobs.training.script_state.walk import Area, Graph, Root, Visit, label, parts_of
+from hpcjobs.training.script_state.walk import Area, Graph, Root, Visit, has_own_state, label, parts_of
 from hpcjobs.training.values.in_place import load_own_state
 
 T = TypeVar("T")
@@ -66,11 +69,15 @@ class ScriptState:
         self._made_once: dict[Any, Any] = {}
         self._iterators: list[tuple[Any, Any]] = []  # loaders' iterators, each with the state at which it is to open
         self._expected: dict[Place, str] | None = None
-        self.code_is_new = self.is_resized = False
+        self.code_is_new = self.is_resized = self._keeps_first_start = False
         self.partitioned: set[int] = set()  # the ids of objects in which each rank has its own part of one state
 
     def _roots(self) -> list[Root]:
         return [*self._own_roots(), *self._modules]
+
+    def for_a_found_loop(self) -> None:
+        """Its script may start in another way next time, and only the batches of workers are checked."""
+        self._keeps_first_start, self._graph.batches_are_checked = True, False
 
     # Names.
 
@@ -113,7 +120,7 @@ class ScriptState:
         node, watch = visit.node, visit.node.watch
         if watch and earlier and watch.as_built == earlier.as_built:
             node.is_built = True  # it has only been moved to the device
-        elif node.kind is Kind.OBJECT and _is_a_client(visit):
+        elif node.kind is Kind.OBJECT and comparing.is_a_client(visit):
             node.is_built = node.is_client = True  # its ports and ids are this attempt's own
         elif node.kind is Kind.OBJECT and visit.held is not None:
             node.changed.update(visit.held)
@@ -137,9 +144,23 @@ class ScriptState:
         """For objects that a resume makes again in the same way. What else is new stays without a name."""
         self._note_named(self._graph.name_new(roots, stage, True, lambda parent, key: False), stage)
 
+    def name_for_now(self, stage: str, more: list[Root]) -> None:
+        """Have new objects restored in place, as a call that is under way may hold one: `losses.append(train())`."""
+        roots = [*self._roots(), *more]
+        for visit in self._graph.name_new(roots, stage, is_built=False, only=_can_be_made_again):
+            if visit.node.stage == stage:
+                self._distrust(visit, None)
+        if self._objects is not None:
+            self._objects |= {node.name: node.reference() for node in self._graph.nodes() if node.stage == stage}
+
+    def forget_names(self, stage: str) -> None:
+        self._graph.forget_stage(stage)
+
     def _note_named(self, visits: list[Visit], stage: str) -> None:
         visits = [visit for visit in visits if visit.node.stage == stage]
         self._built[stage] = comparing.as_built(self._graph, visits)
+        if stage == "built" and self._keeps_first_start:
+            self.first_start = FirstStart(self._graph, visits, self._built[stage])
         for visit in visits:
             if visit.node.is_built and saves_itself(visit):
                 visit.node.own_state_as_built = Reading(own_state(visit)).digest
@@ -195,7 +216,22 @@ class ScriptState:
         self._graph.release()
         return snapshot
 
+    def can_save(self, value: Any) -> bool:
+        self._graph.look_again()
+        with ignoring(Exception):  # whatever a class's own pickling may raise
+            Writer(self._graph).write(value, MOST_BYTES, with_running=True)
+            return True
+        return False
+
     # Restoring.
+
+    def start_as(self, first: Values, labels: dict[Place, str]) -> list[Difference]:
+        """Give what the script has just built the values that it had at its first start."""
+        objects = self._objects or {}
+        changed = self.first_start.take_over(first, labels, objects, self._as_named)
+        self.labels |= labels
+        self._built["built"] = first["built"]
+        return changed
 
     def count(self) -> int:
         return len(self._graph.nodes())
@@ -212,7 +248,9 @@ class ScriptState:
                     running.advance(generator, unsaved["counts"], may_go_on)
         if snapshot["has_generators"]:
             generators = self._with_running(*self._read(snapshot))
-            self.open_iterators()
+            for iterator, state in self._iterators:
+                with ignoring(Exception):  # `open_iterators` reports it
+                    state.open_at_start(iterator)
             for generator, state in generators:
                 running.run_to(generator, state, may_go_on)
 
@@ -224,13 +262,15 @@ class ScriptState:
         self._iterators = [(each, state) for each, state in pairs if not isinstance(state, running.Suspended)]
         return [(each, state) for each, state in pairs if isinstance(state, running.Suspended)]
 
-    def open_iterators(self) -> list[Difference]:
+    def open_iterators(self, replay: Any) -> list[Difference]:
         """Start the loaders that the script reads by itself, at their places in the state that was last loaded."""
         iterators, self._iterators, failed = self._iterators, [], []
         for iterator, state in iterators:
             name = label(node.path) if (node := self._graph.node_of(state.loader)) else "A loader's iterator"
+            if moved := self._graph.node_of(iterator):
+                moved.changed.add(None)  # it counts from 0 again, and may come to the count that it was built with
             try:
-                state.open_in(iterator)
+                failed += [Difference(name, problem) for problem in state.open_in(iterator, replay)]
             except Exception as error:  # a sampler's or a data set's own code
                 debug("%s cannot be opened again: %r", name, error)
                 failed.append(Difference(name, "running"))
@@ -514,6 +554,14 @@ def _value_at(owner: Any, key: str | None, only: frozenset[str] | None) -> Any:
     return (kinds.attributes(owner) if only is None or key not in only else vars(owner)).get(key, ABSENT)
 
 
+def _can_be_made_again(value: Any) -> bool:
+    """A name must lead somewhere even if the next attempt lacks the object. A progress bar comes with its loop."""
+    if kind_of(value) is Kind.CONTAINER:
+        return type(value) in (list, dict, set, deque, defaultdict)
+    is_own = kinds.is_scripts(value) and not (has_own_state(value) or is_a(value, (torch.nn.Module, Dataset)))
+    return running.is_a_bar(value) or (is_own and kinds.recipe_for_empty(value) is not None)
+
+
 def _is_running(value: Any) -> bool:
     return kind_of(value) is Kind.RUNNING
 
@@ -530,10 +578,3 @@ def _holds_the_same(container: Any, content: Any) -> bool:
     return all(
         a is b or (type(a) is type(b) and type(a) in PLAIN and a == b) for a, b in zip(ours, theirs, strict=True)
     )
-
-
-def _is_a_client(visit: Visit) -> bool:
-    """Return whether it is a library's object around a connection or a thread."""
-    if kinds.is_scripts(visit.value) or callable(visit.value):
-        return False
-    return any(map(kinds.door_in, (visit.held or {}).values()))

@@ -37,10 +37,9 @@ class Variables:
     def read(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for prefix, frame in self._by_prefix().items():
-            unused, held = temporaries(frame.f_code, self.frames[frame]), frame.f_locals
-            used = (name for name in list(held) if name not in unused and held[name] is not held)
-            found |= {prefix + name: held[name] for name in used if prefix + name not in self.left_out}
-            _drop_copy(frame, held)
+            unused = temporaries(frame.f_code, self.frames[frame])
+            used = {prefix + name: each for name, each in variables_of(frame).items() if name not in unused}
+            found |= {name: each for name, each in used.items() if name not in self.left_out}
         return found
 
     def write(self, name: str, value: Any) -> None:
@@ -48,6 +47,13 @@ class Variables:
         if frame := self._by_prefix().get(function + dot):
             interpreter.write_locals(frame, {name: value})
             _drop_copy(frame, frame.f_locals)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    held = frame.f_locals
+    found = {name: each for name, each in list(held.items()) if each is not held}
+    _drop_copy(frame, held)
+    return found
 
 
 def _is_function(frame: FrameType) -> bool:

@@ -230,6 +230,7 @@ class Graph:
         self.node_at = self._nodes.get
         self.elsewhere: set[int] = set()
         self.doors: dict[str, str] = {}  # those that the walks since `look_again` have met, by their labels
+        self.batches_are_checked = True
         self._owners: dict[int, Node] | None = None
 
     def node_of(self, value: Any) -> Node | None:
@@ -246,6 +247,10 @@ class Graph:
 
     def forget(self, value: Any) -> None:
         self._nodes.pop(id(value)).reference = lambda: None  # marks still refer to the node
+
+    def forget_stage(self, stage: str) -> None:
+        for key in [key for key, node in self._nodes.items() if node.stage == stage]:
+            self._nodes.pop(key).reference = lambda: None
 
     def release(self) -> None:
         """Let go of what the script has let go of."""
@@ -312,7 +317,8 @@ class Graph:
                 area = _area_of(value, parent) if parent else root.area
                 makes_batches = (parent and parent.makes_batches) or is_a(value, (DataLoader, Dataset, Sampler))
                 # Of the data, the batches tell. An object with a state of its own answers for its parts.
-                is_vouched_for = makes_batches or (parent and _answers_for_its_parts(parent.value))
+                is_vouched_for = makes_batches and self.batches_are_checked
+                is_vouched_for = is_vouched_for or (parent and _answers_for_its_parts(parent.value))
                 if not (is_vouched_for or area in (Area.ORDER, Area.LIBRARY)):
                     self._note_door(node, value)
                 if node.is_watched or only is not None:
@@ -338,6 +344,7 @@ class Graph:
         is_built: bool,
         is_wanted: Callable[[Visit, Any], bool] = lambda parent, key: True,
         is_start_up: bool = False,
+        only: Callable[[Any], bool] = lambda value: True,
     ) -> list[Visit]:
         """Walk, and name what has no name yet. `is_wanted` picks among what the objects with older names hold.
 
@@ -352,6 +359,8 @@ class Graph:
         def name(value: Any, path: str, parent: Visit | None, key: Any) -> Node | None:
             node = earlier.get(id(value))
             if node is None and parent and parent.node.stage != stage and not is_wanted(parent, key):
+                return None
+            if node is None and not only(value):
                 return None
             if node is None:
                 fresh.add(node := Node(path, stage, kind_of(value), _reference(value), is_built))

@@ -1,1 +1,1 @@
-"""The adapter for loops that the script has written itself, on torch, Accelerate or Fabric."""
+"""A script's own training loop, in two ways: with `context().loop`, or as hpcjobs finds it."""

@@ -17,16 +17,13 @@ Break = dict[str, Any]
 _WITHOUT_EFFECTS = ("print", "len", "min", "max", "int", "float", "abs", "round")
 
 
-def describe(frames: dict[FrameType, int], has_worked: bool | None) -> Break | None:
+def describe(loop: ast.For | ast.While, frame: FrameType, has_worked: bool | None) -> Break | None:
     """Return the `break` that the script is running. Return None if the loop cannot go on from it.
 
     After the turn's work the loop would go on with the next turn. Before it, the same turn would begin again.
     `has_worked` is None where no optimizer tells.
     """
-    frame, loop = next(reversed(frames)), callers.for_statement(frames)
-    if loop is None or loop.orelse or not callers.has_left_normally(frame):
-        return None
-    if not isinstance(statement := statement_at(frame), ast.Break):
+    if loop.orelse or not isinstance(statement := statement_at(frame), ast.Break):
         return None
     guard = next((each for each in ast.walk(loop) if isinstance(each, ast.If) and statement in each.body), None)
     if guard is None or (sides := _around(guard, loop.body)) is None:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -18,27 +18,21 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.libraries.internals import mismatch
-from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import breaks, callers
+from hpcjobs.training.frameworks.loop.plain_adapter import STEP_TO_COMPARE_LOSSES, PlainAdapter, noting_losses
 from hpcjobs.training.rank.among_commands import obstacle
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume import rehearsal, unwrapping
-from hpcjobs.training.resume.adapter import MOST_BATCHES_A_STEP, Adapter, Layout, Parts, State
+from hpcjobs.training.resume.adapter import MOST_BATCHES_A_STEP, State
 from hpcjobs.training.resume.data import count_shares
-from hpcjobs.training.resume.engine import Engine, Point
+from hpcjobs.training.resume.engine import Point
 from hpcjobs.training.resume.fits import FitSequence, fits_of
 from hpcjobs.training.resume.wrapped_loader import WrappedLoader
-from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.packing import pack
-from hpcjobs.training.script_state.variables import Variables
-from hpcjobs.training.script_state.walk import Area, Root
-
-# A model that starts from zeros has the same first loss on any data.
-STEP_TO_COMPARE_LOSSES = 3
-_OF_FABRIC = ("accelerators", "connector", "fabric", "loggers", "plugins", "strategies")
+from hpcjobs.training.script_state.walk import Root
 
 
 def new_fit(rank: Rank, objects: dict[str, Any]) -> "LoopAdapter | None":
@@ -65,22 +59,13 @@ def new_fit(rank: Rank, objects: dict[str, Any]) -> "LoopAdapter | None":
     return LoopAdapter(fits_of(rank), objects)
 
 
-class LoopAdapter(Adapter):
+class LoopAdapter(PlainAdapter):
     running: ClassVar[Any] = None  # a weak reference to the outermost iterator
-    has_start_hooks = False
     data: WrappedLoader | None = None
 
     def __init__(self, fits: FitSequence, objects: dict[str, Any]) -> None:
-        self._fits, self._rank, self._timer, self._objects = fits, fits.rank, fits.rank.timer, objects
-        self._step, self._layout = 0, unwrapping.layout_of(objects)
-        self._engine = Engine(fits, self)
-        self._fit, self._rehearser = self._engine.fit, self._engine.rehearser
-        kinds.leave_to_framework(*(f"lightning{dot}fabric.{part}" for dot in "._" for part in _OF_FABRIC))
-        self._others, self._variables = SimpleNamespace(**objects, **_scalers(objects)), Variables()
+        super().__init__(fits, objects)
         self._has_optimizer = any(isinstance(each, torch.optim.Optimizer) for each in objects.values())
-        self._metrics: dict[str, Any] = {}
-        self._unreported: set[str] = set()
-        self._overwritten: list[dict[str, Any]] = []  # a script may log one name several times in a step
         self._epochs = range(1)
         self._epoch = self._steps_in_epoch = self._batches_since_step = 0
         self._has_stepped = self._has_batches = self._is_between_epochs = self.is_in_an_epoch = False
@@ -92,33 +77,11 @@ class LoopAdapter(Adapter):
         self._break: breaks.Break | None = None  # while its checkpoint is saved or restored
         self._saved_breaks: set[int] = set()  # by line
         self._has_gradients = self._was_cut_short = self._are_lengths_equal = False
-        self._began = self._rank.now()
 
     # What the engine asks.
 
-    @property
-    def step(self) -> int:
-        return self._step
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cuda", torch.cuda.current_device()) if self._rank.on_gpu else torch.device("cpu")
-
-    @property
-    def layout(self) -> Layout:
-        return self._layout
-
-    def parts(self) -> Parts:
-        parts = unwrapping.parts_among(self._objects, self._layout)
-        parts.saved_elsewhere += self._variables.modules()
-        return parts
-
     def roots(self) -> list[Root]:
-        rest = [Root("loop", self._others, Area.MODEL), Root("__main__", self._variables, Area.MODEL)]
-        return [*(self.data.roots() if self.data else ()), *unwrapping.roots_among(self.parts()), *rest]
-
-    def traced(self) -> State:
-        return {"metrics": {name: digest(value) for name, value in self._metrics.items()}}
+        return [*(self.data.roots() if self.data else ()), *super().roots()]
 
     def counters(self) -> State:
         return {
@@ -166,7 +129,7 @@ class LoopAdapter(Adapter):
                 engine.reached(Point.READY)
             else:
                 stack.enter_context(register_optimizer_step_post_hook(lambda *_: setattr(self, "_has_stepped", True)))
-                stack.enter_context(temporarily(torch.Tensor, "backward", self._noting_losses(torch.Tensor.backward)))
+                stack.enter_context(noting_losses(self._note_loss))
                 try:
                     yield from make()
                 except GeneratorExit:
@@ -312,7 +275,10 @@ class LoopAdapter(Adapter):
     def _describe_break(self, frames: dict[FrameType, int], has_worked: bool) -> breaks.Break | None:
         if not frames or self._rehearser or self._fit.is_restoring or (self._has_gradients and not has_worked):
             return None
-        return breaks.describe(frames, has_worked or (False if self._has_optimizer else None))
+        frame, loop = next(reversed(frames)), callers.for_statement(frames)
+        if loop is None or not callers.has_left_normally(frame):
+            return None
+        return breaks.describe(loop, frame, has_worked or (False if self._has_optimizer else None))
 
     def _save_at_break_of_steps(self, frames: dict[FrameType, int], batch: Any) -> None:
         if not (left := self._describe_break(frames, self._has_stepped)):
@@ -350,22 +316,13 @@ class LoopAdapter(Adapter):
         self._break = None
 
     def _goes_on_after(self, left: breaks.Break, frames: dict[FrameType, int]) -> bool:
-        """The checkpoint is from a break. Only a run that continues another one, with changes, may get past it."""
-        self._break, origin = None, self._fit.continuation.origin
-        holds = breaks.still_holds(left, next(reversed(frames))) if origin and origin.is_changed and frames else True
-        if holds:
-            if origin and (self._is_between_epochs or not self.is_in_an_epoch):
-                self._rank.notice(f"No step was added: the break on line {left['line']} still ends the loop.")
-            self._step, self._has_stepped = self.step - left["has_stepped"], left["has_stepped"]
-            self._saved_breaks.add(left["line"])
-            return False
-        for name, value in left["flags"].items():
-            code = next(reversed(frames)).f_code
-            self._variables.write(name if code.co_name == "<module>" else f"{code.co_name}.{name}", not value)
-        self._steps_in_epoch += left["has_stepped"]
-        if holds is None or not left["is_even"]:
-            self._rank.lower(Reason.PAST_A_BREAK, line=left["line"])
-        return True
+        self._break = None
+        if self._goes_past(left, next(reversed(frames), None), self._is_between_epochs or not self.is_in_an_epoch):
+            self._steps_in_epoch += left["has_stepped"]
+            return True
+        self._step, self._has_stepped = self.step - left["has_stepped"], left["has_stepped"]
+        self._saved_breaks.add(left["line"])
+        return False
 
     # The steps.
 
@@ -420,40 +377,18 @@ class LoopAdapter(Adapter):
         is_over = self._fit.steps_passed >= rehearsal.STEPS and (in_epoch or not self._fit.is_restoring)
         return self._rehearser is not None and (ends_epoch or is_over)
 
-    def _noting_losses(self, backward: Any) -> Any:
-        @functools.wraps(backward)
-        def note_and_backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not self._fit.is_restoring:
-                self._has_gradients = True
-                # The script may have a gradient scaler, or skip such steps itself.
-                self._engine.note_loss(loss, is_scaled=True)
-                if self._draws_own_batches and self._steps_here + 1 == STEP_TO_COMPARE_LOSSES:
-                    self._loss = digest(loss.detach())
-            return backward(loss, *args, **kwargs)
-
-        return note_and_backward
+    def _note_loss(self, loss: torch.Tensor) -> None:
+        if not self._fit.is_restoring:
+            self._has_gradients = True
+            # The script may have a gradient scaler, or skip such steps itself.
+            self._engine.note_loss(loss, is_scaled=True)
+            if self._draws_own_batches and self._steps_here + 1 == STEP_TO_COMPARE_LOSSES:
+                self._loss = digest(loss.detach())
 
     def log(self, metrics: dict[str, Any]) -> None:
         if not self._fit.is_restoring:
-            if not self._unreported.isdisjoint(metrics):
-                self._overwritten.append(dict(self._metrics))
-            self._unreported.update(metrics)
-            for name, each in metrics.items():  # a CUDA graph writes its next result to the same tensor
-                self._metrics[name] = each.detach().clone() if torch.is_tensor(each) else each
+            self._note_metrics(metrics)
             if self._timer.phase not in (Phase.FIRST_BATCH, Phase.OWN_LOOP) or not self._outer_frames:
                 self._report(keep=True)
             if not self._outer_frames:
                 self._fits.progress.flush()
-
-    def _report(self, keep: bool) -> None:
-        for metrics in self._overwritten:
-            self._fits.progress.update(self._fit.step, metrics, keep=False)
-        self._overwritten, self._unreported = [], set()
-        self._fits.progress.update(self._fit.step, self._metrics, keep)
-
-
-def _scalers(objects: dict[str, Any]) -> dict[str, Any]:
-    """Accelerate and Fabric make a gradient scaler that the script never sees."""
-    owners = {name: getattr(getattr(each, "_strategy", None), "precision", each) for name, each in objects.items()}
-    is_optimizer = {name: isinstance(each, torch.optim.Optimizer) for name, each in objects.items()}
-    return {f"{name}.scaler": getattr(owner, "scaler", None) for name, owner in owners.items() if is_optimizer[name]}

@@ -185,6 +185,8 @@ class Tracking:
 
     def _log(self, log: Call, run: Any, data: Any, step: int | None = None, commit: bool | None = None) -> None:
         rows = self._rows_of(run)
+        if isinstance(data, Mapping):
+            self._rank.log_metrics(data)
         # What is malformed is left for wandb to refuse.
         if rows is None or not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
             log(run, data, step, commit)

@@ -1,0 +1,642 @@
+"""A nest of the script's own loops, as the engine's `Adapter`.
+
+The place to stop is a loop's head, after a pass in which an optimizer has stepped. A checkpoint has the loops'
+iterators as part of the script's state, and for each outer loop the **moment** at which its pass began. A resume
+descends: each outer loop goes back to its moment, and runs down to the next. At the last one's head all is restored.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import sys
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from numbers import Number
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from hpcjobs.debug import debug, ignoring
+from hpcjobs.libraries.internals import mismatch
+from hpcjobs.libraries.patching import temporarily
+from hpcjobs.node.error_kinds import is_transient
+from hpcjobs.node.shared_state import Phase
+from hpcjobs.runs.choices import Choice, choose_once
+from hpcjobs.runs.event_types import LoopFound, LoopNotEntered
+from hpcjobs.runs.exactness import Reason
+from hpcjobs.training.frameworks.loop import agreement, breaks, marks
+from hpcjobs.training.frameworks.loop.finder import Finder, start_again
+from hpcjobs.training.frameworks.loop.nest import Loop, length_of
+from hpcjobs.training.frameworks.loop.parts import find_parts, weights_of
+from hpcjobs.training.frameworks.loop.plain_adapter import STEP_TO_COMPARE_LOSSES, PlainAdapter, noting_losses
+from hpcjobs.training.rank import failures
+from hpcjobs.training.rank.among_commands import obstacle
+from hpcjobs.training.rank.call_identity import loops_at
+from hpcjobs.training.rank.rank import Rank
+from hpcjobs.training.resume import first_folders, rehearsal, unwrapping
+from hpcjobs.training.resume.adapter import Layout, Parts, State
+from hpcjobs.training.resume.data import Replay, count_shares
+from hpcjobs.training.resume.engine import Point
+from hpcjobs.training.resume.fits import FitSequence, fits_of
+from hpcjobs.training.resume.moments import LARGEST_MODEL, SMALL_MODEL
+from hpcjobs.training.script_state import running
+from hpcjobs.training.script_state.digests import digest
+from hpcjobs.training.script_state.walk import Area, Root
+from hpcjobs.training.values.in_place import load_own_state
+from hpcjobs.training.values.tensors import is_dense, local_part
+
+# How long a stop and a periodic save wait for a good head, before any will do.
+STOP_PATIENCE, SAVE_PATIENCE = 5, 300
+LONG_PASS = 2  # seconds
+_FREE_MOMENTS, _SHARE_FOR_MOMENTS = 16, 0.002
+
+
+def new_candidate(
+    finder: Finder, rank: Rank, key: str, frames: list[FrameType], around: "FoundAdapter | None", is_known: bool
+) -> "FoundAdapter | None":
+    objects = find_parts(frames)
+    if around and not is_known and all(around.knows(each) for each in objects.values()):
+        return None
+    return FoundAdapter(finder, fits_of(rank), key, objects, is_known) if objects else None
+
+
+@dataclasses.dataclass
+class _Habits:
+    """What a loop has been seen to do. It decides whether a moment is worth its cost."""
+
+    has_worked: bool = False
+    has_inner_steps: bool = False
+    has_inner_places: bool = False
+    inner_line: int = 0  # from which it enters the loop that trains
+    moments: int = 0
+    moment_seconds: float = 0
+    pass_seconds: float = 0
+
+    @property
+    def wants_a_moment(self) -> bool:
+        is_long = self.pass_seconds > LONG_PASS
+        if not self.has_inner_steps:
+            return not self.has_worked and (self.moments < 2 or is_long)
+        is_cheap = self.moments < _FREE_MOMENTS or self.moment_seconds < _SHARE_FOR_MOMENTS * self.pass_seconds
+        return (self.has_inner_places and is_cheap) or self.pass_seconds > max(LONG_PASS, 20 * self.moment_seconds)
+
+
+class FoundAdapter(PlainAdapter):
+    def __init__(
+        self,
+        finder: Finder,
+        fits: FitSequence,
+        key: str,
+        objects: dict[str, Any],
+        is_known: bool,
+    ) -> None:
+        self.found_loop = key
+        super().__init__(fits, objects)
+        self._finder, self._is_known, self._state = finder, is_known, self._fit.script_state
+        self._optimizers = {name: unwrapping.unwrapped(x) for name, x in objects.items() if isinstance(x, Optimizer)}
+        self._weights = {id(each) for part in objects.values() for each in weights_of(part)}
+        self._nest: list[Loop] = []
+        self._habits: defaultdict[str, _Habits] = defaultdict(_Habits)
+        # What the script's state holds for us while it is captured or loaded.
+        self._held = SimpleNamespace(item=None, iterators=None, result=None)
+        self._path: list[State] = []  # the nest, as in the checkpoint that is being saved or restored
+        self._left: State | None = None  # how its last loop was being left
+        self._work = self._last_backward = self._last_step = self._counted = 0  # see `Loop.work_at_entry`
+        self.steps_seen = self._steps_here = 0
+        self.is_open = self._has_started = self._has_own_optimizers = self._logs_its_loss = False
+        self._due_since: float | None = None
+        self._saved_breaks: set[int] = set()
+        self._unscaled: tuple[Any, Any] = None, None
+        self._loss: str | None = None  # a digest
+        self._labels: first_folders.Labels | None = None
+        self._exits = contextlib.ExitStack()
+
+    def knows(self, part: Any) -> bool:
+        """Return whether a module or an optimizer works on weights that were there at the entry."""
+        is_partitioned = self._layout is Layout.DEEPSPEED and isinstance(part, Optimizer)
+        return is_partitioned or any(id(each) in self._weights for each in weights_of(part))
+
+    # What the engine asks.
+
+    def parts(self) -> Parts:
+        parts = super().parts()
+        return dataclasses.replace(parts, optimizers={}) if self._has_own_optimizers else parts
+
+    def roots(self) -> list[Root]:
+        # Training may put other weights there, as when it splits or prunes them.
+        groups = (group for each in self._optimizers.values() for group in each.param_groups)
+        weights = [Root("params", group["params"], Area.MODEL) for group in groups if self._layout is Layout.REPLICATED]
+        return [*super().roots(), Root("loops", self._held, Area.MODEL), *weights, *self._header(self._nest[:1])]
+
+    def _header(self, loops: list[Loop]) -> list[Root]:
+        """A loader or a bar may be in no variable."""
+        given = (each.iterable for each in loops)
+        return [Root("header", x, Area.MODEL) for x in given if isinstance(x, DataLoader) or running.is_a_bar(x)]
+
+    def counters(self) -> State:
+        if self._labels is None:
+            self._labels = first_folders.naming_folders(self._state.labels)
+        own = {name: each.state_dict() for name, each in self._optimizers.items()} if self._has_own_optimizers else None
+        return {
+            "path": self._path,
+            "left": self._left,
+            "habits": {name: vars(each) for name, each in self._habits.items()},
+            "metrics": self._metrics,
+            "logs_its_loss": self._logs_its_loss,
+            "first_start": (self._state.first_start.values, self._labels),
+            "own_optimizers": own,
+            "bars": {name: each.n for name, each in self._bars().items()},
+        }
+
+    def _bars(self) -> dict[str, Any]:
+        bars = self._state.find_by_name(sys.modules["tqdm.std"].tqdm) if "tqdm.std" in sys.modules else {}
+        return {name: each for name, each in bars.items() if hasattr(each, "n")}
+
+    def on_restored(self) -> None:
+        saved = self._fit.resume_point.states["counters"]
+        for name, state in (saved["own_optimizers"] or {}).items():
+            load_own_state(self._optimizers[name], state)
+        for name, bar in self._bars().items():
+            bar.n = bar.last_print_n = saved["bars"].get(name, bar.n)
+
+    # Entering.
+
+    def enter(self, loop: Loop, parent: Loop | None) -> Any:
+        """Return what a `for` is to iterate over."""
+        if parent is None:
+            self._join(loop, None)
+            try:
+                self._begin()
+            except Exception as error:
+                if self._is_known:
+                    raise
+                debug("no candidate: %s", traceback.format_exc())
+                self._finder.drop(self, f"its state could not be read ({type(error).__name__})")
+                return loop.iterable
+        else:
+            loop.order = parent.entered[loop.name]
+            parent.entered[loop.name] += 1
+            if not self._is_part_of_the_nest(loop, parent):
+                return loop.iterable
+            self._join(loop, parent)
+            if all(each.moment for each in self._nest[:-1]):
+                self._note_frames()
+                self._state.name_for_now(f"loop {len(self._nest)}", self._header([loop]))
+        if self._fit.is_restoring:
+            self._descend(loop)
+        elif loop.is_for:
+            loop.iterator = iter(loop.iterable)
+        # These are compiled, so no frame of ours is between the script's and its loader's.
+        return map(functools.partial(self._got, loop), map(next, iter(functools.partial(self._ask, loop), None)))
+
+    def _is_part_of_the_nest(self, loop: Loop, parent: Loop) -> bool:
+        if self._fit.is_restoring:
+            wanted = self._path[len(self._nest)]
+            return (wanted["name"], wanted["order"]) == (loop.name, loop.order)
+        # A loop between a backward pass and its step, as over several optimizers, is a part of that step.
+        return self._last_backward <= max(self._last_step, parent.work_at_pass)
+
+    def _join(self, loop: Loop, parent: Loop | None) -> None:
+        loop.fit, loop.parent, loop.entered, loop.began = self, parent, Counter(), self._rank.now()
+        loop.work_at_entry = loop.work_at_pass = self._work
+        loop.follows_work = parent is not None and (parent.follows_work or self._work > parent.work_at_pass)
+        numbers = getattr(loop.iterable, "iterable", None) if running.is_a_bar(loop.iterable) else loop.iterable
+        loop.numbers, loop.length = numbers if type(numbers) is range else None, length_of(loop.iterable)
+        self._nest.append(loop)
+
+    def _note_frames(self) -> None:
+        """The innermost goes on from its loop's head."""
+        self._variables.frames = {frame: frame.f_lineno for frame in self._finder.frames()}
+        self._variables.frames[self._nest[-1].frame] = self._nest[-1].site[1]
+
+    def _begin(self) -> None:
+        rank = self._rank
+        self._note_frames()
+        self._state.for_a_found_loop()
+        self._exits.callback(self._engine.abandon)
+        self._engine.note_built_ahead(may_load=self._is_known)
+        self._first_weights = digest([_sample(each) for part in self._objects.values() for each in weights_of(part)])
+        self._exits.enter_context(noting_losses(self._note_loss))
+        self._exits.enter_context(self._noting_scaled_losses())
+        self._exits.callback(setattr, rank.record, "stop_aware", False)
+        rank.record.stop_aware = bool(self._optimizers)  # a stop then waits for the first step
+        before = rank.log_metrics
+        self._exits.callback(lambda: None if self.is_open else setattr(rank, "log_metrics", before))
+        rank.log_metrics = self.log
+        if self._is_known and not self._why_unfit():
+            self._open()
+            if self._fit.resumed:
+                self._resume()
+
+    def _why_unfit(self) -> str | None:
+        rank = self._rank
+        if rank.world_size > 1 and not torch.distributed.is_initialized():
+            return "its ranks have no process group"
+        if rank.world_size > 1 and (rank.has_other_group or torch.distributed.get_world_size() != rank.world_size):
+            return "its process group is not that of the job's ranks"
+        return unwrapping.why_unsupported(self._objects, self._layout, rank.world_size) or mismatch("torch")
+
+    def _open(self) -> None:
+        self._exits.enter_context(self._engine.running())
+        self._exits.callback(setattr, self._rank, "is_in_a_found_loop", False)
+        self.is_open = self._rank.is_in_a_found_loop = True
+        self._engine.open()
+        self._engine.saver.can_save = self._can_save
+
+    def _confirm(self) -> bool:
+        """The first pass with a step is over. Return whether this is a fit."""
+        rank, fit, engine = self._rank, self._fit, self._engine
+        why = self._why_unfit() or self._why_ranks_differ(None if self.is_open else self._finder.confirm(self._nest[0]))
+        if not self.is_open:
+            if why := why or obstacle(rank):
+                self._finder.drop(self, why.rstrip("."))
+                return False
+            self._open()
+            if fit.resumed:
+                start_again(rank, "its loop has a checkpoint, so it is started once more, to go on from that")
+        first = self._first_weights
+        if rank.number == 0:
+            first = choose_once(rank.state, Choice.FIRST_WEIGHTS, fit.number, fit.code_version, value=first)
+        if not (is_as_before := fit.group.broadcast(first == self._first_weights)):
+            rank.lower(Reason.BEGAN_ELSEWHERE)
+        engine.curves.begin()
+        engine.reached(Point.BEFORE_START_HOOKS)
+        engine.reached(Point.READY, is_as_before)
+        engine.start()
+        self._has_started = True
+        self._tell()
+        return True
+
+    def _why_ranks_differ(self, own_reason: str | None) -> str | None:
+        """Rank 0 saves for all what is not split. An optimizer may keep a share on each rank, in a way of its own."""
+        is_shared = self._layout is Layout.REPLICATED and self._rank.world_size > 1
+        modules = self.parts().modules.values() if is_shared else ()
+        whole = [each for each in self._optimizers.values() if is_shared and not unwrapping.is_zero_redundancy(each)]
+        states = [value for each in whole for state in each.state.values() for value in state.values()]
+        own = [
+            [(each.name, each.order) for each in self._nest],
+            own_reason,
+            digest([_sample(each) for module in modules for each in module.parameters()]),
+            digest([_sample(each) for each in states]),
+        ]
+        same = agreement.share(self._rank, self.found_loop, own)
+        if same is None or not (same[0] and same[1]):
+            return own_reason or "its ranks are not all in the same loops"
+        self._has_own_optimizers = not same[3]
+        return own_reason or (None if same[2] else "its ranks hold different weights")
+
+    def _tell(self) -> None:
+        places = [f"{os.path.basename(each.frame.f_code.co_filename)}:{each.site[1]}" for each in self._nest]
+        whole = len(list(itertools.takewhile(self._can_keep, self._nest)))
+        text = f"found at {' > '.join(places)}; it stops between two steps"
+        if 0 < whole < len(places):
+            text = (
+                f"found at {' > '.join(places)}; it stops at the head of {places[whole - 1]}, as the iterator of "
+                f"{places[whole]} cannot be saved, or else reads that again"
+            )
+        if self._rank.number == 0:
+            self._rank.events.write(LoopFound, text=text)
+            self._rank.say(f"the training loop was {text}")
+
+    def abandon(self) -> None:
+        for loop in self._nest:
+            loop.fit = loop.moment = None
+        self._nest, self._variables.frames = [], {}
+        self._exits.close()
+
+    # Resuming.
+
+    def _resume(self) -> None:
+        fit, engine, resumed = self._fit, self._engine, self._fit.resume_point
+        saved, self._step = resumed.states["counters"], resumed.step
+        self._path, self._left, self._metrics = saved["path"], saved["left"], saved["metrics"]
+        self._habits.update({name: _Habits(**each) for name, each in saved["habits"].items()})
+        self._has_own_optimizers, self._logs_its_loss = saved["own_optimizers"] is not None, saved["logs_its_loss"]
+        self._is_changed = bool(self._state.code_is_new or fit.continuation.origin)
+        if not (self._is_changed or resumed.resized):
+            values, self._labels = saved["first_start"]
+            fit.checks.report_all(self._state.start_as(values, first_folders.go_back(fit, self._labels or {})))
+        if not resumed.final:
+            self._fits.progress.note_recorded(self._metrics)
+        engine.curves.begin()
+        engine.reached(Point.BEFORE_START_HOOKS)
+        engine.start()
+        self._has_started = True
+
+    def _descend(self, loop: Loop) -> None:
+        depth = len(self._nest) - 1
+        self._note_frames()
+        if self._fit.was_finished:
+            self._engine.reached(Point.READY)
+            assert self._left
+            loop.is_over, loop.ending = True, (self._left["how"], self._held.result)
+            return None
+        saved = self._path[depth]
+        loop.done, loop.steps, loop.step_at_pass = saved["done"], saved["steps"], saved["step_at_pass"]
+        loop.follows_work, loop.work_at_entry = saved["follows_work"], -1
+        if "last_item" in saved:
+            self._read_again(loop, saved["last_item"])
+        if depth == len(self._path) - 1:
+            return self._restore()
+        if depth == 0:
+            self._engine.reached(Point.EPOCH_START)
+        self._engine.moments.go_back_to(moment := saved["moment"])
+        loop.moment, loop.item, self._held.item, loop.skips_a_head = moment, self._held.item, None, True
+        return None
+
+    def _read_again(self, loop: Loop, last_item: str | None) -> None:
+        loop.iterator, replay, name = iter(loop.iterable), Replay(self._fit), f"the loop on line {loop.site[1]}"
+        replay.expect(loop.done)
+        for item in itertools.islice(loop.iterator, loop.done):
+            loop.item = item
+            if not replay.passed_a_batch():
+                return self._rank.lower(Reason.REPLAY_TOO_SLOW, name=name)
+        if last_item is None or last_item != digest(loop.item):
+            self._rank.lower(Reason.DATA_DIFFERS if last_item else Reason.BATCH_UNREADABLE, name=name)
+        return None
+
+    def _restore(self) -> None:
+        natural = [each.iterator for each in self._nest]
+        self._engine.reached(Point.READY)
+        iterators, self._held.iterators = self._held.iterators, None
+        if iterators is None:
+            raise RuntimeError("The iterators of the script's loops could not be loaded.")
+        self._work = self._last_step = self._counted = self._work + 1
+        for loop, saved, iterator, own in zip(self._nest, self._path, iterators, natural, strict=True):
+            loop.iterator, loop.work_at_pass, loop.began = own or iterator, -1, self._rank.now()
+            if then := saved["numbers"]:
+                if self._is_changed and loop.numbers is not None:  # the limit may be another now
+                    then = range(then.start, loop.numbers.stop, then.step)
+                    bar = loop.iterable if running.is_a_bar(loop.iterable) else None
+                    loop.iterator = running.counting(bar, iter(then[loop.done :]))
+                loop.numbers, loop.length = then, len(then)
+        (loop := self._nest[-1]).work_at_pass, left, self._left, self._path = self._work, self._left, None, []
+        if left and left["how"] == "end":
+            loop.is_over, loop.ending = not self._is_changed, ("end", None)
+        elif left:
+            self._saved_breaks.add(left["line"])
+            loop.is_over = not self._goes_past(left, loop.frame, is_the_end=loop.parent is None)
+        self._timer.enter(Phase.FIRST_BATCH)
+        self._began = self._rank.now()
+
+    def _cannot_descend(self, error: BaseException | None) -> None:
+        """It may pass, so the script loses its checkpoint only if the next attempt fails too."""
+        if isinstance(error, Exception | None) and not (error and self._is_not_ours(error)):
+            if error:
+                traceback.print_exception(error)
+            self._rank.events.write(LoopNotEntered, checkpoint=self._fit.resume_point.path.name)
+            start_again(self._rank, "it did not come back to the place in its loop where it had stopped")
+
+    def _is_not_ours(self, error: Exception) -> bool:
+        is_the_clusters = failures.lost_a_peer(error) or is_transient(f"{type(error).__name__}: {error}")
+        return is_the_clusters or self._state.code_is_new or bool(self._fit.continuation.origin)
+
+    # The heads.
+
+    def _ask(self, loop: Loop) -> Iterator[Any] | None:
+        """Return the iterator that a `for` takes its next item from, or None to end it."""
+        if loop.skips_a_head:
+            return iter([loop.item])
+        return loop.iterator if loop.fit is None or self._ends_a_pass(loop) else None
+
+    def _got(self, loop: Loop, item: Any) -> Any:
+        if loop.fit:
+            self._begin_pass(loop, item)
+        return item
+
+    def head(self, loop: Loop) -> bool:
+        goes_on = loop.skips_a_head or self._ends_a_pass(loop)
+        if goes_on and loop.fit:
+            self._begin_pass(loop, None)
+        return goes_on
+
+    def _ends_a_pass(self, loop: Loop) -> bool:
+        """Return whether the loop goes on."""
+        if loop.is_over:
+            return False
+        if self._fit.is_restoring:
+            self._cannot_descend(None)
+        if self._work > loop.work_at_pass:
+            self._habits[loop.name].has_worked = True
+            if self._last_step > loop.work_at_pass and not (self._has_started or self._confirm()):
+                return True
+            if self._last_step > loop.work_at_pass:
+                self._after_a_step(loop)
+        if self._rehearser and self._has_started:
+            is_an_epoch = loop.parent and not loop.is_short and loop.steps >= rehearsal.STEPS_AN_EPOCH
+            return not (is_an_epoch or self._fit.steps_passed >= rehearsal.STEPS)
+        return True
+
+    def _begin_pass(self, loop: Loop, item: Any) -> None:
+        if loop.skips_a_head:
+            loop.skips_a_head = False
+            return
+        habits, now = self._habits[loop.name], self._rank.now()
+        habits.pass_seconds = now - loop.began if loop.done else habits.pass_seconds
+        loop.done, loop.item, loop.began, loop.work_at_pass = loop.done + 1, item, now, self._work
+        loop.moment, loop.holds_a_place, loop.step_at_pass = None, False, self._step
+        loop.entered.clear()
+        if habits.wants_a_moment and all(each.moment for each in self._nest[:-1]):
+            self._note_moment(loop, habits)
+        if self._rehearser and not isinstance(item, int | None) and not habits.has_inner_steps:
+            self._rehearser.note_batch(item)
+
+    def _note_moment(self, loop: Loop, habits: _Habits) -> None:
+        # The weights matter only if the way to the inner loop may depend on them.
+        most = LARGEST_MODEL if loop.site[2] < habits.inner_line else SMALL_MODEL
+        self._note_frames()
+        self._held.item = loop.item
+        with ignoring(Exception):  # without it, the next place to stop is this loop's head
+            moment = self._engine.moments.now(most)
+            loop.moment = None if ("built:loops", "item") in moment["state"]["unsaved"] else moment
+        self._held.item = None
+        habits.moments, habits.moment_seconds = habits.moments + 1, self._rank.now() - loop.began
+
+    def _after_a_step(self, loop: Loop) -> None:
+        is_new = self._count_step(loop)
+        loop.holds_a_place |= not loop.is_short
+        if parent := loop.parent:
+            habits = self._habits[parent.name]
+            habits.has_inner_steps, habits.inner_line = True, parent.frame.f_lineno
+            parent.holds_a_place |= loop.holds_a_place
+            habits.has_inner_places |= loop.holds_a_place
+        try:
+            if is_new:
+                self._engine.step_end(validates=False, pauses=False, must_save=False)
+            else:  # a validation may have taken long
+                self._engine.saver.save_if_due(validates=False, pauses=True, must_save=False)
+        finally:
+            self._path, self._held.iterators = [], None
+        self._timer.enter(Phase.OWN_LOOP)
+        self._began = self._rank.now()
+
+    def _count_step(self, loop: Loop) -> bool:
+        """Return whether there has been one since the last head."""
+        if self._last_step <= self._counted:
+            return False
+        self._counted, self._step, self._steps_here = self._last_step, self._step + 1, self._steps_here + 1
+        loop.steps += 1
+        if self._steps_here == STEP_TO_COMPARE_LOSSES and self._has_started:
+            count_shares(self._fit, self._loss)
+        self._estimate_length()
+        self._engine.saver.batch_end(self._rank.now() - self._began)
+        self._report(keep=False)
+        return True
+
+    def _estimate_length(self) -> None:
+        """From the share of the nest that is done, as far down as its loops have lengths."""
+        done, part, step = 0.0, 1.0, self._step
+        for loop in self._nest:
+            if not loop.length or loop.done > loop.length:
+                step = loop.parent.step_at_pass if loop.parent else 0
+                break
+            part /= loop.length
+            done += part * (loop.done - (loop is not self._nest[-1]))
+        self._fits.progress.total_steps = self._fit.steps_before + round(step / done) if done and step else None
+
+    # Saving.
+
+    def _can_keep(self, loop: Loop) -> bool:
+        return not loop.is_for or self._state.can_save(loop.iterator)
+
+    def _can_save(self, is_a_stop: bool) -> bool:
+        """Return, on all ranks, whether this head will do. If so, `counters` and the roots describe it."""
+        self._due_since = self._due_since or self._rank.now()
+        is_overdue = self._rank.now() - self._due_since > (STOP_PATIENCE if is_a_stop else SAVE_PATIENCE)
+        (*outer, loop), kept = self._nest, list[bool]()
+        # Gradients that wait for their step may be each rank's own.
+        is_possible = all(each.moment for each in outer)
+        is_possible &= self._rank.world_size == 1 or self._last_step > self._last_backward
+        is_good = (loop.holds_a_place and not loop.follows_work) or not outer or not self._engine.saver.has_checkpoint
+        if is_possible and (is_good or is_overdue):
+            self._note_frames()
+            kept = list(map(self._can_keep, self._nest))
+            is_good &= all(kept[1:]) or not self._engine.saver.has_checkpoint
+        is_impossible, is_bad, has_waited = self._fit.group.vote(not kept, not is_good, is_overdue).result()
+        if is_impossible or (is_bad and not has_waited):
+            return False
+        self._due_since = None
+        self._held.iterators = [
+            each.iterator if is_kept else None for each, is_kept in zip(self._nest, kept, strict=True)
+        ]
+        self._path = [_described(each, is_kept, each is loop) for each, is_kept in zip(self._nest, kept, strict=True)]
+        return True
+
+    def _save_as_left(self, loop: Loop, left: State) -> None:
+        """`submit --continue` goes on from here."""
+        self._count_step(loop)
+        loop.holds_a_place = True
+        if not (self._rehearser or self._engine.saver.is_saved) and self._can_save(False):
+            self._left = left
+            self._engine.saver.save()
+            self._left, self._path, self._held.iterators = None, [], None
+
+    def breaking(self, loop: Loop) -> None:
+        # A break may end every epoch, which is worth no checkpoint.
+        if self._has_started and self._last_step > loop.work_at_entry and not self._fit.is_restoring:
+            has_worked = self._last_step > loop.work_at_pass
+            if loop.frame.f_lineno not in self._saved_breaks and (has_worked or self._rank.world_size == 1):
+                left = breaks.describe(loops_at(loop.frame)[-1], loop.frame, has_worked)
+                if left and (has_worked or not loop.is_for) and self._last_step > self._last_backward:
+                    self._saved_breaks.add(left["line"])
+                    self._save_as_left(loop, left | {"how": "break"})
+
+    def leave(self, loop: Loop, error: BaseException | None) -> None:
+        if self._fit.is_restoring:
+            self._cannot_descend(error)
+        if loop.parent:
+            self._state.forget_names(f"loop {len(self._nest)}")
+            self._nest.pop()
+            return
+        try:
+            if error is None and (self._has_started or (self.is_open and self._last_step and self._confirm())):
+                self._finish(loop)
+            elif isinstance(error, RuntimeError) and failures.lost_a_peer(error):
+                self._exits.__exit__(type(error), error, error.__traceback__)
+        finally:
+            if self.is_open:
+                self._engine.curves.end()
+            self.abandon()
+
+    def _finish(self, loop: Loop) -> None:
+        if not self._fit.was_finished:
+            how, result = loop.ending
+            if how == "end" and (loop.numbers is not None or not loop.is_for):
+                self._save_as_left(loop, {"how": how})
+            self._count_step(loop)
+            self._left, self._held.result = {"how": how}, result
+            self._note_frames()
+        self._fits.progress.total_steps = self._fit.step
+        self._report(keep=True)
+        self._engine.finish()
+        self._held.result = None
+
+    # Losses and metrics.
+
+    def note_step(self) -> None:
+        self._work = self._last_step = self._work + 1
+        self.steps_seen += 1
+
+    def _note_loss(self, loss: torch.Tensor) -> None:
+        self._work = self._last_backward = self._work + 1
+        scaled, unscaled = self._unscaled
+        self._unscaled, loss = (None, None), unscaled if scaled is loss else loss
+        if not self._fit.is_restoring and loss.numel() == 1:
+            if self._has_started:
+                self._engine.note_loss(loss, is_scaled=True)
+            if self._steps_here + 1 == STEP_TO_COMPARE_LOSSES and self._rank.world_size > 1:
+                self._loss = digest(loss.detach())
+            if not self._logs_its_loss and self._rank.number == 0:
+                self._metrics["loss"] = local_part(loss.detach()).reshape(()).clone()
+
+    @contextlib.contextmanager
+    def _noting_scaled_losses(self) -> Iterator[None]:
+        """A gradient scaler's factor is no part of the loss that a user knows."""
+        scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+        scale = scaler.scale
+
+        def scale_and_note(own: Any, outputs: Any) -> Any:
+            scaled = scale(own, outputs)
+            if not marks.is_compiling():
+                self._unscaled = scaled, outputs
+            return scaled
+
+        with temporarily(scaler, "scale", scale_and_note):
+            yield
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """The script has sent these to a logger."""
+        if self._fit.is_restoring or os.getpid() != self._rank.pid or not (numbers := dict(_numbers_in(metrics))):
+            return
+        self._logs_its_loss |= "loss" in numbers
+        self._note_metrics(numbers)
+        if self._has_started and not self._nest:
+            self._report(keep=True)
+            self._fits.progress.flush()
+
+
+def _described(loop: Loop, is_kept: bool, is_last: bool) -> State:
+    fields = ("order", "done", "steps", "step_at_pass", "follows_work", "numbers")
+    described = {name: getattr(loop, name) for name in fields} | {"moment": None if is_last else loop.moment}
+    return described | {"name": loop.name} | ({} if is_kept else {"last_item": digest(loop.item)})
+
+
+def _sample(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value if isinstance(value, Number) else None
+    part = local_part(value).detach() if not torch.nn.parameter.is_lazy(value) else None
+    return part.flatten()[:: part.numel() // 16 + 1].clone() if part is not None and is_dense(part) else None
+
+
+def _numbers_in(metrics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            yield from _numbers_in(value, f"{prefix}{name}.")
+        elif isinstance(value, Number) or (torch.is_tensor(value) and value.numel() == 1):
+            yield f"{prefix}{name}", value if torch.is_tensor(value) or type(value) is int else float(value)  # type: ignore[arg-type]

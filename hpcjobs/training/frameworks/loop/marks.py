@@ -1,0 +1,64 @@
+"""What marked code calls. These are builtins, so no module gets a new global. Without a finder they change nothing.
+
+`marking.py` shows where the calls are. Under `torch.compile` each is an expression that folds to a constant.
+"""
+
+import builtins
+import sys
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+# A loop's name within its module, its line, and the first line from which its pass may be left early.
+Site = tuple[str, int, int]
+
+finder: Any = None
+thread = 0  # the only one whose loops count
+is_compiling: Callable[[], bool] = bool
+
+
+def enter(site: Site, iterable: Any = ...) -> Any:
+    """Return what a `for` is to iterate over. A `while` has nothing."""
+    if is_compiling() or get_ident() != thread:
+        return iterable
+    return finder.enter(site, sys._getframe(1), iterable)
+
+
+def head() -> bool:
+    """Return whether a `while` is to test its condition. Otherwise it ends."""
+    return is_compiling() or get_ident() != thread or finder.head(sys._getframe(1))
+
+
+def breaking() -> None:
+    if not is_compiling() and get_ident() == thread:
+        finder.breaking(sys._getframe(1))
+
+
+def returning(value: Any) -> Any:
+    if not is_compiling() and get_ident() == thread:
+        finder.returning(sys._getframe(1), value)
+    return value
+
+
+def ended(site: Site) -> bool:
+    """The loop has no further pass. Return whether it ran out, or else is one that an earlier attempt had left."""
+    return is_compiling() or get_ident() != thread or finder.ended(site, sys._getframe(1))
+
+
+def had_returned() -> list[Any]:
+    """Return a list with the value that such a loop had returned, if it had."""
+    return [] if is_compiling() or get_ident() != thread else finder.returned
+
+
+def leave(site: Site) -> None:
+    if not is_compiling() and get_ident() == thread:
+        finder.leave(site, sys._getframe(1))
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return f"__hpcjobs_{function.__name__}__"
+
+
+def install() -> None:
+    for function in (enter, head, breaking, returning, ended, had_returned, leave):
+        setattr(builtins, name_of(function), function)

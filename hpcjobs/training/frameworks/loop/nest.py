@@ -1,0 +1,75 @@
+"""The marked loops that are running. Those from a fit's outermost inwards are its nest."""
+
+import collections
+import gc
+import itertools
+import operator
+import types
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from hpcjobs.debug import ignoring
+from hpcjobs.training.frameworks.loop.marks import Site
+
+# A loop over so few is a part of something, like the critic's steps of a GAN, and no series of batches or epochs.
+_SHORT = 8
+_DEPTH = 4
+
+
+class Loop:
+    """One execution of a `for` or a `while`. All but the first few fields are set only within a nest."""
+
+    fit: Any = None
+    parent: "Loop | None" = None
+    iterator: Iterator[Any] | None = None
+    item: Any = None
+    length: int | None = None
+    numbers: range | None = None  # if it goes through a range
+    order = 0  # how often its parent's pass had entered the same site before
+    done = 0  # passes that have begun
+    steps = 0  # that ended at its head
+    moment: dict[str, Any] | None = None  # the state as this pass began
+    began = 0.0
+    step_at_pass = 0
+    # The fit's count of backward passes and steps, at two times.
+    work_at_entry = work_at_pass = 0
+    follows_work = False  # its parent's pass had trained before it, which a resume would do again
+    holds_a_place = False  # in this pass, a loop inside it had a good head
+    skips_a_head = is_over = False
+    ending: tuple[str, Any] = "break", None  # unless something else is noted
+    entered: collections.Counter[str]
+
+    def __init__(self, site: Site, frame: types.FrameType, iterable: Any, handled: BaseException | None) -> None:
+        self.site, self.frame, self.iterable, self.handled = site, frame, iterable, handled
+
+    @property
+    def name(self) -> str:
+        """It stays when lines move, as after `--current-code`."""
+        return f"{module_of(self.frame)}:{self.site[0]}"
+
+    @property
+    def is_for(self) -> bool:
+        return self.iterable is not ...
+
+    @property
+    def is_short(self) -> bool:
+        return self.parent is not None and type(self.iterable) in (range, list, tuple) and len(self.iterable) <= _SHORT
+
+
+def module_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).replace("__mp_main__", "__main__")
+
+
+def length_of(iterable: Any, depth: int = _DEPTH) -> int | None:
+    """Return it also for what `enumerate`, `zip` or a logging generator is around. It is only for showing progress."""
+    if isinstance(iterable, Sized) and not isinstance(iterable, str | dict):
+        with ignoring(Exception):  # a stream's loader has none
+            return len(iterable) or None
+        return None
+    if type(iterable) is types.GeneratorType and iterable.gi_frame:
+        inside = list(iterable.gi_frame.f_locals.values())
+    elif type(iterable) in (enumerate, zip, map, type(iter([])), itertools.chain):
+        inside = [one for each in gc.get_referents(iterable) for one in (each if type(each) is tuple else [each])]
+    else:
+        return operator.length_hint(iterable) if type(iterable) is type(iter(range(1))) else None
+    return next(filter(None, (length_of(each, depth - 1) for each in inside if depth)), None)
