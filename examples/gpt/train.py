@@ -1,4 +1,4 @@
-"""A small GPT over bytes, in a plain torch loop. It runs under `python`, `torchrun` and `hpcjobs submit`."""
+"""A small GPT over bytes, in a plain torch loop. It runs under `python` or `torchrun`, and on a cluster as it is."""
 
 import argparse
 import math
@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import hpcjobs
 
 
 class GPT(nn.Module):
@@ -78,9 +76,10 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    args, here = parse(), hpcjobs.context()
-    has_gpu = torch.cuda.is_available() and os.environ.get("HPCJOBS_DEVICE") != "cpu"
-    device = torch.device(f"cuda:{here.local_rank}" if has_gpu else "cpu")
+    args, has_gpu = parse(), torch.cuda.is_available()
+    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else "cpu")
+    torch.manual_seed(torch.initial_seed() + rank)  # each rank draws its own batches
     windows = read_text(args.data).unfold(0, args.context + 1, 1)
     split = len(windows) * 9 // 10
     training = windows[: split - args.context]
@@ -88,7 +87,7 @@ def main() -> None:
 
     gpt = GPT(args.width, args.layers, args.context).to(device)
     model: nn.Module = gpt
-    if here.world_size > 1:
+    if world_size > 1:
         dist.init_process_group("nccl" if has_gpu else "gloo")
         model = DistributedDataParallel(gpt)
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
@@ -96,8 +95,7 @@ def main() -> None:
         optimizer, lambda step: min((step + 1) / 10, 0.55 + 0.45 * math.cos(math.pi * step / args.steps))
     )
 
-    loop = here.loop(model=model, optimizer=optimizer)
-    for step in loop.steps(args.steps):
+    for step in range(args.steps):
         batch = training[torch.randint(len(training), (args.batch_size,))].long().to(device)
         loss = loss_on(model, batch)
         optimizer.zero_grad()
@@ -105,13 +103,10 @@ def main() -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
-        loop.log(loss=loss)
-        if here.rank == 0 and (step % 100 == 0 or step + 1 == args.steps):
-            held_out_loss = evaluate(gpt, held_out)
-            loop.log(held_out_loss=held_out_loss)
-            print(f"step {step + 1}: held-out loss {held_out_loss:.3f}")
+        if rank == 0 and (step % 100 == 0 or step + 1 == args.steps):
+            print(f"step {step + 1}: held-out loss {evaluate(gpt, held_out):.3f}")
 
-    if here.rank == 0:
+    if rank == 0:
         print(sample(gpt, held_out[0, :16], args.context))
     if dist.is_initialized():
         dist.destroy_process_group()

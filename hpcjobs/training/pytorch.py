@@ -52,8 +52,12 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
     problem = mismatch("torch")
     if not problem:
         watch_training(rank)  # first, as the other hooks record that the rank has trained
-    register_optimizer_step_post_hook(rank.timer.own_step)
-    register_optimizer_step_post_hook(own.on_optimizer_step)
+
+    def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        rank.timer.own_step()
+        own.on_optimizer_step(optimizer)
+
+    register_optimizer_step_post_hook(torch._disable_dynamo(note_step))  # the script may have compiled the step
     own.watch_torch(torch)
     if problem:  # a Trainer is refused; other scripts can do without
         rank.lower(Reason.UNTESTED_LIBRARY, problem=problem)

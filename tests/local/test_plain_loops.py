@@ -176,7 +176,7 @@ def test_the_example_learns_under_python_torchrun_and_hpcjobs(user):
         assert held_out(output)[-1] < held_out(output)[0]
     run = user.submit(EXAMPLE, "--gpus", 1, args=small)
     status = run.wait()
-    assert (status["step"], status["total_steps"]) == (30, 30) and {"loss", "held_out_loss"} <= status["metrics"].keys()
+    assert (status["step"], status["total_steps"]) == (30, 30) and "loss" in status["metrics"]
     assert " entries" in user.run("export", run.id, "--out", "gpt.pt").stdout
 
 

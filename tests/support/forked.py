@@ -42,13 +42,15 @@ class Outcome(NamedTuple):
     log: str
 
 
-def run(folder, script, args=(), faults="", settings=(), continues=None, **env):
-    """`folder` is a new one, for the run and its outputs. `continues` is that of an earlier call."""
+def run(folder, script, args=(), faults="", settings=(), continues=None, before_each=None, **env):
+    """`folder` is a new one. `continues` is that of an earlier call. `before_each` gets the run before a restart."""
     env = _prepare(folder := Path(folder), env)
     env |= {"FAULTS": faults, "HPCJOBS_HOME": str(folder), "HPCJOBS_LOCAL_DIR": str(folder / "local")}
     settings = ["memory_checkpoints=off", *settings]  # by default, they go by the clock
     slots = [anonymous_file(), anonymous_file()]
-    for attempt in range(1, faults.count("@") + 3):
+    for attempt in range(1, faults.count("@") + 5):
+        if before_each and attempt > 1:
+            before_each(_run_in(folder))
         paths = [f"/proc/{os.getpid()}/fd/{slot}" for slot in slots]
         given = (folder, str(script), list(args), settings, continues, attempt, env, paths)
         process = SERVER.Process(target=_attempt, args=given)

@@ -1,4 +1,5 @@
-"""Write a training script with loops of a random nesting, in the ways that people write them. It never names hpcjobs."""
+"""Write a training script with loops of a random nesting, as people write them. It never names hpcjobs."""
+# ruff: noqa: E501
 
 import random
 import textwrap
@@ -7,6 +8,7 @@ HEAD = """
 import collections, contextlib, copy, itertools, json, math, random
 import numpy as np
 from tqdm import tqdm, trange
+from torch.utils.data import DataLoader
 from faults import *
 
 random.seed(1), np.random.seed(2), torch.manual_seed(3)

@@ -106,6 +106,8 @@ def iterate_for_training(loader: DataLoader, place: Place, draws: Draws) -> Any:
 class Pass:
     """One pass of a loader. A map-style one has its sampler's indices drawn through this."""
 
+    has_ended = False
+
     def __init__(self, record: "Record", place: Place, draws: Draws, order: list[Contents] | None) -> None:
         self._workers, self._sampler, self.draws, self.order = record.workers, record.sampler, draws, order
         self.seed, self._iters, self._is_new = (
@@ -228,7 +230,7 @@ class Record(NotForWorkers):
     def __iter__(self) -> Iterator[Any]:
         indices = self._prepared or self.current.indices()
         self._note_seed()  # torch draws it next
-        return indices
+        return itertools.chain(indices, iter(functools.partial(setattr, self.current, "has_ended", True), None))
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -244,6 +246,8 @@ class Record(NotForWorkers):
         if any(is_a(part, Iterator) for part, _ in (current.order or [[]])[0]):
             return None  # the sampler's own place is put back, so it cannot be drawn again
         place = current.place(current.start - current.turns_left_out + iterator._num_yielded)
+        if current.has_ended and not self.workers:  # a sampler may draw as it ends, and must not do so twice
+            place["iters"] = 0
         stream = iterator._dataset_fetcher.dataset_iter if self.sampler is None and not self.workers else None
         upcoming = digest_of_next(iterator) if self.workers else None
         order = [_that_differ(each) for each in current.order or ()]

@@ -72,7 +72,7 @@ class OwnTraining:
     def watch_safetensors(self, module: ModuleType) -> None:
         around(module, "save_file")(self._save_whole)
 
-    def on_optimizer_step(self, optimizer: Any, *_: object) -> None:
+    def on_optimizer_step(self, optimizer: Any) -> None:
         why = self._why_no_fit(optimizer) if self._why_no_fit else "it runs in a process that the script has started"
         if why is None or self._rank.place in (Place.IN_A_FIT, Place.IN_OWN_LOOP):
             return

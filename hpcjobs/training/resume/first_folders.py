@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import psutil
 
 from hpcjobs.debug import ignoring
-from hpcjobs.runs.script_files.record import is_below
+from hpcjobs.runs.script_files.record import Record, is_below
 from hpcjobs.training.resume.curves import move_summary_writers
 from hpcjobs.training.resume.fits import Fit
+from hpcjobs.training.resume.own_files import SHORTEST_NAME
 from hpcjobs.training.script_files.undo_log import undo_log_of
 from hpcjobs.training.script_files.wrappers import Access, unwatched
 from hpcjobs.training.script_state.comparing import Place
@@ -18,33 +19,44 @@ from hpcjobs.training.script_state.comparing import Place
 Labels = dict[Place, str]
 
 
-def naming_folders(labels: Labels) -> Labels:
-    """Return the script's texts that are the path of a folder, lead into one, or are the name of one."""
+def naming_folders(fit: Fit) -> Labels:
+    """Return the script's texts that are the path of a folder, lead into one, or are part of the name of one."""
     local = os.environ.get("HPCJOBS_LOCAL_DIR", os.devnull)
-    lasting = {place: text for place, text in labels.items() if local not in text}
+    lasting = {place: text for place, text in fit.script_state.labels.items() if local not in text}
     with unwatched():
-        folders = [text for text in set(lasting.values()) if os.path.isdir(text)]
+        folders = {text for text in set(lasting.values()) if os.path.isdir(text)} | _written_in(fit)
     names = {name for text in folders for name in text.split(os.sep) if any(map(str.isdigit, name))}
-    return {place: text for place, text in lasting.items() if not names.isdisjoint(text.split(os.sep))}
+    return {
+        place: text
+        for place, text in lasting.items()
+        if not names.isdisjoint(text.split(os.sep)) or (len(text) >= SHORTEST_NAME and text in "\n".join(names))
+    }
+
+
+def _written_in(fit: Fit) -> set[str]:
+    made = (row["made"] for row in Record(fit.rank.run).rows("made"))
+    return {*made, *map(os.path.dirname, list(undo_log_of(fit.rank).paths))}
 
 
 def go_back(fit: Fit, first: Labels) -> Labels:
     """Leave the folders that stand for earlier ones. Return the texts to put back. All ranks call this."""
     now, job = fit.script_state.labels, os.environ.get("SLURM_JOB_ID") if fit.rank.command else None
     changed = {place: text for place, text in first.items() if now.get(place, text) != text}
+    put_back, folders = {}, set()
     with unwatched():
-        pairs = {place: pair for place in changed for pair in _differing_folders(now[place], changed[place])}
-        pairs = {
-            place: pair for place, pair in pairs.items() if not (job and job in pair[0])
-        }  # the shell goes on there
-        names = {tuple(map(os.path.basename, pair)) for pair in pairs.values()}
-        folders = {(os.path.realpath(new), os.path.realpath(old)) for new, old in pairs.values()}
+        used = _written_in(fit) if changed else ()
+        for place, old in changed.items():
+            paths = (now[place], *(each for each in used if len(old) >= SHORTEST_NAME and now[place] in each))
+            pairs = [pair for path in paths for pair in _differing_folders(path, path.replace(now[place], old))]
+            if pairs and not (job and job in now[place]):  # the shell goes on in the folder of its job
+                put_back[place] = old
+                folders |= {(os.path.realpath(new), os.path.realpath(old)) for new, old in pairs}
         for new, old in folders:
             _move_writers(fit, new, old)
         fit.group.barrier()
         for new, old in folders:
             _clear(fit, new, old)
-    return {place: text for place, text in changed.items() if place in pairs or (now[place], text) in names}
+    return put_back
 
 
 def _differing_folders(new: str, old: str) -> Iterator[tuple[str, str]]:

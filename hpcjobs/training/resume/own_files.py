@@ -10,7 +10,7 @@ from hpcjobs.training.resume.fits import Fit
 from hpcjobs.training.script_files.putting_back import put_back
 from hpcjobs.training.script_files.undo_log import undo_log_of
 
-_SHORTEST_NAME = 6  # a shorter text could be part of any path
+SHORTEST_NAME = 6  # a shorter text could be part of any path
 
 
 class OwnFiles:
@@ -31,7 +31,7 @@ class OwnFiles:
         if self._names[0] != len(self._log.paths):
             paths = "\n".join(list(self._log.paths))
             found = {
-                place: part for place, part in self._labels().items() if len(part) >= _SHORTEST_NAME and part in paths
+                place: part for place, part in self._labels().items() if len(part) >= SHORTEST_NAME and part in paths
             }
             self._names = len(self._log.paths), found
         self._mark = self._log.mark() | {"names": self._names[1]}

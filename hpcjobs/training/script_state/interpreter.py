@@ -3,10 +3,13 @@
 Whatever is written here is read back by a resume's comparison, so an interpreter that differs makes a run `inexact`.
 """
 
+import contextlib
 import ctypes
 import functools
 import gc
+import inspect
 import sys
+import traceback
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,12 +19,59 @@ LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
+def variables_of(frame: types.FrameType) -> dict[str, Any]:
+    held = frame.f_locals
+    found = {name: each for name, each in list(held.items()) if each is not held}
+    drop_copy(frame, held)
+    return found
+
+
+def is_function(frame: types.FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def drop_copy(frame: types.FrameType, held: dict[str, Any]) -> None:
+    """It would keep this step's activations in memory. But it is also what `locals()` has given the script."""
+    if LOCALS_ARE_A_COPY and is_function(frame) and "locals" not in frame.f_code.co_names:
+        held.clear()
+
+
 def write_locals(frame: types.FrameType, values: Mapping[str, Any]) -> None:
     held = frame.f_locals
     for name, value in values.items():
         held[name] = value
     if LOCALS_ARE_A_COPY:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _running_with_cells() -> Iterator[types.FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_cellvars)
+
+
+def variable_in(cell: Any) -> tuple[str, str] | None:
+    """Return the running function and its variable, if that is what a closure's cell holds."""
+    with contextlib.suppress(ValueError):  # it is empty
+        value, probe = cell.cell_contents, object()
+        for frame in _running_with_cells():
+            names = [name for name in frame.f_code.co_cellvars if variables_of(frame).get(name, probe) is value]
+            for name in names:
+                cell.cell_contents = probe
+                is_its, cell.cell_contents = variables_of(frame).get(name) is probe, value
+                if is_its:
+                    return frame.f_code.co_name, name
+    return None
+
+
+def cell_of(function: str, name: str) -> Any:
+    """The reverse. Return None if no such function is running."""
+    frames = (each for each in _running_with_cells() if each.f_code.co_name == function)
+    for frame in (frame for frame in frames if name in frame.f_code.co_cellvars):
+        before, probe = variables_of(frame).get(name), object()
+        write_locals(frame, {name: probe})
+        cells = [each for each in gc.get_referrers(probe) if type(each) is types.CellType]
+        write_locals(frame, {name: before})
+        return next(iter(cells), None)
+    return None
 
 
 def replace_reference(holder: Any, old: Any, new: Any) -> None:

@@ -15,6 +15,7 @@ import mmap
 import os
 import pathlib
 import queue
+import re
 import threading
 import types
 import uuid
@@ -66,6 +67,9 @@ _hidden: dict[type, frozenset[str]] = {
     DataLoader: frozenset({"_iterator", "_initial_iter_for_state_dict"}),
 }
 _OURS = __name__.partition(".script_state")[0] + "."
+_OF_THE_COMPILER = re.compile(
+    r"__\w+_(c?\d+|[0-9a-f]{12})"
+)  # `torch.compile` adds such globals to the script's modules
 LARGEST_MAP = 1 << 28  # bytes; a larger file that an array maps is not read
 _VALUES = (
     types.EllipsisType,
@@ -242,7 +246,9 @@ def members(group: Any) -> tuple[Any, ...]:
         return group.__func__, group.__self__
     if isinstance(group, functools.partial):
         return group.func, group.args, group.keywords
-    return (group.__func__,) if isinstance(group, staticmethod | classmethod) else tuple(group)
+    if isinstance(group, staticmethod | classmethod):
+        return (group.__func__,)
+    return tuple(tuple.__iter__(group) if isinstance(group, tuple) else group)
 
 
 @functools.lru_cache(4096)
@@ -347,6 +353,8 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def _may_hold_state(name: str, value: Any) -> bool:
+    if name.startswith("__") and _OF_THE_COMPILER.fullmatch(name):
+        return False
     if type(value) is types.FunctionType:
         has_cells = any(each != "__class__" for each in value.__code__.co_freevars)
         return bool(has_cells or value.__defaults__ or value.__kwdefaults__ or vars(value) or value.__name__ != name)

@@ -30,12 +30,13 @@ _HARMLESS = {
     "it only refers to what is found elsewhere": """
         weakref: ReferenceType ProxyType CallableProxyType finalize; builtins: weakref weakproxy weakcallableproxy
         mappingproxy dict_keys dict_values dict_items odict_keys odict_values odict_items memoryview frame traceback""",
+    "it is a cache of what is found elsewhere": "pandas: BlockValuesRefs",
     "it is code, or cannot change": """
         builtins: member_descriptor getset_descriptor method_descriptor wrapper_descriptor method-wrapper
         classmethod_descriptor instancemethod PyCapsule; _struct: Struct; posix: DirEntry; typing: _Final;
         torch: ScriptFunction ScriptMethod ScriptModule ScriptObject OpOverload OpOverloadPacket finfo iinfo;
         tokenizers: Tokenizer; builtins: CoreBPE; sentencepiece: SentencePieceProcessor; numba: Dispatcher;
-        triton: KernelInterface""",
+        triton: KernelInterface; _regex: Pattern""",
     "it reads a file that it cannot change": """
         datasets: MemoryMappedTable; tarfile: TarFile; zipfile: ZipFile; builtins: safe_open; numpy: NpzFile""",
     "DeepSpeed saves it": "deepspeed: DeepSpeedOptimizer",

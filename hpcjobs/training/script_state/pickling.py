@@ -27,7 +27,7 @@ from hpcjobs.migrations.checkpoint_formats import current_name, current_object_n
 from hpcjobs.redaction import SECRETS
 from hpcjobs.stand_in import StandIn
 from hpcjobs.tags import tagged
-from hpcjobs.training.script_state import kinds, running
+from hpcjobs.training.script_state import interpreter, kinds, running
 from hpcjobs.training.script_state.digests import PLAIN, has_own_pickling
 from hpcjobs.training.script_state.kinds import Kind, is_a, kind_of
 from hpcjobs.training.script_state.walk import MOST_ITEMS, Graph, Node, form_of
@@ -187,6 +187,8 @@ class Writer(pickle.Pickler):
         if is_a(value, (type, types.FunctionType)):
             return NotImplemented if _is_importable(value) else _recipe_as_reduced(value)
         if cls is types.CellType:
+            if variable := interpreter.variable_in(value):  # it must stay one with that
+                return made_once, (variable, _cell_of, *variable), (kinds.attributes(value),), None, None, _fill_cell
             return _new_cell, (), (kinds.attributes(value),), None, None, _fill_cell
         if cls is types.MethodType:
             return _method, (value.__func__, value.__self__)
@@ -218,6 +220,8 @@ def _reduced_handle(value: Any, graph: Graph) -> tuple[Any, ...]:
     """A file that training has opened for writing is opened again, at its end."""
     if type(value) is weakref.ref and graph.node_of(value()):
         return weakref.ref, (value(),)
+    if is_a(value, torch.cuda.Stream):  # as for copying the next batch ahead
+        return _stream, (value.device, value == torch.cuda.default_stream(value.device))
     if type(value) is _CSV_WRITER:
         [write] = (each for each in gc.get_referents(value) if hasattr(each, "__self__"))
         settings = {name: getattr(value.dialect, name) for name in dir(value.dialect) if not name.startswith("__")}
@@ -248,6 +252,11 @@ def give_state(value: Any, state: tuple[Any]) -> None:
 def _reopened(path: str, mode: str, how: dict[str, Any]) -> Any:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return open(path, mode, **how)
+
+
+@tagged("stream")
+def _stream(device: torch.device, is_the_default: bool) -> Any:
+    return torch.cuda.default_stream(device) if is_the_default else torch.cuda.Stream(device)
 
 
 @tagged("csv_writer")
@@ -343,6 +352,11 @@ def _new_lock(name: str) -> Any:
 @tagged("new_cell")
 def _new_cell() -> Any:
     return types.CellType()
+
+
+@tagged("cell_of")
+def _cell_of(function: str, name: str) -> Any:
+    return interpreter.cell_of(function, name) or types.CellType()
 
 
 @tagged("fill_cell")

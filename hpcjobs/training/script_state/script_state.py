@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from hpcjobs.debug import debug, ignoring
 from hpcjobs.training.script_state import comparing, kinds, module_roots, running
@@ -76,8 +76,8 @@ class ScriptState:
         return [*self._own_roots(), *self._modules]
 
     def for_a_found_loop(self) -> None:
-        """Its script may start in another way next time, and only the batches of workers are checked."""
-        self._keeps_first_start, self._graph.batches_are_checked = True, False
+        """Its script may start in another way next time. Only the batches that workers make are checked."""
+        self._keeps_first_start = True
 
     # Names.
 
@@ -147,7 +147,10 @@ class ScriptState:
     def name_for_now(self, stage: str, more: list[Root]) -> None:
         """Have new objects restored in place, as a call that is under way may hold one: `losses.append(train())`."""
         roots = [*self._roots(), *more]
-        for visit in self._graph.name_new(roots, stage, is_built=False, only=_can_be_made_again):
+        visits = self._graph.name_new(
+            roots, stage, False, lambda holder, _: not saves_itself(holder), only=_can_be_made_again
+        )
+        for visit in visits:
             if visit.node.stage == stage:
                 self._distrust(visit, None)
         if self._objects is not None:
@@ -161,6 +164,8 @@ class ScriptState:
         self._built[stage] = comparing.as_built(self._graph, visits)
         if stage == "built" and self._keeps_first_start:
             self.first_start = FirstStart(self._graph, visits, self._built[stage])
+            workers = [vars(each).get("num_workers", 1) for each in self.find(DataLoader)]  # a wrapper has none
+            self._graph.batches_are_checked = bool(workers) and all(workers)
         for visit in visits:
             if visit.node.is_built and saves_itself(visit):
                 visit.node.own_state_as_built = Reading(own_state(visit)).digest
@@ -217,9 +222,13 @@ class ScriptState:
         return snapshot
 
     def can_save(self, value: Any) -> bool:
+        """For an iterator. If it has a name, what it reads from is tried."""
         self._graph.look_again()
+        inside = (
+            kinds.attributes(value).values() if self._graph.node_of(value) and kind_of(value) is Kind.OBJECT else ()
+        )
         with ignoring(Exception):  # whatever a class's own pickling may raise
-            Writer(self._graph).write(value, MOST_BYTES, with_running=True)
+            Writer(self._graph).write([value, *filter(_is_running, inside)], MOST_BYTES, with_running=True)
             return True
         return False
 
@@ -311,6 +320,9 @@ class ScriptState:
                     with self._noting_failure((name, None)):
                         self._put_back(name, held, kept)
         self._environment.apply()
+        for each in graph.nodes() if snapshot["built"] else ():
+            if each.kind is Kind.RANDOM and each.is_built and each.name not in snapshot["drawn"]:
+                graph.count_as_built(each)  # it has no seed, perhaps, but nothing has drawn from it
         for generator, state in self._with_running(values, new):
             if not running.put(generator, state):
                 node = graph.node_of(generator)
@@ -415,6 +427,10 @@ class ScriptState:
         owner = (self._objects or {})[name]
         if kind_of(owner) in (Kind.ARRAY, Kind.RANDOM):
             kinds.fill(owner, held)
+            return
+        if is_a(owner, kinds.CACHED):
+            if not _holds_the_same(kinds.content_of(owner), held):
+                kinds.fill(owner, held)
             return
         if kind_of(owner) is Kind.CONTAINER:
             content = list(held.values()) if isinstance(held, dict) and not isinstance(owner, dict) else held

@@ -26,19 +26,21 @@ class Variables:
     def _by_prefix(self) -> dict[str, FrameType]:
         frames: dict[str, FrameType] = {}
         for frame in self.frames:
-            prefix = f"{frame.f_code.co_name}." if _is_function(frame) else ""
+            prefix = f"{frame.f_code.co_name}." if interpreter.is_function(frame) else ""
             frames[prefix + "inner." * sum(each.startswith(prefix) for each in frames if prefix)] = frame
         return frames
 
     def modules(self) -> list[Any]:
         """Return the modules whose own code is running. Their globals count as variables."""
-        return [sys.modules.get(frame.f_globals["__name__"]) for frame in self.frames if not _is_function(frame)]
+        return [
+            sys.modules.get(frame.f_globals["__name__"]) for frame in self.frames if not interpreter.is_function(frame)
+        ]
 
     def read(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for prefix, frame in self._by_prefix().items():
             unused = temporaries(frame.f_code, self.frames[frame])
-            used = {prefix + name: each for name, each in variables_of(frame).items() if name not in unused}
+            used = {prefix + name: each for name, each in interpreter.variables_of(frame).items() if name not in unused}
             found |= {name: each for name, each in used.items() if name not in self.left_out}
         return found
 
@@ -46,24 +48,7 @@ class Variables:
         function, dot, name = name.rpartition(".")
         if frame := self._by_prefix().get(function + dot):
             interpreter.write_locals(frame, {name: value})
-            _drop_copy(frame, frame.f_locals)
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    held = frame.f_locals
-    found = {name: each for name, each in list(held.items()) if each is not held}
-    _drop_copy(frame, held)
-    return found
-
-
-def _is_function(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
-
-
-def _drop_copy(frame: FrameType, held: dict[str, Any]) -> None:
-    """It would keep this step's activations in memory. But it is also what `locals()` has given the script."""
-    if interpreter.LOCALS_ARE_A_COPY and _is_function(frame) and "locals" not in frame.f_code.co_names:
-        held.clear()
+            interpreter.drop_copy(frame, frame.f_locals)
 
 
 @functools.cache

@@ -121,7 +121,8 @@ def label(path: str, key: Any = None) -> str:
 
 
 def _is_short_group(value: Any, kind: Kind) -> bool:
-    return kind is Kind.GROUP and not (isinstance(value, tuple | frozenset) and len(value) > MOST_ITEMS)
+    base = next((each for each in (tuple, frozenset) if is_a(value, each)), None)  # a subclass may have no length
+    return kind is Kind.GROUP and not (base and base.__len__(value) > MOST_ITEMS)
 
 
 def _changeable(value: Any, step: str) -> list[tuple[Any, str]]:
@@ -247,6 +248,9 @@ class Graph:
 
     def forget(self, value: Any) -> None:
         self._nodes.pop(id(value)).reference = lambda: None  # marks still refer to the node
+
+    def count_as_built(self, node: Node) -> None:
+        node.watch, node.changed = Watch(node.reference(), node.kind, self.name_of), set()
 
     def forget_stage(self, stage: str) -> None:
         for key in [key for key, node in self._nodes.items() if node.stage == stage]:

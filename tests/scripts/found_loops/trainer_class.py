@@ -1,7 +1,10 @@
-"""A trainer class under DDP, with a method for an epoch and one for a batch. With `own`, it also resumes by itself, at an epoch's start."""
+"""A trainer class under DDP, with methods for an epoch and a batch. With `own`, it also resumes by itself."""
 
+import torch
 import torch.distributed as dist
-from faults import *
+from faults import MODE, OUT, RANK, finish, network, samples, witness
+from torch import nn
+from torch.utils.data import DataLoader
 
 
 class Trainer:

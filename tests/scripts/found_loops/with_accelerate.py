@@ -1,7 +1,10 @@
 """Hugging Face's examples without a Trainer: Accelerate accumulates, a bar counts, and `break` ends the training."""
 
+import torch
 from accelerate import Accelerator
-from faults import *
+from faults import finish, network, samples, witness
+from torch import nn
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 
@@ -13,7 +16,7 @@ def main():
     loader = DataLoader(samples(96), batch_size=4, shuffle=True)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     bar, completed = tqdm(range(20), disable=True), 0
-    for epoch in range(10):
+    for epoch in range(10):  # noqa: B007
         for x, y in loader:
             witness()
             with accelerator.accumulate(model):

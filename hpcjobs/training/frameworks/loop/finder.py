@@ -99,6 +99,7 @@ class Finder:
     def _note_torch(self, torch: Any) -> None:
         self._has_torch = True
         marks.is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+        marks.swap_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
     # What the marks call.
 

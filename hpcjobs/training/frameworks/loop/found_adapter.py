@@ -28,8 +28,9 @@ from hpcjobs.libraries.patching import temporarily
 from hpcjobs.node.error_kinds import is_transient
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.choices import Choice, choose_once
-from hpcjobs.runs.event_types import LoopFound, LoopNotEntered
+from hpcjobs.runs.event_types import AttemptEnded, LoopFound, LoopNotEntered
 from hpcjobs.runs.exactness import Reason
+from hpcjobs.runs.history import Cause
 from hpcjobs.training.frameworks.loop import agreement, breaks, marks
 from hpcjobs.training.frameworks.loop.finder import Finder, start_again
 from hpcjobs.training.frameworks.loop.nest import Loop, length_of
@@ -53,6 +54,7 @@ from hpcjobs.training.values.tensors import is_dense, local_part
 
 # How long a stop and a periodic save wait for a good head, before any will do.
 STOP_PATIENCE, SAVE_PATIENCE = 5, 300
+_STEPS_TO_SETTLE = 10
 LONG_PASS = 2  # seconds
 _FREE_MOMENTS, _SHARE_FOR_MOMENTS = 16, 0.002
 
@@ -141,7 +143,7 @@ class FoundAdapter(PlainAdapter):
 
     def counters(self) -> State:
         if self._labels is None:
-            self._labels = first_folders.naming_folders(self._state.labels)
+            self._labels = first_folders.naming_folders(self._fit)
         own = {name: each.state_dict() for name, each in self._optimizers.items()} if self._has_own_optimizers else None
         return {
             "path": self._path,
@@ -149,7 +151,7 @@ class FoundAdapter(PlainAdapter):
             "habits": {name: vars(each) for name, each in self._habits.items()},
             "metrics": self._metrics,
             "logs_its_loss": self._logs_its_loss,
-            "first_start": (self._state.first_start.values, self._labels),
+            "first_start": (self._state.first_start.state_dict(), self._labels),
             "own_optimizers": own,
             "bars": {name: each.n for name, each in self._bars().items()},
         }
@@ -391,7 +393,14 @@ class FoundAdapter(PlainAdapter):
             if error:
                 traceback.print_exception(error)
             self._rank.events.write(LoopNotEntered, checkpoint=self._fit.resume_point.path.name)
-            start_again(self._rank, "it did not come back to the place in its loop where it had stopped")
+            start_again(self._rank, "it could not go on from the place in its loop where it had stopped")
+
+    def _may_be_our_fault(self, error: Exception) -> bool:
+        """For an error soon after a resume that had to leave something out, in a script that had none before."""
+        if not (self._fit.resumed and any(self._rank.lowered.values())) or self._steps_here > _STEPS_TO_SETTLE:
+            return False
+        causes = {event["cause"] for event in self._fits.earlier_events(AttemptEnded)}
+        return self._rank.number == 0 and Cause.SCRIPT_ERROR not in causes and not self._is_not_ours(error)
 
     def _is_not_ours(self, error: Exception) -> bool:
         is_the_clusters = failures.lost_a_peer(error) or is_transient(f"{type(error).__name__}: {error}")
@@ -483,7 +492,8 @@ class FoundAdapter(PlainAdapter):
         self._counted, self._step, self._steps_here = self._last_step, self._step + 1, self._steps_here + 1
         loop.steps += 1
         if self._steps_here == STEP_TO_COMPARE_LOSSES and self._has_started:
-            count_shares(self._fit, self._loss)
+            # Some losses are the same on all ranks, so that is only for a loop that gives no batch.
+            count_shares(self._fit, self._loss if isinstance(loop.item, int | None) else digest(loop.item))
         self._estimate_length()
         self._engine.saver.batch_end(self._rank.now() - self._began)
         self._report(keep=False)
@@ -530,7 +540,7 @@ class FoundAdapter(PlainAdapter):
 
     def _save_as_left(self, loop: Loop, left: State) -> None:
         """`submit --continue` goes on from here."""
-        self._count_step(loop)
+        self._fit.steps_passed += self._count_step(loop)
         loop.holds_a_place = True
         if not (self._rehearser or self._engine.saver.is_saved) and self._can_save(False):
             self._left = left
@@ -557,6 +567,8 @@ class FoundAdapter(PlainAdapter):
         try:
             if error is None and (self._has_started or (self.is_open and self._last_step and self._confirm())):
                 self._finish(loop)
+            elif isinstance(error, Exception) and self._may_be_our_fault(error):
+                self._cannot_descend(error)
             elif isinstance(error, RuntimeError) and failures.lost_a_peer(error):
                 self._exits.__exit__(type(error), error, error.__traceback__)
         finally:

@@ -14,44 +14,52 @@ Site = tuple[str, int, int]
 
 finder: Any = None
 thread = 0  # the only one whose loops count
+# torch's, once it is imported.
 is_compiling: Callable[[], bool] = bool
+swap_compiler: Callable[[Any], Any] = bool
+
+
+def _counts() -> bool:
+    """A compiled function may also run as plain Python. Then all that it calls is compiled, which we must not be."""
+    if is_compiling() or get_ident() != thread:
+        return False
+    swap_compiler(compiler := swap_compiler(None))
+    return not compiler
 
 
 def enter(site: Site, iterable: Any = ...) -> Any:
     """Return what a `for` is to iterate over. A `while` has nothing."""
-    if is_compiling() or get_ident() != thread:
-        return iterable
-    return finder.enter(site, sys._getframe(1), iterable)
+    return finder.enter(site, sys._getframe(1), iterable) if _counts() else iterable
 
 
 def head() -> bool:
     """Return whether a `while` is to test its condition. Otherwise it ends."""
-    return is_compiling() or get_ident() != thread or finder.head(sys._getframe(1))
+    return not _counts() or finder.head(sys._getframe(1))
 
 
 def breaking() -> None:
-    if not is_compiling() and get_ident() == thread:
+    if _counts():
         finder.breaking(sys._getframe(1))
 
 
 def returning(value: Any) -> Any:
-    if not is_compiling() and get_ident() == thread:
+    if _counts():
         finder.returning(sys._getframe(1), value)
     return value
 
 
 def ended(site: Site) -> bool:
     """The loop has no further pass. Return whether it ran out, or else is one that an earlier attempt had left."""
-    return is_compiling() or get_ident() != thread or finder.ended(site, sys._getframe(1))
+    return not _counts() or finder.ended(site, sys._getframe(1))
 
 
 def had_returned() -> list[Any]:
     """Return a list with the value that such a loop had returned, if it had."""
-    return [] if is_compiling() or get_ident() != thread else finder.returned
+    return finder.returned if _counts() else []
 
 
 def leave(site: Site) -> None:
-    if not is_compiling() and get_ident() == thread:
+    if _counts():
         finder.leave(site, sys._getframe(1))
 
 

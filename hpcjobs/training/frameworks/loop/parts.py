@@ -16,7 +16,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.training.resume import unwrapping
 from hpcjobs.training.script_state import kinds
 from hpcjobs.training.script_state.kinds import Kind, is_a, kind_of
-from hpcjobs.training.script_state.variables import variables_of
+from hpcjobs.training.script_state.variables import Variables
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 256
 _NOT_LOOKED_INTO = (Dataset, DataLoader, type, types.ModuleType, torch.Tensor)
@@ -68,8 +68,12 @@ def _outermost_wrappers(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 def _search(frames: Iterable[types.FrameType]) -> Iterator[tuple[str, Any]]:
     """Yield them nearest first, each with the name under which it is held."""
-    frames = list(frames)
-    scopes = [*map(variables_of, frames), *(frame.f_globals for frame in frames)]
+    # A temporary may be left over from an earlier training, which a later attempt skips.
+    variables = Variables()
+    variables.frames = {frame: frame.f_lineno for frame in frames}
+    running = [vars(module) for module in variables.modules()]
+    others = (frame.f_globals for frame in variables.frames if not any(frame.f_globals is each for each in running))
+    scopes = [{name.rpartition(".")[2]: each} for name, each in variables.read().items()] + list(others)
     pending, seen = deque(pair for scope in scopes for pair in list(scope.items())), set[int]()
     while pending and len(seen) < _MOST_OBJECTS:
         name, value = pending.popleft()
