@@ -49,6 +49,7 @@ RUNS = [
     (["kinds.py"], ["shuffle", "persistent", "one_cycle", "--samples", 400, "--epochs", 60]),
     (["wide.py", "--spare-nodes", 1], ["long", "workers"]),
     (["wide.py"], ["long", "workers", "fsdp2"]),
+    (["unmodified.py"], []),
 ]
 STEPS = 15 * FAULTS
 UNWARNED = ("kill", "dead node", "full disk", "cut link")
@@ -196,7 +197,7 @@ def longest_side_by_side(run):
 
 
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize("seed", [int(seed) for seed in os.environ.get("SEEDS", "0 1 2").split()])
+@pytest.mark.parametrize("seed", [int(seed) for seed in os.environ.get("SEEDS", "0 1 2 3").split()])
 def test_soak(network, lab, researcher, tmp_path, seed):
     draw = random.Random(seed)
     faults = draw.sample(list(WEIGHTS), FAULTS, counts=WEIGHTS.values())

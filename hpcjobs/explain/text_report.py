@@ -44,6 +44,11 @@ def conclusions(lines: Sequence[ReportRow], ranking: Ranking | None) -> list[str
         if (means := ranking.means)[1:]:
             best = f"{described(means[0].parameters)}, with {ranking.metric} {words.number(means[0].mean)}"
             texts.append(words.plain(f"Best mean over seeds: {best}."))
+    elif lines[1:] and not any(line.series for line in lines) and any(line.status.summary.attempts for line in lines):
+        texts.append(
+            "No run has a metric to rank by. hpcjobs records what a script sends to wandb.log, to TensorBoard's "
+            "add_scalar or to a Trainer's log, in training that it can resume; `hpcjobs status RUN` says if it cannot."
+        )
     return texts
 
 

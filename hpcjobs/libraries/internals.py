@@ -179,6 +179,7 @@ TABLE = {
             members="_shutdown_workers _try_get_data",
             fields="_shutdown _task_info _rcvd_idx _tasks_outstanding _data_queue",
         ),
+        Owner("utils.data.dataloader._MultiProcessingDataLoaderIter", fields="_in_order", since=(2, 6)),
         Owner("utils.data.dataloader._DatasetKind", patched="create_fetcher"),
         Owner("utils.data.dataloader._SingleProcessDataLoaderIter", fields="_dataset_fetcher"),
         Owner("distributed", patched="is_initialized"),

@@ -20,17 +20,12 @@ class Library(NamedTuple):
     used_by: str = ""  # a pattern for source code that would meet the failure
 
 
-def _lightning(package: str) -> Library:
-    used_by = rf"^\s*(import|from)\s+{package}\b"
-    return Library("Lightning", (2, 2), (2, 6), True, (2, 2), "its loops cannot be resumed", used_by)
-
-
 # By the name under which each is imported.
 LIBRARIES = {
     "python": Library("Python", (3, 10), (3, 15)),
     "torch": Library("torch", (2, 1), (2, 16), decides_exactness=True),
-    "lightning": _lightning("lightning"),
-    "pytorch_lightning": _lightning("pytorch_lightning"),
+    "lightning": Library("Lightning", (2, 2), (2, 6), decides_exactness=True),
+    "pytorch_lightning": Library("Lightning", (2, 2), (2, 6), decides_exactness=True),
     "deepspeed": Library("DeepSpeed", (0, 20), (0, 20), decides_exactness=True),
     "transformers": Library("transformers", (4, 57), (5, 27), decides_exactness=True),
     "accelerate": Library("Accelerate", (1, 16), (1, 16)),

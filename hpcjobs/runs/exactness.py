@@ -299,7 +299,7 @@ class Reason(Enum):
         "An older hpcjobs saved this checkpoint. The run goes on from its whole state and its place in the data, but "
         "with the random numbers that plain Python would draw, which that version did not."
     )
-    TRAINER_UNSUPPORTED = _unverified("{problem} Until then, it cannot resume a Trainer.")
+    TRAINER_UNSUPPORTED = _unverified("{problem} Until then, it treats a Trainer's loop as the script's own.")
     DECLINED = _unverified("hpcjobs cannot resume this {what}, as {why}.")
     UNTESTED_LIBRARY = _unverified("{problem}")
     VERSIONS_CHANGED = _unverified(

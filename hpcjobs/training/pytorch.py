@@ -59,7 +59,7 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
 
     register_optimizer_step_post_hook(torch._disable_dynamo(note_step))  # the script may have compiled the step
     own.watch_torch(torch)
-    if problem:  # a Trainer is refused; other scripts can do without
+    if problem:  # nothing is resumed then
         rank.lower(Reason.UNTESTED_LIBRARY, problem=problem)
         return
     with ignoring(ImportError):  # without NumPy, no adapter runs either

@@ -63,9 +63,9 @@ def test_a_renamed_private_attribute_that_we_only_assign_gets_one_clear_message(
     run = user.submit("kinds.py", args=["shuffle", "pytorch_lightning"], **env)
     checks = user.json("doctor", "--local", "--no-job", env=env, status=1)
     assert [check for check in checks if message in str(check)]
-    status = run.wait("failed")
-    assert f"{message}. Run `pip install 'pytorch_lightning==2.6.*'`" in status["reason"]
-    assert status["exactness"] is None and "Traceback" not in run.logs() and run.why()["cause"] == "library_version"
+    status = run.wait()
+    assert f"{message}. Run `pip install 'pytorch_lightning==2.6.*'`" in status["notices"][0]
+    assert status["exactness"] == "unverified" and "fit_loop.py" in status["loop"] and "Traceback" not in run.logs()
 
 
 def test_a_deepspeed_that_no_longer_fits_gets_a_notice_outside_lightning_too(user):

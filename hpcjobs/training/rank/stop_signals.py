@@ -7,12 +7,15 @@ import functools
 import importlib
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from hpcjobs.libraries.patching import around
+from hpcjobs.training.rank.own_code import is_scripts_module
 from hpcjobs.training.rank.rank import STOP_SIGNALS, Place, Rank
 
 # `signal.signal` looks this module's function up at each call, so a patch also reaches earlier imports of it.
@@ -24,12 +27,18 @@ def no_handler(*_: object) -> None:
     """What the script finds in place of a handler. It may call it, store it, and put it back."""
 
 
+def _is_called_by_the_script() -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    return is_scripts_module(next(each for each in modules if each not in ("signal", around.__module__)))
+
+
 class StopSignals:
     """The script's handlers, and the signals that are held back from them."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._handlers: dict[int, Any] = dict.fromkeys(STOP_SIGNALS, no_handler)
+        self._set_by_script: set[int] = set()  # a library may have put its own around such a handler since
         self._held_back: set[int] = set()
 
     def install(self) -> None:
@@ -41,6 +50,10 @@ class StopSignals:
                 return install(number, handler)
             is_forked = os.getpid() != self._rank.pid
             install(number, handler if is_forked else self._handle)
+            if not callable(handler) or handler is no_handler:
+                self._set_by_script.discard(number)
+            elif _is_called_by_the_script():
+                self._set_by_script.add(number)
             earlier, self._handlers[number] = self._handlers[number], handler
             return earlier
 
@@ -50,9 +63,7 @@ class StopSignals:
 
     @property
     def script_has_a_handler(self) -> bool:
-        return any(
-            callable(each) and each not in (no_handler, self._rank.handle_signal) for each in self._handlers.values()
-        )
+        return bool(self._set_by_script)
 
     def reclaim(self) -> None:
         """Compiled code can replace a handler without Python's knowledge, and `sigwait` takes a blocked signal."""

@@ -49,7 +49,7 @@ class Saver:
         self._vote = StopVote(
             self._rank, fit.group, fits.interval, fits.memory_interval, lambda: self._backend.is_writing
         )
-        self._disk_is_due = has_stepped
+        self._disk_is_due = self._is_first_awaited = has_stepped
         if not has_stepped and self._vote.stop_before_starting():
             self.exit()
         if fit.resumed:
@@ -81,6 +81,9 @@ class Saver:
         elif is_due and self.can_save(False) and not self._would_wait_for_disk():
             if self._disk_is_due and not self._is_still_writing():
                 self._save(Save.IN_BACKGROUND)
+                if self._is_first_awaited:  # it must be there before a checkpoint of the script's own is
+                    self._is_first_awaited = False
+                    self._backend.wait(STALLED_SECONDS)
             elif to_memory or plan.save:
                 self._save(Save.TO_MEMORY)
         self._has_paused |= pauses

@@ -364,7 +364,11 @@ def looking_at_itself():
             frames = [(each.name, each.lineno, each.line) for each in traceback.extract_tb(error.__traceback__)]
     code = "import pickle, sys, torch; print(pickle.load(sys.stdin.buffer)(torch.ones(1), 2).item())"
     elsewhere = subprocess.run([sys.executable, "-c", code], input=cloudpickle.dumps(denoise), capture_output=True)
-    names = [sorted(name for name in globals() if "hpcjobs" in name), usual.__code__.co_varnames, sorted(locals())]
+    names = [
+        sorted(name for name in globals() if name[-1] == "_" or name[0] != "_"),
+        usual.__code__.co_varnames,
+        sorted(locals()),
+    ]
     finish(model, graphs=graphs, frames=frames, names=names, source=inspect.getsource(usual), got=elsewhere.stdout)
 
 

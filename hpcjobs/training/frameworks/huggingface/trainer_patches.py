@@ -59,7 +59,6 @@ def _keep_log_folder(rank: Rank, module: ModuleType) -> None:
 
 def adapt_trainer(rank: Rank, module: ModuleType) -> None:
     if problem := mismatch("transformers") or mismatch("torch"):
-        rank.has_declined = True
         rank.lower(Reason.TRAINER_UNSUPPORTED, problem=problem)
         return
     fits, trainer_class = fits_of(rank), module.Trainer

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from hpcjobs.errors import ErrorCode, HpcjobsError
+from hpcjobs.debug import ignoring
 from hpcjobs.libraries import versions
-from hpcjobs.libraries.internals import require, resolve
+from hpcjobs.libraries.internals import mismatch, resolve
 from hpcjobs.libraries.patching import around, assign
 from hpcjobs.node.shared_state import Phase
+from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.lightning import (
     accelerators,
     deepspeed,
@@ -49,20 +50,22 @@ _DURING_A_FIT: dict[tuple[str, str], Callable[..., Any]] = {
 
 def adapt(rank: Rank, package: ModuleType) -> None:
     # Read from the environment on import, which for a forked rank was before it had one.
-    rank_zero: Any = importlib.import_module(f"{package.__name__}.utilities.rank_zero")
-    rank_zero.rank_zero_only.rank = rank.number
+    with ignoring(ImportError, AttributeError):  # the oldest versions have it elsewhere, and set it again themselves
+        rank_zero: Any = importlib.import_module(f"{package.__name__}.utilities.rank_zero")
+        rank_zero.rank_zero_only.rank = rank.number
     warnings.filterwarnings("ignore", "The `srun` command is available on your system but is not used")
-    if "fabric" in package.__name__:
-        require(package.__name__)
+    # Without an adapter, its loops are found like a script's own. A version's own notice has been given.
+    if versions.release(package.__version__) < versions.LIBRARIES["lightning"].oldest:
+        return
+    if problem := mismatch(package.__name__) or mismatch("torch"):
+        rank.lower(Reason.TRAINER_UNSUPPORTED, problem=problem)
+    elif "fabric" in package.__name__:
         accelerators.install_in_fabric(rank, package.Fabric)
     else:
-        _adapt_trainer(rank, package.__name__, package.__version__)
+        _adapt_trainer(rank, package.__name__)
 
 
-def _adapt_trainer(rank: Rank, package: str, version: str) -> None:
-    if refusal := versions.refusal(package.partition(".")[0], version):
-        raise HpcjobsError(refusal, code=ErrorCode.LIBRARY)
-    require(package, "torch")
+def _adapt_trainer(rank: Rank, package: str) -> None:
     fits, trainer_class = fits_of(rank), resolve(package, "Trainer")
     _leave_stopping_to_us(package)
     accelerators.install(rank, trainer_class)

@@ -104,7 +104,7 @@ class Finder:
     # What the marks call.
 
     def enter(self, site: marks.Site, frame: FrameType, iterable: Any) -> Any:
-        loop = Loop(site, frame, iterable, sys.exc_info()[1])
+        loop = Loop(site, frame, sys.exc_info()[1])
         outer = self._loops[-1] if self._loops else None
         self._loops.append(loop)
         around = self._candidates[-1] if self._candidates else None
@@ -112,8 +112,8 @@ class Finder:
             return iterable
         if self._has_torch and not self._rank.is_in_a_found_loop and (candidate := self._try(loop, around)):
             self._candidates.append(candidate)
-            return candidate.enter(loop, None)
-        return around.enter(loop, outer) if around and outer and outer.fit is around else iterable
+            return candidate.enter(loop, None, iterable)
+        return around.enter(loop, outer, iterable) if around and outer and outer.fit is around else iterable
 
     def head(self, frame: FrameType) -> bool:
         loop = self._loops[-1] if self._loops else None

@@ -1,8 +1,8 @@
 """A nest of the script's own loops, as the engine's `Adapter`.
 
 The place to stop is a loop's head, after a pass in which an optimizer has stepped. A checkpoint has the loops'
-iterators as part of the script's state, and for each outer loop the **moment** at which its pass began. A resume
-descends: each outer loop goes back to its moment, and runs down to the next. At the last one's head all is restored.
+iterators as part of the script's state, and for each outer loop the **moment** at which its pass began.
+`descent.py` goes back in.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ import sys
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from numbers import Number
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -24,25 +23,24 @@ from torch.utils.data import DataLoader
 
 from hpcjobs.debug import debug, ignoring
 from hpcjobs.libraries.internals import mismatch
-from hpcjobs.libraries.patching import temporarily
-from hpcjobs.node.error_kinds import is_transient
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.choices import Choice, choose_once
-from hpcjobs.runs.event_types import AttemptEnded, LoopFound, LoopNotEntered
+from hpcjobs.runs.event_types import LoopFound
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.runs.history import Cause
-from hpcjobs.training.frameworks.loop import agreement, breaks, marks
+from hpcjobs.training.frameworks.loop import agreement, breaks
+from hpcjobs.training.frameworks.loop.descent import Descent, described
+from hpcjobs.training.frameworks.loop.figures import noting_losses, noting_scaled, numbers_in
 from hpcjobs.training.frameworks.loop.finder import Finder, start_again
-from hpcjobs.training.frameworks.loop.nest import Loop, length_of
+from hpcjobs.training.frameworks.loop.nest import Habits, Loop, length_of, steps_in_all
 from hpcjobs.training.frameworks.loop.parts import find_parts, weights_of
-from hpcjobs.training.frameworks.loop.plain_adapter import STEP_TO_COMPARE_LOSSES, PlainAdapter, noting_losses
+from hpcjobs.training.frameworks.loop.plain_adapter import STEP_TO_COMPARE_LOSSES, PlainAdapter
 from hpcjobs.training.rank import failures
 from hpcjobs.training.rank.among_commands import obstacle
 from hpcjobs.training.rank.call_identity import loops_at
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume import first_folders, rehearsal, unwrapping
 from hpcjobs.training.resume.adapter import Layout, Parts, State
-from hpcjobs.training.resume.data import Replay, count_shares
+from hpcjobs.training.resume.data import count_shares
 from hpcjobs.training.resume.engine import Point
 from hpcjobs.training.resume.fits import FitSequence, fits_of
 from hpcjobs.training.resume.moments import LARGEST_MODEL, SMALL_MODEL
@@ -50,13 +48,10 @@ from hpcjobs.training.script_state import running
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.walk import Area, Root
 from hpcjobs.training.values.in_place import load_own_state
-from hpcjobs.training.values.tensors import is_dense, local_part
+from hpcjobs.training.values.tensors import local_part
 
 # How long a stop and a periodic save wait for a good head, before any will do.
 STOP_PATIENCE, SAVE_PATIENCE = 5, 300
-_STEPS_TO_SETTLE = 10
-LONG_PASS = 2  # seconds
-_FREE_MOMENTS, _SHARE_FOR_MOMENTS = 16, 0.002
 
 
 def new_candidate(
@@ -66,27 +61,6 @@ def new_candidate(
     if around and not is_known and all(around.knows(each) for each in objects.values()):
         return None
     return FoundAdapter(finder, fits_of(rank), key, objects, is_known) if objects else None
-
-
-@dataclasses.dataclass
-class _Habits:
-    """What a loop has been seen to do. It decides whether a moment is worth its cost."""
-
-    has_worked: bool = False
-    has_inner_steps: bool = False
-    has_inner_places: bool = False
-    inner_line: int = 0  # from which it enters the loop that trains
-    moments: int = 0
-    moment_seconds: float = 0
-    pass_seconds: float = 0
-
-    @property
-    def wants_a_moment(self) -> bool:
-        is_long = self.pass_seconds > LONG_PASS
-        if not self.has_inner_steps:
-            return not self.has_worked and (self.moments < 2 or is_long)
-        is_cheap = self.moments < _FREE_MOMENTS or self.moment_seconds < _SHARE_FOR_MOMENTS * self.pass_seconds
-        return (self.has_inner_places and is_cheap) or self.pass_seconds > max(LONG_PASS, 20 * self.moment_seconds)
 
 
 class FoundAdapter(PlainAdapter):
@@ -104,10 +78,10 @@ class FoundAdapter(PlainAdapter):
         self._optimizers = {name: unwrapping.unwrapped(x) for name, x in objects.items() if isinstance(x, Optimizer)}
         self._weights = {id(each) for part in objects.values() for each in weights_of(part)}
         self._nest: list[Loop] = []
-        self._habits: defaultdict[str, _Habits] = defaultdict(_Habits)
+        self._habits: defaultdict[str, Habits] = defaultdict(Habits)
         # What the script's state holds for us while it is captured or loaded.
         self._held = SimpleNamespace(item=None, iterators=None, result=None)
-        self._path: list[State] = []  # the nest, as in the checkpoint that is being saved or restored
+        self._path: list[State] = []  # the nest, as in the checkpoint that is being saved
         self._left: State | None = None  # how its last loop was being left
         self._work = self._last_backward = self._last_step = self._counted = 0  # see `Loop.work_at_entry`
         self.steps_seen = self._steps_here = 0
@@ -169,10 +143,10 @@ class FoundAdapter(PlainAdapter):
 
     # Entering.
 
-    def enter(self, loop: Loop, parent: Loop | None) -> Any:
+    def enter(self, loop: Loop, parent: Loop | None, iterable: Any) -> Any:
         """Return what a `for` is to iterate over."""
         if parent is None:
-            self._join(loop, None)
+            self._join(loop, None, iterable)
             try:
                 self._begin()
             except Exception as error:
@@ -180,13 +154,13 @@ class FoundAdapter(PlainAdapter):
                     raise
                 debug("no candidate: %s", traceback.format_exc())
                 self._finder.drop(self, f"its state could not be read ({type(error).__name__})")
-                return loop.iterable
+                return iterable
         else:
             loop.order = parent.entered[loop.name]
             parent.entered[loop.name] += 1
             if not self._is_part_of_the_nest(loop, parent):
-                return loop.iterable
-            self._join(loop, parent)
+                return iterable
+            self._join(loop, parent, iterable)
             if all(each.moment for each in self._nest[:-1]):
                 self._note_frames()
                 self._state.name_for_now(f"loop {len(self._nest)}", self._header([loop]))
@@ -199,12 +173,12 @@ class FoundAdapter(PlainAdapter):
 
     def _is_part_of_the_nest(self, loop: Loop, parent: Loop) -> bool:
         if self._fit.is_restoring:
-            wanted = self._path[len(self._nest)]
-            return (wanted["name"], wanted["order"]) == (loop.name, loop.order)
+            return self._descent.leads_into(loop, len(self._nest))
         # A loop between a backward pass and its step, as over several optimizers, is a part of that step.
         return self._last_backward <= max(self._last_step, parent.work_at_pass)
 
-    def _join(self, loop: Loop, parent: Loop | None) -> None:
+    def _join(self, loop: Loop, parent: Loop | None, iterable: Any) -> None:
+        loop.iterable = iterable
         loop.fit, loop.parent, loop.entered, loop.began = self, parent, Counter(), self._rank.now()
         loop.work_at_entry = loop.work_at_pass = self._work
         loop.follows_work = parent is not None and (parent.follows_work or self._work > parent.work_at_pass)
@@ -223,9 +197,9 @@ class FoundAdapter(PlainAdapter):
         self._state.for_a_found_loop()
         self._exits.callback(self._engine.abandon)
         self._engine.note_built_ahead(may_load=self._is_known)
-        self._first_weights = digest([_sample(each) for part in self._objects.values() for each in weights_of(part)])
+        self._first_weights = agreement.sampled(each for part in self._objects.values() for each in weights_of(part))
         self._exits.enter_context(noting_losses(self._note_loss))
-        self._exits.enter_context(self._noting_scaled_losses())
+        self._exits.enter_context(noting_scaled(lambda *pair: setattr(self, "_unscaled", pair)))
         self._exits.callback(setattr, rank.record, "stop_aware", False)
         rank.record.stop_aware = bool(self._optimizers)  # a stop then waits for the first step
         before = rank.log_metrics
@@ -254,7 +228,10 @@ class FoundAdapter(PlainAdapter):
     def _confirm(self) -> bool:
         """The first pass with a step is over. Return whether this is a fit."""
         rank, fit, engine = self._rank, self._fit, self._engine
-        why = self._why_unfit() or self._why_ranks_differ(None if self.is_open else self._finder.confirm(self._nest[0]))
+        if not (why := self._why_unfit()):
+            own = None if self.is_open else self._finder.confirm(self._nest[0])
+            shared = self.parts() if self._layout is Layout.REPLICATED else None
+            why, self._has_own_optimizers = agreement.compare(rank, self.found_loop, self._nest, own, shared)
         if not self.is_open:
             if why := why or obstacle(rank):
                 self._finder.drop(self, why.rstrip("."))
@@ -274,24 +251,6 @@ class FoundAdapter(PlainAdapter):
         self._has_started = True
         self._tell()
         return True
-
-    def _why_ranks_differ(self, own_reason: str | None) -> str | None:
-        """Rank 0 saves for all what is not split. An optimizer may keep a share on each rank, in a way of its own."""
-        is_shared = self._layout is Layout.REPLICATED and self._rank.world_size > 1
-        modules = self.parts().modules.values() if is_shared else ()
-        whole = [each for each in self._optimizers.values() if is_shared and not unwrapping.is_zero_redundancy(each)]
-        states = [value for each in whole for state in each.state.values() for value in state.values()]
-        own = [
-            [(each.name, each.order) for each in self._nest],
-            own_reason,
-            digest([_sample(each) for module in modules for each in module.parameters()]),
-            digest([_sample(each) for each in states]),
-        ]
-        same = agreement.share(self._rank, self.found_loop, own)
-        if same is None or not (same[0] and same[1]):
-            return own_reason or "its ranks are not all in the same loops"
-        self._has_own_optimizers = not same[3]
-        return own_reason or (None if same[2] else "its ranks hold different weights")
 
     def _tell(self) -> None:
         places = [f"{os.path.basename(each.frame.f_code.co_filename)}:{each.site[1]}" for each in self._nest]
@@ -317,11 +276,14 @@ class FoundAdapter(PlainAdapter):
     def _resume(self) -> None:
         fit, engine, resumed = self._fit, self._engine, self._fit.resume_point
         saved, self._step = resumed.states["counters"], resumed.step
-        self._path, self._left, self._metrics = saved["path"], saved["left"], saved["metrics"]
-        self._habits.update({name: _Habits(**each) for name, each in saved["habits"].items()})
+        self._descent, self._left, self._metrics = (
+            Descent(engine, saved["path"], self._held),
+            saved["left"],
+            saved["metrics"],
+        )
+        self._habits.update({name: Habits(**each) for name, each in saved["habits"].items()})
         self._has_own_optimizers, self._logs_its_loss = saved["own_optimizers"] is not None, saved["logs_its_loss"]
-        self._is_changed = bool(self._state.code_is_new or fit.continuation.origin)
-        if not (self._is_changed or resumed.resized):
+        if not (self._descent.is_changed or resumed.resized):
             values, self._labels = saved["first_start"]
             fit.checks.report_all(self._state.start_as(values, first_folders.go_back(fit, self._labels or {})))
         if not resumed.final:
@@ -332,79 +294,23 @@ class FoundAdapter(PlainAdapter):
         self._has_started = True
 
     def _descend(self, loop: Loop) -> None:
-        depth = len(self._nest) - 1
         self._note_frames()
         if self._fit.was_finished:
             self._engine.reached(Point.READY)
             assert self._left
             loop.is_over, loop.ending = True, (self._left["how"], self._held.result)
-            return None
-        saved = self._path[depth]
-        loop.done, loop.steps, loop.step_at_pass = saved["done"], saved["steps"], saved["step_at_pass"]
-        loop.follows_work, loop.work_at_entry = saved["follows_work"], -1
-        if "last_item" in saved:
-            self._read_again(loop, saved["last_item"])
-        if depth == len(self._path) - 1:
-            return self._restore()
-        if depth == 0:
-            self._engine.reached(Point.EPOCH_START)
-        self._engine.moments.go_back_to(moment := saved["moment"])
-        loop.moment, loop.item, self._held.item, loop.skips_a_head = moment, self._held.item, None, True
-        return None
-
-    def _read_again(self, loop: Loop, last_item: str | None) -> None:
-        loop.iterator, replay, name = iter(loop.iterable), Replay(self._fit), f"the loop on line {loop.site[1]}"
-        replay.expect(loop.done)
-        for item in itertools.islice(loop.iterator, loop.done):
-            loop.item = item
-            if not replay.passed_a_batch():
-                return self._rank.lower(Reason.REPLAY_TOO_SLOW, name=name)
-        if last_item is None or last_item != digest(loop.item):
-            self._rank.lower(Reason.DATA_DIFFERS if last_item else Reason.BATCH_UNREADABLE, name=name)
-        return None
-
-    def _restore(self) -> None:
-        natural = [each.iterator for each in self._nest]
-        self._engine.reached(Point.READY)
-        iterators, self._held.iterators = self._held.iterators, None
-        if iterators is None:
-            raise RuntimeError("The iterators of the script's loops could not be loaded.")
-        self._work = self._last_step = self._counted = self._work + 1
-        for loop, saved, iterator, own in zip(self._nest, self._path, iterators, natural, strict=True):
-            loop.iterator, loop.work_at_pass, loop.began = own or iterator, -1, self._rank.now()
-            if then := saved["numbers"]:
-                if self._is_changed and loop.numbers is not None:  # the limit may be another now
-                    then = range(then.start, loop.numbers.stop, then.step)
-                    bar = loop.iterable if running.is_a_bar(loop.iterable) else None
-                    loop.iterator = running.counting(bar, iter(then[loop.done :]))
-                loop.numbers, loop.length = then, len(then)
-        (loop := self._nest[-1]).work_at_pass, left, self._left, self._path = self._work, self._left, None, []
-        if left and left["how"] == "end":
-            loop.is_over, loop.ending = not self._is_changed, ("end", None)
-        elif left:
-            self._saved_breaks.add(left["line"])
-            loop.is_over = not self._goes_past(left, loop.frame, is_the_end=loop.parent is None)
-        self._timer.enter(Phase.FIRST_BATCH)
-        self._began = self._rank.now()
-
-    def _cannot_descend(self, error: BaseException | None) -> None:
-        """It may pass, so the script loses its checkpoint only if the next attempt fails too."""
-        if isinstance(error, Exception | None) and not (error and self._is_not_ours(error)):
-            if error:
-                traceback.print_exception(error)
-            self._rank.events.write(LoopNotEntered, checkpoint=self._fit.resume_point.path.name)
-            start_again(self._rank, "it could not go on from the place in its loop where it had stopped")
-
-    def _may_be_our_fault(self, error: Exception) -> bool:
-        """For an error soon after a resume that had to leave something out, in a script that had none before."""
-        if not (self._fit.resumed and any(self._rank.lowered.values())) or self._steps_here > _STEPS_TO_SETTLE:
-            return False
-        causes = {event["cause"] for event in self._fits.earlier_events(AttemptEnded)}
-        return self._rank.number == 0 and Cause.SCRIPT_ERROR not in causes and not self._is_not_ours(error)
-
-    def _is_not_ours(self, error: Exception) -> bool:
-        is_the_clusters = failures.lost_a_peer(error) or is_transient(f"{type(error).__name__}: {error}")
-        return is_the_clusters or self._state.code_is_new or bool(self._fit.continuation.origin)
+        elif self._descent.enter(self._nest):
+            self._work = self._last_step = self._counted = self._work + 1
+            for each in self._nest:  # all have trained, and the outer ones in their present pass
+                each.work_at_entry, each.work_at_pass = -1, self._work if each is loop else -1
+            left, self._left = self._left, None
+            if left and left["how"] == "end":
+                loop.is_over, loop.ending = not self._descent.is_changed, ("end", None)
+            elif left:
+                self._saved_breaks.add(left["line"])
+                loop.is_over = not self._goes_past(left, loop.frame, is_the_end=loop.parent is None)
+            self._timer.enter(Phase.FIRST_BATCH)
+            self._began = self._rank.now()
 
     # The heads.
 
@@ -430,7 +336,7 @@ class FoundAdapter(PlainAdapter):
         if loop.is_over:
             return False
         if self._fit.is_restoring:
-            self._cannot_descend(None)
+            self._descent.fail(None)
         if self._work > loop.work_at_pass:
             self._habits[loop.name].has_worked = True
             if self._last_step > loop.work_at_pass and not (self._has_started or self._confirm()):
@@ -456,7 +362,7 @@ class FoundAdapter(PlainAdapter):
         if self._rehearser and not isinstance(item, int | None) and not habits.has_inner_steps:
             self._rehearser.note_batch(item)
 
-    def _note_moment(self, loop: Loop, habits: _Habits) -> None:
+    def _note_moment(self, loop: Loop, habits: Habits) -> None:
         # The weights matter only if the way to the inner loop may depend on them.
         most = LARGEST_MODEL if loop.site[2] < habits.inner_line else SMALL_MODEL
         self._note_frames()
@@ -494,21 +400,11 @@ class FoundAdapter(PlainAdapter):
         if self._steps_here == STEP_TO_COMPARE_LOSSES and self._has_started:
             # Some losses are the same on all ranks, so that is only for a loop that gives no batch.
             count_shares(self._fit, self._loss if isinstance(loop.item, int | None) else digest(loop.item))
-        self._estimate_length()
+        total = steps_in_all(self._nest, self._step)
+        self._fits.progress.total_steps = total and self._fit.steps_before + total
         self._engine.saver.batch_end(self._rank.now() - self._began)
         self._report(keep=False)
         return True
-
-    def _estimate_length(self) -> None:
-        """From the share of the nest that is done, as far down as its loops have lengths."""
-        done, part, step = 0.0, 1.0, self._step
-        for loop in self._nest:
-            if not loop.length or loop.done > loop.length:
-                step = loop.parent.step_at_pass if loop.parent else 0
-                break
-            part /= loop.length
-            done += part * (loop.done - (loop is not self._nest[-1]))
-        self._fits.progress.total_steps = self._fit.steps_before + round(step / done) if done and step else None
 
     # Saving.
 
@@ -535,7 +431,7 @@ class FoundAdapter(PlainAdapter):
         self._held.iterators = [
             each.iterator if is_kept else None for each, is_kept in zip(self._nest, kept, strict=True)
         ]
-        self._path = [_described(each, is_kept, each is loop) for each, is_kept in zip(self._nest, kept, strict=True)]
+        self._path = [described(each, is_kept, each is loop) for each, is_kept in zip(self._nest, kept, strict=True)]
         return True
 
     def _save_as_left(self, loop: Loop, left: State) -> None:
@@ -559,7 +455,7 @@ class FoundAdapter(PlainAdapter):
 
     def leave(self, loop: Loop, error: BaseException | None) -> None:
         if self._fit.is_restoring:
-            self._cannot_descend(error)
+            self._descent.fail(error)
         if loop.parent:
             self._state.forget_names(f"loop {len(self._nest)}")
             self._nest.pop()
@@ -567,8 +463,8 @@ class FoundAdapter(PlainAdapter):
         try:
             if error is None and (self._has_started or (self.is_open and self._last_step and self._confirm())):
                 self._finish(loop)
-            elif isinstance(error, Exception) and self._may_be_our_fault(error):
-                self._cannot_descend(error)
+            elif self._fit.resumed and self._descent.may_have_caused(error, self._steps_here):
+                self._descent.fail(error)
             elif isinstance(error, RuntimeError) and failures.lost_a_peer(error):
                 self._exits.__exit__(type(error), error, error.__traceback__)
         finally:
@@ -581,6 +477,7 @@ class FoundAdapter(PlainAdapter):
             how, result = loop.ending
             if how == "end" and (loop.numbers is not None or not loop.is_for):
                 self._save_as_left(loop, {"how": how})
+            loop.iterator = loop.iterable = None  # a generator's `finally` is a part of the loop
             self._count_step(loop)
             self._left, self._held.result = {"how": how}, result
             self._note_frames()
@@ -607,48 +504,12 @@ class FoundAdapter(PlainAdapter):
             if not self._logs_its_loss and self._rank.number == 0:
                 self._metrics["loss"] = local_part(loss.detach()).reshape(()).clone()
 
-    @contextlib.contextmanager
-    def _noting_scaled_losses(self) -> Iterator[None]:
-        """A gradient scaler's factor is no part of the loss that a user knows."""
-        scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-        scale = scaler.scale
-
-        def scale_and_note(own: Any, outputs: Any) -> Any:
-            scaled = scale(own, outputs)
-            if not marks.is_compiling():
-                self._unscaled = scaled, outputs
-            return scaled
-
-        with temporarily(scaler, "scale", scale_and_note):
-            yield
-
     def log(self, metrics: Mapping[str, Any]) -> None:
         """The script has sent these to a logger."""
-        if self._fit.is_restoring or os.getpid() != self._rank.pid or not (numbers := dict(_numbers_in(metrics))):
+        if self._fit.is_restoring or os.getpid() != self._rank.pid or not (numbers := dict(numbers_in(metrics))):
             return
         self._logs_its_loss |= "loss" in numbers
         self._note_metrics(numbers)
         if self._has_started and not self._nest:
             self._report(keep=True)
             self._fits.progress.flush()
-
-
-def _described(loop: Loop, is_kept: bool, is_last: bool) -> State:
-    fields = ("order", "done", "steps", "step_at_pass", "follows_work", "numbers")
-    described = {name: getattr(loop, name) for name in fields} | {"moment": None if is_last else loop.moment}
-    return described | {"name": loop.name} | ({} if is_kept else {"last_item": digest(loop.item)})
-
-
-def _sample(value: Any) -> Any:
-    if not torch.is_tensor(value):
-        return value if isinstance(value, Number) else None
-    part = local_part(value).detach() if not torch.nn.parameter.is_lazy(value) else None
-    return part.flatten()[:: part.numel() // 16 + 1].clone() if part is not None and is_dense(part) else None
-
-
-def _numbers_in(metrics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in metrics.items():
-        if isinstance(value, Mapping):
-            yield from _numbers_in(value, f"{prefix}{name}.")
-        elif isinstance(value, Number) or (torch.is_tensor(value) and value.numel() == 1):
-            yield f"{prefix}{name}", value if torch.is_tensor(value) or type(value) is int else float(value)  # type: ignore[arg-type]

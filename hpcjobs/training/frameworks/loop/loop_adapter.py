@@ -21,7 +21,8 @@ from hpcjobs.libraries.internals import mismatch
 from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import breaks, callers
-from hpcjobs.training.frameworks.loop.plain_adapter import STEP_TO_COMPARE_LOSSES, PlainAdapter, noting_losses
+from hpcjobs.training.frameworks.loop.figures import noting_losses
+from hpcjobs.training.frameworks.loop.plain_adapter import STEP_TO_COMPARE_LOSSES, PlainAdapter
 from hpcjobs.training.rank.among_commands import obstacle
 from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume import rehearsal, unwrapping

@@ -1,6 +1,7 @@
 """The marked loops that are running. Those from a fit's outermost inwards are its nest."""
 
 import collections
+import dataclasses
 import gc
 import itertools
 import operator
@@ -14,13 +15,16 @@ from hpcjobs.training.frameworks.loop.marks import Site
 # A loop over so few is a part of something, like the critic's steps of a GAN, and no series of batches or epochs.
 _SHORT = 8
 _DEPTH = 4
+_LONG_PASS = 2  # seconds
+_FREE_MOMENTS, _SHARE_FOR_MOMENTS = 16, 0.002
 
 
 class Loop:
-    """One execution of a `for` or a `while`. All but the first few fields are set only within a nest."""
+    """One execution of a `for` or a `while`. Its fields are set only within a nest."""
 
     fit: Any = None
     parent: "Loop | None" = None
+    iterable: Any = None  # Ellipsis for a `while`
     iterator: Iterator[Any] | None = None
     item: Any = None
     length: int | None = None
@@ -39,8 +43,9 @@ class Loop:
     ending: tuple[str, Any] = "break", None  # unless something else is noted
     entered: collections.Counter[str]
 
-    def __init__(self, site: Site, frame: types.FrameType, iterable: Any, handled: BaseException | None) -> None:
-        self.site, self.frame, self.iterable, self.handled = site, frame, iterable, handled
+    def __init__(self, site: Site, frame: types.FrameType, handled: BaseException | None) -> None:
+        """`handled` is the exception that the script was handling as it entered."""
+        self.site, self.frame, self.handled = site, frame, handled
 
     @property
     def name(self) -> str:
@@ -54,6 +59,39 @@ class Loop:
     @property
     def is_short(self) -> bool:
         return self.parent is not None and type(self.iterable) in (range, list, tuple) and len(self.iterable) <= _SHORT
+
+
+@dataclasses.dataclass
+class Habits:
+    """What a loop has been seen to do. It decides whether a moment is worth its cost."""
+
+    has_worked: bool = False
+    has_inner_steps: bool = False
+    has_inner_places: bool = False
+    inner_line: int = 0  # from which it enters the loop that trains
+    moments: int = 0
+    moment_seconds: float = 0
+    pass_seconds: float = 0
+
+    @property
+    def wants_a_moment(self) -> bool:
+        is_long = self.pass_seconds > _LONG_PASS
+        if not self.has_inner_steps:
+            return not self.has_worked and (self.moments < 2 or is_long)
+        is_cheap = self.moments < _FREE_MOMENTS or self.moment_seconds < _SHARE_FOR_MOMENTS * self.pass_seconds
+        return (self.has_inner_places and is_cheap) or self.pass_seconds > max(_LONG_PASS, 20 * self.moment_seconds)
+
+
+def steps_in_all(nest: list[Loop], step: int) -> int | None:
+    """Estimate that from the share of the nest that is done, as far down as its loops have lengths."""
+    done, part = 0.0, 1.0
+    for loop in nest:
+        if not loop.length or loop.done > loop.length:
+            step = loop.parent.step_at_pass if loop.parent else 0
+            break
+        part /= loop.length
+        done += part * (loop.done - (loop is not nest[-1]))
+    return round(step / done) if done and step else None
 
 
 def module_of(frame: types.FrameType) -> str:

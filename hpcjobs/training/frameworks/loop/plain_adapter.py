@@ -1,14 +1,12 @@
-"""What the adapters of a script's own loop share: its parts and variables, its losses and metrics, and a `break`."""
+"""What the adapters of a script's own loop share: its parts and variables, its metrics, and a `break`."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from hpcjobs.libraries.patching import temporarily
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import breaks
 from hpcjobs.training.resume import unwrapping
@@ -92,20 +90,6 @@ class PlainAdapter(Adapter):
         if holds is None or not left["is_even"]:
             self._rank.lower(Reason.PAST_A_BREAK, line=left["line"])
         return True
-
-
-@contextlib.contextmanager
-def noting_losses(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    backward = torch.Tensor.backward
-
-    @functools.wraps(backward)
-    def note_and_backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        note(loss)
-        return backward(loss, *args, **kwargs)
-
-    # A compiled step is split at `backward` anyway, and must not be split again inside of this.
-    with temporarily(torch.Tensor, "backward", torch.compiler.disable(note_and_backward)):
-        yield
 
 
 @functools.cache
