@@ -42,6 +42,7 @@ def both(folder, line, faults, settings=("checkpoint_every=5steps",)):
         ("growing", "term@3,term@10,kill@17"),
         ("siblings", "term@5,term@17,kill@39"),
         ("phases", "term@5,term@24,kill@30"),
+        ("warming_up", "term@3,term@9,term@17"),
         ("exiting", "term@14,kill@22"),
         ("fabric", "term@5,term@12,kill@27"),
         ("scaled", "term@5,kill@18"),

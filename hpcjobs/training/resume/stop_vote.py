@@ -55,14 +55,14 @@ class StopVote:
 
     def plan(self, step: int, validates: bool, can_wait: bool) -> StepPlan:
         self._steps += 1
-        can_wait = can_wait or self._rank.world_size == 1
-        if self._steps < self._next_reading and not can_wait:
+        is_alone = self._rank.world_size == 1
+        if self._steps < self._next_reading and not (can_wait or is_alone):
             return StepPlan(False, self._interval.due_by_steps(step), self._memory_interval.due_by_steps(step))
-        stop, save, to_memory, validation_is_long, step_ms = self._ahead.result()
-        self._is_read = True
+        stop, save, to_memory, validation_is_long, step_ms = (self._vote() if is_alone else self._ahead).result()
+        self._is_read = not is_alone
         if self._steps >= SETTLING_STEPS:
             self._next_reading = self._steps + min(int(1000 * VOTE_SECONDS) // max(step_ms, 1), MOST_STEPS_A_VOTE)
-        if not stop and (can_wait or step_ms > self._slow_step_ms):
+        if not (stop or is_alone) and (can_wait or step_ms > self._slow_step_ms):
             stop, save, to_memory, validation_is_long, _ = self._vote().result()
         # With a checkpoint from just before it, a long validation can be left at any batch.
         save = save or self._interval.due_by_steps(step) or (validates and validation_is_long)

@@ -6,6 +6,7 @@ checkpoint of ours holds only what has changed since the first start, so a resum
 
 import os
 import time
+import types
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
@@ -89,6 +90,8 @@ class FirstStart:
 
 def _counts(visit: Visit) -> bool:
     if visit.held is None or visit.area is Area.LIBRARY or not visit.node.is_watched or is_a(visit.value, kinds.CACHED):
+        return False
+    if type(visit.value) is types.FunctionType:
         return False
     if visit.node.kind is Kind.OBJECT and not kinds.is_scripts(visit.value):
         return not (visit.makes_batches or is_a_client(visit))

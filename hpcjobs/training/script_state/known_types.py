@@ -85,6 +85,11 @@ _WRAPPERS = """
 _IMMUTABLE = "pyarrow: _Tabular Table RecordBatch Array ChunkedArray Schema Field DataType"
 
 
+def has_lossy_pickling(cls: type) -> bool:
+    """Its own leaves out what it needs to go on, so its attributes are taken instead."""
+    return is_among(cls, "pytorch_lightning: _ResultMetric _Metadata ResultMetric")
+
+
 def _parsed(text: str) -> frozenset[tuple[str, str]]:
     rows = (row.split(":") for row in text.split(";"))
     return frozenset((package.strip(), name) for package, names in rows for name in names.split())

@@ -27,7 +27,7 @@ from hpcjobs.migrations.checkpoint_formats import current_name, current_object_n
 from hpcjobs.redaction import SECRETS
 from hpcjobs.stand_in import StandIn
 from hpcjobs.tags import tagged
-from hpcjobs.training.script_state import interpreter, kinds, running
+from hpcjobs.training.script_state import interpreter, kinds, known_types, running
 from hpcjobs.training.script_state.digests import PLAIN, has_own_pickling
 from hpcjobs.training.script_state.kinds import Kind, is_a, kind_of
 from hpcjobs.training.script_state.walk import MOST_ITEMS, Graph, Node, form_of
@@ -199,6 +199,8 @@ class Writer(pickle.Pickler):
             return self._reduced_while_running(value)
         if kind is Kind.PROCESS and not is_a(value, (logging.Logger, np.ndarray)):
             return _reduced_handle(value, self._graph)
+        if known_types.has_lossy_pickling(cls) and "__setstate__" in vars(cls):
+            return object.__new__, (cls,), (vars(value),), None, None, _fill_attributes
         self.lossy += kind is Kind.OBJECT and has_own_pickling(cls) and kinds.is_scripts(value)
         return NotImplemented
 
@@ -363,6 +365,11 @@ def _cell_of(function: str, name: str) -> Any:
 def _fill_cell(cell: Any, state: tuple[dict[str, Any]]) -> None:
     for name, value in state[0].items():
         setattr(cell, name, value)
+
+
+@tagged("fill_attributes")
+def _fill_attributes(value: Any, state: tuple[dict[str, Any]]) -> None:
+    vars(value).update(state[0])
 
 
 @tagged("method")

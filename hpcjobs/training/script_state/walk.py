@@ -121,12 +121,21 @@ def label(path: str, key: Any = None) -> str:
 
 
 def _is_short_group(value: Any, kind: Kind) -> bool:
-    base = next((each for each in (tuple, frozenset) if is_a(value, each)), None)  # a subclass may have no length
-    return kind is Kind.GROUP and not (base and base.__len__(value) > MOST_ITEMS)
+    if kind is not Kind.GROUP:
+        return False
+    base: Any = tuple if is_a(value, tuple) else frozenset  # a subclass may refuse to give its length
+    return not (is_a(value, base) and base.__len__(value) > MOST_ITEMS)
+
+
+def _is_flat(value: Any) -> bool:
+    """Most tuples are, such as a function's defaults, so they get a quick way."""
+    return type(value) is tuple and len(value) <= MOST_ITEMS and PLAIN.issuperset(map(type, value))
 
 
 def _changeable(value: Any, step: str) -> list[tuple[Any, str]]:
     """Return a value if it can change, or else its members that can."""
+    if _is_flat(value):
+        return []
     kind = kind_of(value)
     if not _is_short_group(value, kind):
         return [] if kind is Kind.VALUE else [(value, step)]
@@ -279,6 +288,8 @@ class Graph:
 
     def mark(self, value: Any) -> Any:
         """Return something that is equal for as long as an attribute refers to the same."""
+        if _is_flat(value):
+            return tuple, *zip(map(type, value), value, strict=True)
         kind = Kind.VALUE if type(value) in PLAIN else kind_of(value)
         if kind is Kind.VALUE:
             return type(value), value

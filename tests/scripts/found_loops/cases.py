@@ -209,6 +209,22 @@ def phases():
     finish(model, totals=[*totals, run_epoch(False)])
 
 
+def warming_up():
+    """Most passes do not train, as while a replay buffer fills."""
+    (model, optimizer, _), total = build(), 0
+    for step in range(3000):
+        total += step + (step == 7)
+        if step > 1500 and step % 100 == 0:
+            update(model, optimizer, *samples()[torch.randint(48, (4,))])
+    while total % 500:
+        total += 1
+        if total % 50 == 0:
+            update(model, optimizer, *samples()[:4])
+    for step in range(1, 2064):
+        total += take_a_step(torch.zeros(())).item() + step
+    finish(model, total=total)
+
+
 def exiting():
     model, optimizer, loader = build()
     try:

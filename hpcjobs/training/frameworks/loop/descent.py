@@ -53,7 +53,8 @@ class Descent:
         if len(nest) == 1:
             self._engine.reached(Point.EPOCH_START)
         self._engine.moments.go_back_to(saved["moment"])
-        loop.moment, loop.item, self._held.item, loop.skips_a_head = saved["moment"], self._held.item, None, True
+        loop.moment, loop.item, loop.skips_a_head = saved["moment"], saved["moment"].get("item", self._held.item), True
+        self._held.item = None
         return False
 
     def _read_again(self, loop: Loop, last_item: str | None) -> None:

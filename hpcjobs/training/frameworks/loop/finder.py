@@ -7,6 +7,7 @@ optimizer then steps those weights, the candidate is a fit. A later attempt is t
 import collections
 import hashlib
 import inspect
+import math
 import os
 import sys
 import threading
@@ -57,7 +58,7 @@ class Finder:
         self._loops: list[Loop] = []  # all marked ones that are running
         self._candidates: list[FoundAdapter] = []  # outermost first; a fit is the only one
         self._entries: collections.Counter[tuple[str, ...]] = collections.Counter()
-        self._tries: dict[marks.Site, tuple[int, float]] = {}  # how many came to nothing, and when the next may be
+        self._tries: dict[object, tuple[int, float]] = {}  # how many came to nothing, and when the next may be
         self._fits = self._steps = 0  # the latter outside fits
         self._why_not = ""  # the last candidate was declined
         self._has_torch = False
@@ -107,6 +108,7 @@ class Finder:
         loop = Loop(site, frame, sys.exc_info()[1])
         outer = self._loops[-1] if self._loops else None
         self._loops.append(loop)
+        marks.wants_heads(False)
         around = self._candidates[-1] if self._candidates else None
         if self._is_in_another_fit:
             return iterable
@@ -157,20 +159,26 @@ class Finder:
                     self._candidates.remove(fit)
                     self._fits += fit.is_open
                     if fit.is_open:
-                        self._tries.pop(loop.site, None)
+                        self._tries.pop(_call_of(loop), None)
                 fit.leave(loop, error)
         finally:
             self._loops.pop()
+            marks.wants_heads(bool(self._loops and self._loops[-1].fit and not self._loops[-1].idle))
             loop.fit = loop.iterator = loop.iterable = loop.item = loop.moment = None
 
     # Candidates.
 
     def _try(self, loop: Loop, around: "FoundAdapter | None") -> "FoundAdapter | None":
-        rank, (tries, not_before), began = self._rank, self._tries.get(loop.site, (0, 0.0)), time.monotonic()
-        if tries >= _FREE_TRIES and began < not_before and not self._known.get("training"):
+        rank, (tries, not_before), began = (
+            self._rank,
+            self._tries.get(call := _call_of(loop), (0, 0.0)),
+            time.monotonic(),
+        )
+        if tries >= _FREE_TRIES and began < not_before:
             return None
         is_known = (key := self._key_of(loop)) in self._known.get("training", ())
-        if not is_known and ((tries >= _FREE_TRIES and began < not_before) or self._why_left_alone()):
+        if not is_known and self._why_left_alone():
+            self._tries[call] = _FREE_TRIES, math.inf
             return None
         from hpcjobs.training.frameworks.loop.found_adapter import new_candidate
 
@@ -183,7 +191,7 @@ class Finder:
             self._why_not = f"its state could not be read ({type(error).__name__})"
             return None
         finally:
-            self._tries[loop.site] = tries + 1, began + (time.monotonic() - began) / _SHARE_FOR_TRIES
+            self._tries[call] = tries + 1, began + (time.monotonic() - began) / _SHARE_FOR_TRIES
 
     def _key_of(self, loop: Loop) -> str:
         """It is the same in the next attempt, and after a change of the code."""
@@ -261,6 +269,12 @@ class Finder:
         if rank.place is Place.BEFORE_TRAINING and not rank.has_declined:
             rank.events.write(LoopUnmarked, functions=functions)
             start_again(rank, f"its loop is in {functions[0]}, so it is started once more, with that loop marked")
+
+
+def _call_of(loop: Loop) -> object:
+    """One loop may serve for training and for validation."""
+    caller = loop.frame.f_back
+    return loop.site, caller and (caller.f_code.co_filename, caller.f_lasti)
 
 
 def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 import sys
 import traceback
@@ -27,7 +28,7 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import LoopFound
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.frameworks.loop import agreement, breaks
+from hpcjobs.training.frameworks.loop import agreement, breaks, marks
 from hpcjobs.training.frameworks.loop.descent import Descent, described
 from hpcjobs.training.frameworks.loop.figures import noting_losses, noting_scaled, numbers_in
 from hpcjobs.training.frameworks.loop.finder import Finder, start_again
@@ -47,9 +48,11 @@ from hpcjobs.training.resume.moments import LARGEST_MODEL, SMALL_MODEL
 from hpcjobs.training.script_state import running
 from hpcjobs.training.script_state.digests import digest
 from hpcjobs.training.script_state.walk import Area, Root
+from hpcjobs.training.values import rng
 from hpcjobs.training.values.in_place import load_own_state
 from hpcjobs.training.values.tensors import local_part
 
+_IDLE_PASSES, _QUICK_PASS = 16, 0.001
 # How long a stop and a periodic save wait for a good head, before any will do.
 STOP_PATIENCE, SAVE_PATIENCE = 5, 300
 
@@ -168,8 +171,31 @@ class FoundAdapter(PlainAdapter):
             self._descend(loop)
         elif loop.is_for:
             loop.iterator = iter(loop.iterable)
-        # These are compiled, so no frame of ours is between the script's and its loader's.
-        return map(functools.partial(self._got, loop), map(next, iter(functools.partial(self._ask, loop), None)))
+        marks.wants_heads(True)
+        return itertools.chain.from_iterable(self._stretches(loop))
+
+    def _stretches(self, loop: Loop) -> Iterator[Iterator[Any]]:
+        """Yield compiled iterators, so that no frame of ours is between the script's and its loader's.
+
+        A loop that only prepares data becomes idle. It then costs next to nothing, until any training empties its list.
+        """
+        while True:
+            yield map(functools.partial(self._got, loop), map(next, iter(functools.partial(self._ask, loop), None)))
+            if not loop.idle:
+                return
+            while loop.idle:
+                loop.turns = iter(loop.idle)
+                yield map(next, loop.turns)
+                if loop.idle and operator.length_hint(loop.turns):
+                    return  # its iterator has ended
+                loop.done += len(loop.idle or ())
+
+    def _wake(self) -> None:
+        for loop in (each for each in self._nest if each.idle):
+            loop.done += len(loop.idle or ()) - operator.length_hint(loop.turns) if loop.is_for else 0
+            (loop.idle or []).clear()
+            loop.idle, loop.idle_passes = None, 0
+            marks.wants_heads(True)
 
     def _is_part_of_the_nest(self, loop: Loop, parent: Loop) -> bool:
         if self._fit.is_restoring:
@@ -178,7 +204,7 @@ class FoundAdapter(PlainAdapter):
         return self._last_backward <= max(self._last_step, parent.work_at_pass)
 
     def _join(self, loop: Loop, parent: Loop | None, iterable: Any) -> None:
-        loop.iterable = iterable
+        loop.iterable, loop.path = iterable, f"{parent.path if parent else ''}/{loop.name}"
         loop.fit, loop.parent, loop.entered, loop.began = self, parent, Counter(), self._rank.now()
         loop.work_at_entry = loop.work_at_pass = self._work
         loop.follows_work = parent is not None and (parent.follows_work or self._work > parent.work_at_pass)
@@ -318,7 +344,16 @@ class FoundAdapter(PlainAdapter):
         """Return the iterator that a `for` takes its next item from, or None to end it."""
         if loop.skips_a_head:
             return iter([loop.item])
-        return loop.iterator if loop.fit is None or self._ends_a_pass(loop) else None
+        goes_on = loop.fit is None or (self._ends_a_pass(loop) and not self._becomes_idle(loop))
+        return loop.iterator if goes_on else None
+
+    def _becomes_idle(self, loop: Loop) -> bool:
+        is_idle = self._work == loop.work_at_pass and self._rank.now() - loop.began < _QUICK_PASS
+        loop.idle_passes = loop.idle_passes + 1 if is_idle else 0
+        if loop.idle_passes >= _IDLE_PASSES:
+            loop.idle, loop.moment = [loop.iterator] * 1024, None
+            marks.wants_heads(False)
+        return loop.idle is not None
 
     def _got(self, loop: Loop, item: Any) -> Any:
         if loop.fit:
@@ -327,7 +362,7 @@ class FoundAdapter(PlainAdapter):
 
     def head(self, loop: Loop) -> bool:
         goes_on = loop.skips_a_head or self._ends_a_pass(loop)
-        if goes_on and loop.fit:
+        if goes_on and loop.fit and (loop.skips_a_head or not self._becomes_idle(loop)):
             self._begin_pass(loop, None)
         return goes_on
 
@@ -338,7 +373,7 @@ class FoundAdapter(PlainAdapter):
         if self._fit.is_restoring:
             self._descent.fail(None)
         if self._work > loop.work_at_pass:
-            self._habits[loop.name].has_worked = True
+            self._habits[loop.path].has_worked = True
             if self._last_step > loop.work_at_pass and not (self._has_started or self._confirm()):
                 return True
             if self._last_step > loop.work_at_pass:
@@ -352,7 +387,7 @@ class FoundAdapter(PlainAdapter):
         if loop.skips_a_head:
             loop.skips_a_head = False
             return
-        habits, now = self._habits[loop.name], self._rank.now()
+        habits, now = self._habits[loop.path], self._rank.now()
         habits.pass_seconds = now - loop.began if loop.done else habits.pass_seconds
         loop.done, loop.item, loop.began, loop.work_at_pass = loop.done + 1, item, now, self._work
         loop.moment, loop.holds_a_place, loop.step_at_pass = None, False, self._step
@@ -365,6 +400,10 @@ class FoundAdapter(PlainAdapter):
     def _note_moment(self, loop: Loop, habits: Habits) -> None:
         # The weights matter only if the way to the inner loop may depend on them.
         most = LARGEST_MODEL if loop.site[2] < habits.inner_line else SMALL_MODEL
+        if loop.parent is None and loop.done == 1 and isinstance(loop.item, int | None):  # all is still as built
+            loop.moment = {"state": None, "rng": rng.capture(), "item": loop.item}
+            loop.moment["weights"] = self._engine.moments.copy_of_weights(most)
+            return
         self._note_frames()
         self._held.item = loop.item
         with ignoring(Exception):  # without it, the next place to stop is this loop's head
@@ -377,7 +416,7 @@ class FoundAdapter(PlainAdapter):
         is_new = self._count_step(loop)
         loop.holds_a_place |= not loop.is_short
         if parent := loop.parent:
-            habits = self._habits[parent.name]
+            habits = self._habits[parent.path]
             habits.has_inner_steps, habits.inner_line = True, parent.frame.f_lineno
             parent.holds_a_place |= loop.holds_a_place
             habits.has_inner_places |= loop.holds_a_place
@@ -491,9 +530,11 @@ class FoundAdapter(PlainAdapter):
     def note_step(self) -> None:
         self._work = self._last_step = self._work + 1
         self.steps_seen += 1
+        self._wake()
 
     def _note_loss(self, loss: torch.Tensor) -> None:
         self._work = self._last_backward = self._work + 1
+        self._wake()
         scaled, unscaled = self._unscaled
         self._unscaled, loss = (None, None), unscaled if scaled is loss else loss
         if not self._fit.is_restoring and loss.numel() == 1:

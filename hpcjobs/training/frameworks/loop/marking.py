@@ -2,7 +2,7 @@
 
     try:                                    enter(site)
         for x in enter(site, ITEMS):        try:
-            breaking(); break                   while head() and TEST:
+            breaking(); break                   while (no_heads or head()) and TEST:
             return returning(VALUE)                 ...
         else:
             if ended(site): THE LOOP'S OWN ELSE
@@ -18,12 +18,13 @@ import ast
 import dis
 import functools
 import importlib.machinery
+import inspect
 import re
 import runpy
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from hpcjobs.debug import ignoring
@@ -48,6 +49,8 @@ def install(unmarked: Iterable[str]) -> None:
     for module, _, function in (each.partition(":") for each in unmarked):
         _unmarked.setdefault(module, set()).add(function)
     marks.install()
+    for module in _unmarked.keys() & sys.modules.keys():
+        _mark_imported(module)
 
     @around(importlib.machinery.SourceFileLoader, "get_code")
     def on_import(get: Callable[..., Any], loader: Any, name: str) -> Any:
@@ -60,6 +63,19 @@ def install(unmarked: Iterable[str]) -> None:
         return (with_marks(found[0], "__main__"), *found[1:]) if type(found) is tuple else with_marks(found, "__main__")
 
 
+def _mark_imported(module: str) -> None:
+    """The launcher has imported it ahead of the script."""
+    with ignoring(AttributeError, ImportError):  # it has no source
+        plain = sys.modules[module].__loader__.get_code(module)  # type: ignore[union-attr]
+        marked = {(each.co_name, each.co_firstlineno): each for each in _codes_in(with_marks(plain, module))}
+        held = list(vars(sys.modules[module]).values())
+        held += [each for cls in held if isinstance(cls, type) for each in vars(cls).values()]
+        for function in (inspect.unwrap(each) for each in held if type(each) is FunctionType):
+            code = getattr(function, "__code__", None)
+            if code and code.co_filename == plain.co_filename and code.co_name in (_unmarked or {})[module]:
+                function.__code__ = marked.get((code.co_name, code.co_firstlineno), code)
+
+
 def with_marks(code: CodeType, module: str) -> CodeType:
     """Python's cache never gets marked code."""
     global names_should_stop
@@ -67,14 +83,15 @@ def with_marks(code: CodeType, module: str) -> CodeType:
         return code
     missed, codes = _unmarked.get(module, set()), list(_codes_in(code))
     training = _names_that_train(codes)
-    if missed or any(_may_train(each, training) and not _JUMPS_BACK.isdisjoint(each.co_code[::2]) for each in codes):
+    likely = (each for each in codes if _may_train(each, training) and not _JUMPS_BACK.isdisjoint(each.co_code[::2]))
+    if functions := missed | {each.co_name for each in likely}:
         names_should_stop |= any("should_stop" in each.co_names for each in codes)
         # Too many blocks within each other are a syntax error. Any warning has been given once.
         with ignoring(OSError, SyntaxError, RecursionError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with open(code.co_filename, "rb") as source:
                 tree = ast.parse(source.read(), code.co_filename)
-            if _Marker(training, missed).mark(tree):
+            if _Marker(functions, training, missed).mark(tree):
                 return compile(tree, code.co_filename, "exec", dont_inherit=True)
     return code
 
@@ -105,8 +122,8 @@ def _names_that_train(codes: list[CodeType]) -> set[str]:
 
 
 class _Marker:
-    def __init__(self, training: set[str], missed: Collection[str]) -> None:
-        self._training, self._missed = training, missed
+    def __init__(self, functions: set[str], training: set[str], missed: Collection[str]) -> None:
+        self._functions, self._training, self._missed = functions, training, missed
         self._count = 0
 
     def mark(self, tree: ast.Module) -> bool:
@@ -120,7 +137,7 @@ class _Marker:
             if isinstance(each, Function | ast.ClassDef) and not _is_compiled(each):
                 self._scope(each, each.name, f"{path}{each.name}.")
         loops = [each for each in statements if isinstance(each, ast.For | ast.While)]
-        if not loops or isinstance(scope, ast.ClassDef | ast.AsyncFunctionDef):
+        if not loops or name not in self._functions or isinstance(scope, ast.ClassDef | ast.AsyncFunctionDef):
             return
         # A generator's loops are part of its state, like its variables.
         if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _nodes_in(scope.body)):
@@ -207,7 +224,8 @@ def _marked(loop: ast.For | ast.While, site: marks.Site) -> list[ast.stmt]:
         loop.iter = call(marks.enter, loop.iter)
     else:
         first.append(_at(header, ast.Expr(call(marks.enter))))
-        loop.test = _at(header, ast.BoolOp(ast.And(), [_call(header, marks.head), loop.test]))
+        head = ast.BoolOp(ast.Or(), [_at(header, ast.Name(marks.NO_HEADS, ast.Load())), _call(header, marks.head)])
+        loop.test = _at(header, ast.BoolOp(ast.And(), [_at(header, head), loop.test]))
     instead: list[ast.stmt] = []
     if any(isinstance(each, ast.Return) for each in _statements_in(loop.body)):
         pop = _at(header, ast.Attribute(_call(header, marks.had_returned), "pop", ast.Load()))

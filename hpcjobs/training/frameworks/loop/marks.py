@@ -12,6 +12,7 @@ from typing import Any
 # A loop's name within its module, its line, and the first line from which its pass may be left early.
 Site = tuple[str, int, int]
 
+NO_HEADS = "__hpcjobs_no_heads__"
 finder: Any = None
 thread = 0  # the only one whose loops count
 # torch's, once it is imported.
@@ -63,6 +64,11 @@ def leave(site: Site) -> None:
         finder.leave(site, sys._getframe(1))
 
 
+def wants_heads(are_wanted: bool) -> None:
+    """Only while the innermost loop is in a nest, and not idle. Any other `while` then makes no call."""
+    vars(builtins)[NO_HEADS] = not are_wanted
+
+
 def name_of(function: Callable[..., Any]) -> str:
     return f"__hpcjobs_{function.__name__}__"
 
@@ -70,3 +76,4 @@ def name_of(function: Callable[..., Any]) -> str:
 def install() -> None:
     for function in (enter, head, breaking, returning, ended, had_returned, leave):
         setattr(builtins, name_of(function), function)
+    wants_heads(False)

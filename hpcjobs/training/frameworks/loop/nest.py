@@ -23,6 +23,7 @@ class Loop:
     """One execution of a `for` or a `while`. Its fields are set only within a nest."""
 
     fit: Any = None
+    path = ""  # its name after those of the loops around it, as an engine may have one loop for all levels
     parent: "Loop | None" = None
     iterable: Any = None  # Ellipsis for a `while`
     iterator: Iterator[Any] | None = None
@@ -39,6 +40,9 @@ class Loop:
     work_at_entry = work_at_pass = 0
     follows_work = False  # its parent's pass had trained before it, which a resume would do again
     holds_a_place = False  # in this pass, a loop inside it had a good head
+    idle_passes = 0  # quick ones in a row, with no training
+    idle: list[Any] | None = None  # while it runs without heads; see `FoundAdapter._stretches`
+    turns: Iterator[Any] = iter(())  # through that
     skips_a_head = is_over = False
     ending: tuple[str, Any] = "break", None  # unless something else is noted
     entered: collections.Counter[str]
