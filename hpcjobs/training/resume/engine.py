@@ -64,7 +64,8 @@ class Point(IntEnum):
 
 class Engine:
     def __init__(self, fits: FitSequence, adapter: Adapter) -> None:
-        self._rank, self._adapter, self._call = fits.rank, adapter, identify_call(fits.rank.run.code)
+        self._rank, self._adapter = fits.rank, adapter
+        self._call = identify_call(fits.rank.run.code, is_of_an_old_run=not fits.rank.spec.find_loops)
         self._script_state = ScriptState(self._roots, lambda: self._model.saved_elsewhere(), lambda: adapter.device)
         self.fit = fit = Fit(
             fits, self._script_state, lambda: adapter.step, adapter.data_rank, bool(adapter.found_loop)
@@ -125,6 +126,8 @@ class Engine:
         self._reopen_for_epoch(resumed)
 
         # The model, and the framework's place in its loop.
+        if adapter.found_loop:  # a generator on its way to its `yield` may train
+            self._advance_generators(resumed)
         if storage.has_grown():
             self._load()
         storage.put_back()
@@ -133,9 +136,8 @@ class Engine:
         adapter.set_counters(states["counters"])
 
         # The data is replayed through earlier states of the script, and ends in the one at the save.
-        if states["script_state"] and not resumed.resized:
-            earlier_formats.convert_names(fit, states["script_state"])
-            self._script_state.advance_generators(states["script_state"], Replay(fit).may_go_on)
+        if not adapter.found_loop:
+            self._advance_generators(resumed)
         if resumed.resized:  # every rank has rank 0's state
             rng.seed_all(derive(fit.seeds().own, "data", resumed.step))
         if adapter.data is not None and (position := states["training_data"]):
@@ -165,6 +167,11 @@ class Engine:
             fit.checks.compare_generators(states["rng"] if resumed.format == FORMAT else {})
         fit.is_restoring, resumed.states = False, {}
         self._script_state.release()
+
+    def _advance_generators(self, resumed: ResumePoint) -> None:
+        if (snapshot := resumed.states["script_state"]) and not resumed.resized:
+            earlier_formats.convert_names(self.fit, snapshot)
+            self._script_state.advance_generators(snapshot, Replay(self.fit).may_go_on)
 
     def _load(self, earlier: Snapshot | None = None, with_order: bool = True) -> None:
         """Nothing else loads the script's state: an earlier one, or that at the save.

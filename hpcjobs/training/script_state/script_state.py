@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from hpcjobs.debug import debug, ignoring
-from hpcjobs.training.script_state import comparing, kinds, module_roots, running
+from hpcjobs.training.script_state import comparing, kinds, known_types, module_roots, running
 from hpcjobs.training.script_state.capture import (
     MOST_BYTES,
     OWN_STATE,
@@ -575,7 +575,9 @@ def _can_be_made_again(value: Any) -> bool:
     if kind_of(value) is Kind.CONTAINER:
         return type(value) in (list, dict, set, deque, defaultdict)
     is_own = kinds.is_scripts(value) and not (has_own_state(value) or is_a(value, (torch.nn.Module, Dataset)))
-    return running.is_a_bar(value) or (is_own and kinds.recipe_for_empty(value) is not None)
+    return known_types.is_among(type(value), "tqdm: tqdm; rich: Progress") or (
+        is_own and kinds.recipe_for_empty(value) is not None
+    )
 
 
 def _is_running(value: Any) -> bool:

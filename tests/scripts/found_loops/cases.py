@@ -225,6 +225,59 @@ def warming_up():
     finish(model, total=total)
 
 
+def seeds():
+    results = []
+    for seed in range(4):
+        torch.manual_seed(seed)
+        model, optimizer, _ = build()
+        for _step in range(6):
+            update(model, optimizer, *samples()[torch.randint(48, (4,))])
+        results.append(model[0].weight.sum().item())
+    finish(results=results)
+
+
+class Enough(Exception):
+    pass
+
+
+def stopping_early():
+    model, optimizer, loader = build()
+    try:
+        for step, (x, y) in enumerate(loader):
+            update(model, optimizer, x, y)
+            if step == 8:
+                raise Enough(step)
+    except Enough as enough:
+        [reached] = enough.args
+    for x, y in loader:
+        update(model, optimizer, x, y)
+    finish(model, reached=reached)
+
+
+def reading_its_bar():
+    from rich.progress import Progress
+
+    model, optimizer, _ = build()
+    with Progress() as progress:
+        for _epoch in range(3):
+            task = progress.add_task("training", total=10)
+            while not progress.finished:
+                update(model, optimizer, *samples()[torch.randint(48, (4,))])
+                progress.advance(task)
+    finish(model)
+
+
+def in_a_generator():
+    def train():
+        for x, y in loader:
+            yield update(model, optimizer, x, y)
+
+    (model, optimizer, loader), losses = build(), []
+    for loss in train():
+        losses.append(loss)
+    finish(model, losses=losses)
+
+
 def exiting():
     model, optimizer, loader = build()
     try:

@@ -25,7 +25,7 @@ from hpcjobs.runs.event_types import LoopUnmarked
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import marking, marks
 from hpcjobs.training.frameworks.loop.nest import Loop, module_of
-from hpcjobs.training.rank.call_identity import loops_at
+from hpcjobs.training.rank.call_identity import is_expected, loops_at
 from hpcjobs.training.rank.import_hooks import when_imported
 from hpcjobs.training.rank.own_code import is_scripts_module
 from hpcjobs.training.rank.rank import Place, Rank
@@ -137,16 +137,16 @@ class Finder:
             loop.ending = "end", None
         self._close(loop, None)
         how, value = loop.ending
-        if how == "exit":
-            sys.exit()
+        if how == "raise":
+            raise value
         self.returned = [value] * (how == "return")
         return how == "end"
 
     def leave(self, site: marks.Site, frame: FrameType) -> None:
         if self._is_innermost(site, frame):
             loop, error = self._loops[-1], sys.exc_info()[1]
-            if isinstance(error, SystemExit) and error is not loop.handled and not error.code:
-                loop.ending, error = ("exit", None), None
+            if error is not None and error is not loop.handled and loop.fit and _is_an_ending(error, frame):
+                loop.ending, error = ("raise", error), None
             self._close(loop, None if error is loop.handled else error)
 
     def _is_innermost(self, site: marks.Site, frame: FrameType) -> bool:
@@ -257,7 +257,8 @@ class Finder:
         for frame in _frames_from(innermost):
             module, code = module_of(frame), frame.f_code
             is_a_generator = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
-            if module.partition(".")[0] not in _NOT_TRAINING and not is_a_generator:
+            is_an_expression = code.co_name.startswith("<") and code.co_name != "<module>"
+            if module.partition(".")[0] not in _NOT_TRAINING and not (is_a_generator or is_an_expression):
                 with ignoring(OSError, SyntaxError, ValueError):  # it has no source
                     if len(loops_at(frame)) > sum(each.frame is frame for each in self._loops):
                         found.append(f"{module}:{code.co_name}")
@@ -269,6 +270,13 @@ class Finder:
         if rank.place is Place.BEFORE_TRAINING and not rank.has_declined:
             rank.events.write(LoopUnmarked, functions=functions)
             start_again(rank, f"its loop is in {functions[0]}, so it is started once more, with that loop marked")
+
+
+def _is_an_ending(error: BaseException, frame: FrameType) -> bool:
+    """A script may end its training with `sys.exit()`, or with an exception for early stopping."""
+    if isinstance(error, SystemExit):
+        return not error.code
+    return (type(error) is StopIteration or is_scripts_module(type(error).__module__)) and is_expected(error, frame)
 
 
 def _call_of(loop: Loop) -> object:

@@ -11,7 +11,6 @@ import functools
 import itertools
 import operator
 import os
-import sys
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -28,7 +27,7 @@ from hpcjobs.node.shared_state import Phase
 from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import LoopFound
 from hpcjobs.runs.exactness import Reason
-from hpcjobs.training.frameworks.loop import agreement, breaks, marks
+from hpcjobs.training.frameworks.loop import agreement, bars, breaks, marks
 from hpcjobs.training.frameworks.loop.descent import Descent, described
 from hpcjobs.training.frameworks.loop.figures import noting_losses, noting_scaled, numbers_in
 from hpcjobs.training.frameworks.loop.finder import Finder, start_again
@@ -130,19 +129,14 @@ class FoundAdapter(PlainAdapter):
             "logs_its_loss": self._logs_its_loss,
             "first_start": (self._state.first_start.state_dict(), self._labels),
             "own_optimizers": own,
-            "bars": {name: each.n for name, each in self._bars().items()},
+            "bars": bars.counts_of(self._state),
         }
-
-    def _bars(self) -> dict[str, Any]:
-        bars = self._state.find_by_name(sys.modules["tqdm.std"].tqdm) if "tqdm.std" in sys.modules else {}
-        return {name: each for name, each in bars.items() if hasattr(each, "n")}
 
     def on_restored(self) -> None:
         saved = self._fit.resume_point.states["counters"]
         for name, state in (saved["own_optimizers"] or {}).items():
             load_own_state(self._optimizers[name], state)
-        for name, bar in self._bars().items():
-            bar.n = bar.last_print_n = saved["bars"].get(name, bar.n)
+        bars.put_back(self._state, saved["bars"])
 
     # Entering.
 
@@ -345,6 +339,7 @@ class FoundAdapter(PlainAdapter):
         if loop.skips_a_head:
             return iter([loop.item])
         goes_on = loop.fit is None or (self._ends_a_pass(loop) and not self._becomes_idle(loop))
+        loop.moment, loop.work_at_pass = None, self._work  # a generator may train as it makes its item
         return loop.iterator if goes_on else None
 
     def _becomes_idle(self, loop: Loop) -> bool:
@@ -363,6 +358,7 @@ class FoundAdapter(PlainAdapter):
     def head(self, loop: Loop) -> bool:
         goes_on = loop.skips_a_head or self._ends_a_pass(loop)
         if goes_on and loop.fit and (loop.skips_a_head or not self._becomes_idle(loop)):
+            loop.work_at_pass = self._work
             self._begin_pass(loop, None)
         return goes_on
 
@@ -389,7 +385,7 @@ class FoundAdapter(PlainAdapter):
             return
         habits, now = self._habits[loop.path], self._rank.now()
         habits.pass_seconds = now - loop.began if loop.done else habits.pass_seconds
-        loop.done, loop.item, loop.began, loop.work_at_pass = loop.done + 1, item, now, self._work
+        loop.done, loop.item, loop.began = loop.done + 1, item, now
         loop.moment, loop.holds_a_place, loop.step_at_pass = None, False, self._step
         loop.entered.clear()
         if habits.wants_a_moment and all(each.moment for each in self._nest[:-1]):
@@ -424,6 +420,7 @@ class FoundAdapter(PlainAdapter):
             if is_new:
                 self._engine.step_end(validates=False, pauses=False, must_save=False)
             else:  # a validation may have taken long
+                self._engine.saver.is_saved &= self._last_step > self._last_backward
                 self._engine.saver.save_if_due(validates=False, pauses=True, must_save=False)
         finally:
             self._path, self._held.iterators = [], None

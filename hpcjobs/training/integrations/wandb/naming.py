@@ -23,7 +23,7 @@ class Naming:
 
     def name(self, asked: str | None, fresh: str) -> tuple[str, dict[str, int | str]]:
         """Return the id for the present call of `wandb.init`, and what later attempts need to know the call by."""
-        call = identify_call(self._rank.run.code)
+        call = identify_call(self._rank.run.code, not self._rank.spec.find_loops)
         number = choose_number(call, self._next, self._calls, self._finished)
         self._next = number + 1
         # An id that the script makes up anew in each attempt is replaced by the first.
