@@ -114,8 +114,13 @@ def fill_disk_and_stop(victim, run):
         run.resume()
 
 
-def next_attempt_to_train(run, after, batches):
+def next_attempt_to_train(run, lab, after, batches):
     def trained():
+        # Slurm drains a node on which a cut link has left a job behind. An administrator would bring it back.
+        for node in set(lab.slurm("sinfo", "-hN", "-tdrain", "-o%N", check=False).split()):
+            print(f"    {node} was drained", flush=True)
+            lab.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
+            run.status()
         counts = collections.Counter(record["attempt"] for record in run.records("batch"))
         return max((attempt for attempt, count in counts.items() if attempt > after and count >= batches), default=0)
 
@@ -154,7 +159,7 @@ def strike(fault, run, lab, network, draw):
             if run.events("node_excluded"):  # the run cannot go on without this one
                 run.until(lambda: lab.is_down(node), "Slurm to miss the node")
             else:
-                next_attempt_to_train(run, attempt, batches=1)
+                next_attempt_to_train(run, lab, attempt, batches=1)
         until(lambda: not lab.is_down(node), "the node to be back")
     elif fault in ("stalled server", "brief quota"):
         network.set(node := draw.choice(hosts), **({"stall": True} if "stall" in fault else {"quota": "bytes"}))
@@ -209,7 +214,7 @@ def test_soak(network, lab, researcher, tmp_path, seed):
     run = researcher.submit(*command, args=arguments, slow_attempts=ATTEMPTS, slow_disk=0.3, steps=STEPS)
     attempt, struck = 0, {}
     while attempt < ATTEMPTS:
-        attempt = next_attempt_to_train(run, attempt, batches=draw.randint(1, 7))
+        attempt = next_attempt_to_train(run, lab, attempt, batches=draw.randint(1, 7))
         struck[attempt] = fault = faults.pop(0) if faults else "SIGTERM to a rank"
         print(f"{attempt:3} {fault}", flush=True)
         strike(fault, run, lab, network, draw)
