@@ -120,7 +120,7 @@ def next_attempt_to_train(run, lab, after, batches):
         for node in set(lab.slurm("sinfo", "-hN", "-tdrain", "-o%N", check=False).split()):
             print(f"    {node} was drained", flush=True)
             lab.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
-            run.status()
+            lab.slurm("scontrol", "release", run.job_id, check=False)
         counts = collections.Counter(record["attempt"] for record in run.records("batch"))
         return max((attempt for attempt, count in counts.items() if attempt > after and count >= batches), default=0)
 
