@@ -5,7 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.figures import interleaved, row, shown
+from benchmarks.figures import against, interleaved, row, shown
 
 # A model, its helpers and, in every tenth file, a function that trains.
 HELPER = "def helper{0}(rows, scale=2):\n    total = []\n    for row in rows:\n        if row:\n" + (
@@ -23,13 +23,13 @@ def figures(user, *args, finds=True):
 
 
 def both(user, case, rounds):
-    contenders = {finds: lambda finds=finds: figures(user, case, finds=finds)[0] for finds in (True, False)}
+    contenders = {finds: lambda finds=finds: figures(user, case, finds=finds) for finds in (True, False)}
     return interleaved(contenders, rounds).values()
 
 
 def measure(lab, user):
     shutil.copy(Path(__file__).with_name("scripts") / "marked.py", user.project)
-    ours, without = ([1000 * each for each in samples] for samples in both(user, "step", 3))
+    ours, without = ([1000 * each for [each] in samples] for samples in both(user, "step", 3))
     share = (statistics.median(ours) - statistics.median(without)) / 50
     beside = f"without: {shown(without, ' ms')}"
     yield row("CPU time in a step of 50 ms", shown(ours, " ms"), beside, f"{share:.2%} of it", "≤ 0.5%", share <= 0.005)
@@ -45,8 +45,6 @@ def measure(lab, user):
     for number in range(500):
         text = "".join(map(HELPER.format, range(25))) + TRAINING * (number % 10 == 0)
         user.write(f"project/part{number // 25}/module{number}.py", text)
-    ours, without = both(user, "start", 5)
-    ratio, beside = statistics.median(ours) / statistics.median(without), f"without: {shown(without, ' s')}"
-    yield row(
-        "Submit to first step, with 500 modules", shown(ours, " s"), beside, f"{ratio:.3f}", "≤ 1.1", ratio <= 1.1
-    )
+    titles = "Submit to the last import, with 500 modules", "Submit to the first step, with a walk over their state"
+    for title, ours, without in zip(titles, *(zip(*each, strict=True) for each in both(user, "start", 5)), strict=True):
+        yield against(title, ours, {"without": without}, most=1.1)

@@ -46,7 +46,7 @@ def train(steps, seconds):
 if sys.argv[1] == "start":
     for number in range(500):
         importlib.import_module(f"project.part{number // 25}.module{number}")
-    print("figure", train(3, 0))
+    print("figure", time.time(), train(3, 0))
 elif sys.argv[1] == "step":
     print("figure", train(120, 0.05))
 else:
