@@ -237,6 +237,7 @@ class LoopNotEntered(Event, total=False):
     """A resume could not get back to its place in the script's own loop."""
 
     checkpoint: str
+    is_final: bool  # its checkpoints have been set aside
 
 
 class FitStarted(Event, total=False):

@@ -234,8 +234,8 @@ class Reason(Enum):
         "Leave the loop with break, and keep the reason in a variable.",
     )
     LOOP_GIVEN_UP = _unverified(
-        "hpcjobs could not get back into the script's loop, in two tries. From now on the script is restarted from the "
-        "top, and must load its own checkpoint."
+        "The run's checkpoints were set aside, as {why}. From now on the script is restarted from the top, and must "
+        "load its own."
     )
     BEGAN_ELSEWHERE = _inexact(
         "hpcjobs had no checkpoint yet, and the loop began with other weights than in the earlier attempt. The script "

@@ -300,7 +300,8 @@ class History:
         return KnownLoops(
             training=sorted({event["loop"] for event in self.all(FitCalled) if event.get("loop")}),
             unmarked=sorted({name for event in self.all(LoopUnmarked) for name in event["functions"]}),
-            are_given_up=len(failures) > len({checkpoint for checkpoint, _ in failures}),
+            are_given_up=len(failures) > len({checkpoint for checkpoint, _ in failures})
+            or any(event.get("is_final") for event in self.all(LoopNotEntered)),
         )
 
     @property

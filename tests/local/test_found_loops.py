@@ -90,7 +90,7 @@ def test_workers_that_give_other_batches_are_noticed(tmp_path):
 def test_a_script_that_cannot_be_entered_again_is_restarted_as_any_other(tmp_path):
     plain, cut = both(tmp_path, "taking_another_way", "term@5")
     assert (cut.digest, cut.exactness, cut.attempts) == (plain, "unverified", 4)
-    assert "could not get back into the script's loop" in cut.notices[0]
+    assert "could not get back into its loop" in cut.notices[0]
     assert not list(tmp_path.glob("cut/runs/*/checkpoints/*.ckpt"))
 
 
@@ -138,6 +138,30 @@ def test_a_continued_run_equals_one_longer_run(tmp_path, case, first, total, ste
     rest = forked.run(tmp_path / "rest", CASES, [total], continues=tmp_path / "first")
     assert f"from step {step}," in rest.notices[0] and rest.attempts == 1
     assert rest.digest == forked.plain(tmp_path / "whole", CASES, [case, total]), rest.log
+
+
+def test_wandb_gets_each_row_once(tmp_path):
+    def rows(name, faults):
+        offline = {"wandb_error_reporting": "false", "wandb_config_dir": tmp_path, "wandb_cache_dir": tmp_path}
+        assert forked.run(
+            tmp_path / name, CASES, ["logging_metrics"], faults, ["checkpoint_every=5steps"], **offline
+        ).digest
+        [journal] = (tmp_path / name).glob("runs/*/wandb-state/*.jsonl")
+        entries = [json.loads(line) for line in journal.read_text().splitlines() if line]
+        return [(each["step"], {**each["row"], "_timestamp": 0}) for each in entries]
+
+    assert len(alone := rows("alone", "")) == 40 and rows("cut", "term@5,kill@18") == alone
+
+
+def test_resume_takes_new_arguments_and_export_the_weights(user):
+    (out := user.folder / "out").mkdir()
+    env = {"OUT": str(out), "FAULTS": "kill@8"}
+    user.run("submit", CASES, "--local", "--set", "max_restarts=0", "--set", "max_attempts=1", "--", "usual", env=env)
+    user.run("wait", "last", status=1)
+    user.run("resume", "last", "--", "epochs=1", env=env)
+    user.run("wait", "last")
+    assert (out / "digest-0.txt").read_text() == forked.plain(user.folder / "plain", CASES, ["usual", "epochs=1"])
+    assert "12-final.ckpt" in user.run("export", "last", "--out", "net.pt").stdout
 
 
 def verdict(folder, seed):
@@ -195,6 +219,7 @@ def case(*values):
         case("cases.py fabric", 2, "term@5,kill@11"),
         case("cases.py distributed workers", 2, "term@5,kill@20"),
         case("cases.py distributed fsdp", 2, "term@5,kill@20"),
+        case("cases.py with_deepspeed stage=2", 2, "term@5,term@20"),
         case("cases.py distributed shares", 2, "term@15"),
     ],
 )
@@ -218,7 +243,7 @@ def test_what_the_script_sends_to_loggers_ranks_its_sweep(user):
     user.run("wait", "last")
     assert "(lr=0.01), with val/loss" in user.run("report", "last").stdout
     status = json.loads(user.run("status", "last", "--json").stdout)[0]
-    assert status["metrics"].keys() == {"loss", "train.error", "val/loss", "final"}
+    assert status["metrics"].keys() == {"loss", "epoch", "train.error", "val/loss", "final"}
 
 
 @pytest.mark.thorough

@@ -107,6 +107,10 @@ class Curves:
         if self._announce() and (not self._fit.resumed or self._fit.continuation.origin):
             self._rewind(choose_once(self._rank.state, Choice.LOG_ENDS, self._fit.number, value=self._ends()))
 
+    def mute(self, is_muted: bool) -> None:
+        """For code that runs again on the way back into a loop."""
+        self._wandb.stage.is_muted = is_muted
+
     def name_stage(self) -> None:
         self._wandb.stage.name = f"fit {self._fit.number}"
 

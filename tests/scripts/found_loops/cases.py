@@ -237,7 +237,7 @@ def seeds():
 
 
 class Enough(Exception):
-    pass
+    should_stop = True  # as an early stopper's flag is often called
 
 
 def stopping_early():
@@ -245,7 +245,7 @@ def stopping_early():
     try:
         for step, (x, y) in enumerate(loader):
             update(model, optimizer, x, y)
-            if step == 8:
+            if step == 8 and Enough.should_stop:
                 raise Enough(step)
     except Enough as enough:
         [reached] = enough.args
@@ -376,6 +376,7 @@ def logging_metrics():
     wandb.init(mode="offline", dir=OUT)
     optimizer.param_groups[0]["lr"] = float(OPTIONS.get("lr", 0.01))
     for epoch in range(3):
+        wandb.log({"epoch": epoch})
         for x, y in loader:
             wandb.log({"train": {"error": update(model, optimizer, x, y)}, "note": "text"})
         writer.add_scalar("val/loss", nn.functional.mse_loss(model(samples()[:][0]), samples()[:][1]), epoch)
@@ -439,6 +440,25 @@ def looking_at_itself():
         sorted(locals()),
     ]
     finish(model, graphs=graphs, frames=frames, names=names, source=inspect.getsource(usual), got=elsewhere.stdout)
+
+
+def with_deepspeed():
+    import deepspeed
+
+    model = network()
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+    config["zero_optimization"] = {"stage": int(OPTIONS["stage"])}
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    config["zero_allow_untested_optimizer"] = True
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    data, losses = samples(96), []
+    for _epoch in range(3):
+        for x, y in DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data)):
+            witness()
+            engine.backward(loss := nn.functional.mse_loss(engine(x), y))
+            engine.step()
+            losses.append(loss.item())
+    finish(losses=losses)
 
 
 def distributed():

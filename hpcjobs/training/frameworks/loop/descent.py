@@ -16,6 +16,7 @@ from hpcjobs.runs.history import Cause
 from hpcjobs.training.frameworks.loop.finder import start_again
 from hpcjobs.training.frameworks.loop.nest import Loop
 from hpcjobs.training.rank import failures
+from hpcjobs.training.rank.rank import Rank
 from hpcjobs.training.resume.adapter import State
 from hpcjobs.training.resume.data import Replay
 from hpcjobs.training.resume.engine import Engine, Point
@@ -32,11 +33,23 @@ def described(loop: Loop, is_kept: bool, is_last: bool) -> State:
     return fields | {"moment": None if is_last else loop.moment} | ({} if is_kept else {"last_item": digest(loop.item)})
 
 
+def given_to(rank: Rank) -> str | None:
+    """Return a digest of what `resume` can change for the script, beside its code."""
+    return digest([rank.spec.args, rank.spec.restart_args, rank.spec.env, rank.spec.setup])
+
+
 class Descent:
-    def __init__(self, engine: Engine, path: list[State], held: SimpleNamespace) -> None:
+    def __init__(self, engine: Engine, saved: State, held: SimpleNamespace) -> None:
         """`held` gets the loops' items and iterators with the script's state."""
-        self._engine, self._fit, self._rank, self._path, self._held = engine, engine.fit, engine.fit.rank, path, held
-        self.is_changed = bool(self._fit.script_state.code_is_new or self._fit.continuation.origin)
+        self._engine, self._fit, self._rank, self._path, self._held = (
+            engine,
+            engine.fit,
+            engine.fit.rank,
+            saved["path"],
+            held,
+        )
+        is_new = self._fit.script_state.code_is_new or saved["given"] != given_to(self._rank)
+        self.is_changed = bool(is_new or self._fit.continuation.origin)  # by the user, whose values must stand
 
     def leads_into(self, loop: Loop, depth: int) -> bool:
         return (self._path[depth]["name"], self._path[depth]["order"]) == (loop.name, loop.order)

@@ -21,7 +21,7 @@ from hpcjobs.debug import debug, ignoring
 from hpcjobs.errors import ErrorCode
 from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
-from hpcjobs.runs.event_types import LoopUnmarked
+from hpcjobs.runs.event_types import LoopNotEntered, LoopUnmarked
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import marking, marks
 from hpcjobs.training.frameworks.loop.nest import Loop, module_of
@@ -67,9 +67,9 @@ class Finder:
     @property
     def _why_off(self) -> str | None:
         spec = self._rank.spec
-        if self._known.get("are_given_up"):
-            return "hpcjobs could not get back into its loop"
-        if spec.restart_args or not spec.restart:
+        if self._known.get("are_given_up") and spec.find_loops:
+            return "two attempts could not get back into its loop"
+        if (spec.restart_args or not spec.restart) and not self._known.get("training"):  # or else `resume` gave them
             return "it has restart_args" if spec.restart_args else "restart is false"
         return None if spec.find_loops else "find_loops is false"
 
@@ -87,8 +87,9 @@ class Finder:
 
     def install(self) -> None:
         rank = self._rank
-        if self._known.get("are_given_up") and rank.number == 0:
-            rank.lower(Reason.LOOP_GIVEN_UP)
+        if self._known.get("training") and self._why_off and rank.number == 0:
+            rank.lower(Reason.LOOP_GIVEN_UP, why=self._why_off)
+            rank.events.write(LoopNotEntered, checkpoint="", is_final=True)
             for path in (each.path(rank.state) for each in list_checkpoints(rank.state)):
                 path.rename(path.with_suffix(".unused"))  # so that `export` does not take it for the result
         if not self._why_off:

@@ -28,7 +28,7 @@ from hpcjobs.runs.choices import Choice, choose_once
 from hpcjobs.runs.event_types import LoopFound
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import agreement, bars, breaks, marks
-from hpcjobs.training.frameworks.loop.descent import Descent, described
+from hpcjobs.training.frameworks.loop.descent import Descent, described, given_to
 from hpcjobs.training.frameworks.loop.figures import noting_losses, noting_scaled, numbers_in
 from hpcjobs.training.frameworks.loop.finder import Finder, start_again
 from hpcjobs.training.frameworks.loop.nest import Habits, Loop, length_of, steps_in_all
@@ -124,6 +124,7 @@ class FoundAdapter(PlainAdapter):
         return {
             "path": self._path,
             "left": self._left,
+            "given": given_to(self._rank),
             "habits": {name: vars(each) for name, each in self._habits.items()},
             "metrics": self._metrics,
             "logs_its_loss": self._logs_its_loss,
@@ -136,6 +137,7 @@ class FoundAdapter(PlainAdapter):
         saved = self._fit.resume_point.states["counters"]
         for name, state in (saved["own_optimizers"] or {}).items():
             load_own_state(self._optimizers[name], state)
+        self._engine.curves.mute(False)
         bars.put_back(self._state, saved["bars"])
 
     # Entering.
@@ -297,7 +299,7 @@ class FoundAdapter(PlainAdapter):
         fit, engine, resumed = self._fit, self._engine, self._fit.resume_point
         saved, self._step = resumed.states["counters"], resumed.step
         self._descent, self._left, self._metrics = (
-            Descent(engine, saved["path"], self._held),
+            Descent(engine, saved, self._held),
             saved["left"],
             saved["metrics"],
         )
@@ -309,6 +311,7 @@ class FoundAdapter(PlainAdapter):
         if not resumed.final:
             self._fits.progress.note_recorded(self._metrics)
         engine.curves.begin()
+        engine.curves.mute(True)
         engine.reached(Point.BEFORE_START_HOOKS)
         engine.start()
         self._has_started = True
@@ -368,6 +371,8 @@ class FoundAdapter(PlainAdapter):
             return False
         if self._fit.is_restoring:
             self._descent.fail(None)
+        if loop.done and not self.is_open:  # a stop does not wait for a loop that only evaluates
+            self._rank.record.stop_aware = self._work > 0
         if self._work > loop.work_at_pass:
             self._habits[loop.path].has_worked = True
             if self._last_step > loop.work_at_pass and not (self._has_started or self._confirm()):
@@ -452,10 +457,10 @@ class FoundAdapter(PlainAdapter):
         self._due_since = self._due_since or self._rank.now()
         is_overdue = self._rank.now() - self._due_since > (STOP_PATIENCE if is_a_stop else SAVE_PATIENCE)
         (*outer, loop), kept = self._nest, list[bool]()
-        # Gradients that wait for their step may be each rank's own.
         is_possible = all(each.moment for each in outer)
-        is_possible &= self._rank.world_size == 1 or self._last_step > self._last_backward
         is_good = (loop.holds_a_place and not loop.follows_work) or not outer or not self._engine.saver.has_checkpoint
+        # Gradients that wait for their step may be each rank's own. Some scripts never clear theirs.
+        is_good &= self._rank.world_size == 1 or self._last_step > self._last_backward or loop.steps > 0
         if is_possible and (is_good or is_overdue):
             self._note_frames()
             kept = list(map(self._can_keep, self._nest))

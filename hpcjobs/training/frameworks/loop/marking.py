@@ -40,7 +40,7 @@ _JUMPS_BACK = {number for name, number in dis.opmap.items() if "BACKWARD" in nam
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 _unmarked: dict[str, set[str]] | None = None  # by module, the functions that were missed; None while marking is off
-names_should_stop = False  # one of the marked modules does
+names_should_stop = False  # a marked module names ours, which it may ask only now and then
 
 
 def install(unmarked: Iterable[str]) -> None:
@@ -85,7 +85,7 @@ def with_marks(code: CodeType, module: str) -> CodeType:
     training = _names_that_train(codes)
     likely = (each for each in codes if _may_train(each, training) and not _JUMPS_BACK.isdisjoint(each.co_code[::2]))
     if functions := missed | {each.co_name for each in likely}:
-        names_should_stop |= any("should_stop" in each.co_names for each in codes)
+        names_should_stop |= {"hpcjobs", "should_stop"} <= {name for each in codes for name in each.co_names}
         # Too many blocks within each other are a syntax error. Any warning has been given once.
         with ignoring(OSError, SyntaxError, RecursionError), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -27,6 +27,7 @@ Row = dict[str, Any]
 @dataclass
 class Stage:
     name: str = "start"
+    is_muted: bool = False
 
 
 class Rows:

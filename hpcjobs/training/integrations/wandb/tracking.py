@@ -185,6 +185,8 @@ class Tracking:
 
     def _log(self, log: Call, run: Any, data: Any, step: int | None = None, commit: bool | None = None) -> None:
         rows = self._rows_of(run)
+        if self.stage.is_muted:
+            return
         if isinstance(data, Mapping):
             self._rank.log_metrics(data)
         # What is malformed is left for wandb to refuse.
