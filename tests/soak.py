@@ -52,6 +52,7 @@ RUNS = [
     (["unmodified.py"], []),
 ]
 STEPS = 15 * FAULTS
+FULL = ("full disk", "brief quota")
 UNWARNED = ("kill", "dead node", "full disk", "cut link")
 WARNED = [fault for fault in WEIGHTS if not fault.startswith(UNWARNED)]
 SIDE_BY_SIDE_SECONDS = 10
@@ -238,7 +239,12 @@ def test_soak(network, lab, researcher, tmp_path, seed):
     print(f"{from_memory} attempts went on from memory")
     print(f"two attempts trained side by side for at most {max(longest_side_by_side(run), 0):.1f} s")
     assert longest_side_by_side(run) < SIDE_BY_SIDE_SECONDS
-    assert from_memory and status["exactness"] == "bitwise"
+    # While the run folder is full, it cannot keep a copy of a file that the script replaces on another disk.
+    doubts = [each for each in run.events("notice") if each.get("inexact") or each.get("unverified")]
+    print(f"{status['exactness']}, with {len(doubts)} files that could not be put back after a full disk")
+    for each in doubts:
+        assert "last.pt could not be put back" in each["text"] and struck[each["attempt"] - 1] in FULL, each
+    assert from_memory and status["exactness"] == ("inexact" if doubts else "bitwise")
     assert not faults and status["attempts"] == ATTEMPTS + 1
     assert not any(itertools.chain.from_iterable(redone[fault] for fault in WARNED))
     assert_identical(run, straight, ranks=4, every_batch=False)

@@ -161,7 +161,7 @@ TABLE = {
         Owner("", patched="save load seed"),
         Owner("random", patched="seed"),
         Owner("serialization", patched="save load"),
-        Owner("jit", patched="load"),
+        Owner("jit", patched="load", before=(2, 14)),
         Owner("jit.ScriptModule", patched="save"),
         Owner("utils.tensorboard.SummaryWriter", patched="__init__ add_scalar add_scalars"),
         Owner("cuda.amp.GradScaler", patched="scale"),
@@ -195,8 +195,9 @@ TABLE = {
             "nn.parallel.DistributedDataParallel",
             patched="__init__ _build_params_for_reducer register_comm_hook",
             members="will_sync_module_buffers",
-            fields="require_forward_param_sync _has_rebuilt_buckets _comm_hooks",
+            fields="require_forward_param_sync _has_rebuilt_buckets",
         ),
+        Owner("nn.parallel.DistributedDataParallel", fields="_comm_hooks", since=(2, 3)),
         Owner(
             "nn.Module",
             fields="_buffers _forward_hooks _forward_pre_hooks _backward_pre_hooks _modules _parameters "

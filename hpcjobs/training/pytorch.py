@@ -69,6 +69,7 @@ def set_up_torch(rank: Rank, given: Mapping[str, str], sampler: Sampler, own: Ow
     build_locks.install(resolve("torch", "utils.file_baton"))
     if rank.nodes > 1 and rank.has_variables:
         _keep_rendezvous_address(rank, given["MASTER_ADDR"])
+    around(DistributedDataParallel, "register_comm_hook")(_keep_comm_hook)
     if rank.world_size > 2:
         _fix_gradient_buckets()
     elif rank.world_size == 2:  # a sum of two is the same in any layout, but a hook may keep a state for each bucket
@@ -163,6 +164,12 @@ def _fix_gradient_buckets() -> None:
         return (parameters, expect_sparse) if ddp.find_unused_parameters else (parameters[::-1], expect_sparse[::-1])
 
     around(DistributedDataParallel, "__init__")(_with_final_buckets)
+
+
+def _keep_comm_hook(register: Callable[..., None], ddp: Any, state: Any, hook: Any) -> None:
+    """Before torch 2.3, only compiled code holds the hook's state, where no checkpoint would find it."""
+    register(ddp, state, hook)
+    vars(ddp).setdefault("_comm_hooks", [(hook, state)])
 
 
 def _with_final_buckets(method: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:

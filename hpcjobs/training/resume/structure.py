@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hpcjobs.debug import ignoring
 from hpcjobs.training.checkpoints import zero
 from hpcjobs.training.resume.adapter import Adapter, Layout
 from hpcjobs.training.resume.model import Model
@@ -20,7 +21,8 @@ from hpcjobs.training.values.tensors import is_dense, local_part
 
 def fingerprints(adapter: Adapter, model: Model) -> dict[str, Any]:
     parts, found = adapter.parts(), {"torch's default dtype": str(torch.get_default_dtype()), **adapter.structure()}
-    found["torch's precision of products"] = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    with ignoring(AttributeError, AssertionError):  # before torch 2.9, which raises either
+        found["torch's precision of products"] = torch.backends.cuda.matmul.fp32_precision
     held: dict[str, list[Any]] = {name: [each] for name, each in model.own_shards().items()}
     is_split = adapter.layout is not Layout.REPLICATED
     is_flat = is_split and bool(of_class(FSDP, parts.wrappers))  # its state dict would gather the weights

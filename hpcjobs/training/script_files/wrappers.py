@@ -315,7 +315,8 @@ def _wrap(owner: Any, name: str, place: int, keyword: str, how: Access | None, i
 
 def _watch_torch(torch: ModuleType) -> None:
     _wrap(torch, "save", 1, "f", Access.REPLACE, is_weights=True)
-    _wrap(torch.jit, "load", 0, "f", Access.READ, is_weights=True)
+    if hasattr(torch.jit, "load"):  # 2.16 has none
+        _wrap(torch.jit, "load", 0, "f", Access.READ, is_weights=True)
     _wrap(torch.jit.ScriptModule, "save", 1, "f", Access.REPLACE, is_weights=True)
 
     @around(torch, "load")

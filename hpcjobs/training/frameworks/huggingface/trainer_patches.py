@@ -58,7 +58,9 @@ def _keep_log_folder(rank: Rank, module: ModuleType) -> None:
 
 
 def adapt_trainer(rank: Rank, module: ModuleType) -> None:
-    if problem := mismatch("transformers") or mismatch("torch"):
+    if mismatch("torch"):  # pytorch.py reports it
+        return
+    if problem := mismatch("transformers"):
         rank.lower(Reason.TRAINER_UNSUPPORTED, problem=problem)
         return
     fits, trainer_class = fits_of(rank), module.Trainer

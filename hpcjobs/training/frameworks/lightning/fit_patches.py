@@ -57,7 +57,9 @@ def adapt(rank: Rank, package: ModuleType) -> None:
     # Without an adapter, its loops are found like a script's own. A version's own notice has been given.
     if versions.release(package.__version__) < versions.LIBRARIES["lightning"].oldest:
         return
-    if problem := mismatch(package.__name__) or mismatch("torch"):
+    if mismatch("torch"):  # pytorch.py reports it
+        return
+    if problem := mismatch(package.__name__):
         rank.lower(Reason.TRAINER_UNSUPPORTED, problem=problem)
     elif "fabric" in package.__name__:
         accelerators.install_in_fabric(rank, package.Fabric)
