@@ -42,6 +42,7 @@ def both(folder, line, faults, settings=("checkpoint_every=5steps",)):
         ("growing", "term@3,term@10,kill@17"),
         ("siblings", "term@5,term@17,kill@39"),
         ("phases", "term@5,term@24,kill@30"),
+        ("one_more_epoch", "term@5,term@28"),
         ("warming_up", "term@3,term@9,term@17"),
         ("seeds", "term@14,term@20"),
         ("stopping_early", "term@14"),

@@ -314,6 +314,20 @@ def fabric():
     finish(model)
 
 
+def one_more_epoch():
+    """The loop that was inside the first training is all of the second."""
+    model, optimizer, loader = build()
+
+    def epoch():
+        for x, y in loader:
+            update(model, optimizer, x, y)
+
+    for _epoch in range(2):
+        epoch()
+    epoch()
+    finish(model)
+
+
 def scaled():
     (model, optimizer, loader), scaler = build(), torch.amp.GradScaler("cpu", growth_interval=4)
     for _epoch in range(2):

@@ -7,7 +7,6 @@ optimizer then steps those weights, the candidate is a fit. A later attempt is t
 import collections
 import hashlib
 import inspect
-import math
 import os
 import sys
 import threading
@@ -113,9 +112,15 @@ class Finder:
         around = self._candidates[-1] if self._candidates else None
         if self._is_in_another_fit:
             return iterable
-        if self._has_torch and not self._rank.is_in_a_found_loop and (candidate := self._try(loop, around)):
-            self._candidates.append(candidate)
-            return candidate.enter(loop, None, iterable)
+        if self._has_torch and not self._rank.is_in_a_found_loop:
+            tries, not_before = self._tries.get(call := _call_of(loop), (0, 0.0))
+            if (began := time.monotonic()) >= not_before or tries < _FREE_TRIES:
+                try:
+                    if candidate := self._try(loop, around):
+                        self._candidates.append(candidate)
+                        return candidate.enter(loop, None, iterable)
+                finally:
+                    self._tries[call] = tries + 1, began + (time.monotonic() - began) / _SHARE_FOR_TRIES
         return around.enter(loop, outer, iterable) if around and outer and outer.fit is around else iterable
 
     def head(self, frame: FrameType) -> bool:
@@ -161,6 +166,7 @@ class Finder:
                     self._fits += fit.is_open
                     if fit.is_open:
                         self._tries.pop(_call_of(loop), None)
+                        self._entries = loop.entries_before  # a later attempt tries no loop inside this one
                 fit.leave(loop, error)
         finally:
             self._loops.pop()
@@ -170,29 +176,20 @@ class Finder:
     # Candidates.
 
     def _try(self, loop: Loop, around: "FoundAdapter | None") -> "FoundAdapter | None":
-        rank, (tries, not_before), began = (
-            self._rank,
-            self._tries.get(call := _call_of(loop), (0, 0.0)),
-            time.monotonic(),
-        )
-        if tries >= _FREE_TRIES and began < not_before:
-            return None
         is_known = (key := self._key_of(loop)) in self._known.get("training", ())
         if not is_known and self._why_left_alone():
-            self._tries[call] = _FREE_TRIES, math.inf
             return None
+        loop.entries_before = self._entries.copy()
         from hpcjobs.training.frameworks.loop.found_adapter import new_candidate
 
         try:
-            return new_candidate(self, rank, key, self._frames_of(loop), around, is_known)
+            return new_candidate(self, self._rank, key, self._frames_of(loop), around, is_known)
         except Exception as error:  # the script must not suffer from what we do not understand
             if is_known:
                 raise
             debug("no candidate: %s", traceback.format_exc())
             self._why_not = f"its state could not be read ({type(error).__name__})"
             return None
-        finally:
-            self._tries[call] = tries + 1, began + (time.monotonic() - began) / _SHARE_FOR_TRIES
 
     def _key_of(self, loop: Loop) -> str:
         """It is the same in the next attempt, and after a change of the code."""

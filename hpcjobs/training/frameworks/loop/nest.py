@@ -46,6 +46,7 @@ class Loop:
     skips_a_head = is_over = False
     ending: tuple[str, Any] = "break", None  # unless something else is noted
     entered: collections.Counter[str]
+    entries_before: collections.Counter[tuple[str, ...]]  # the finder's, when this became a candidate
 
     def __init__(self, site: Site, frame: types.FrameType, handled: BaseException | None) -> None:
         """`handled` is the exception that the script was handling as it entered."""
