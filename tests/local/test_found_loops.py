@@ -5,12 +5,14 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from support import forked, nests
 from support.user import ROOT, SCRIPTS
 
 FOLDER = SCRIPTS / "found_loops"
 CASES = FOLDER / "cases.py"
+NEWER = pytest.mark.skipif(torch.__version__ < "2.3", reason="the oldest torch and Fabric cannot do this")
 
 
 def steps_in(folder):
@@ -49,8 +51,8 @@ def both(folder, line, faults, settings=("checkpoint_every=5steps",)):
         ("reading_its_bar", "term@5,term@24"),
         ("in_a_generator", "term@3,kill@9"),
         ("exiting", "term@14,kill@22"),
-        ("fabric", "term@5,term@12,kill@27"),
-        ("scaled", "term@5,kill@18"),
+        pytest.param("fabric", "term@5,term@12,kill@27", marks=NEWER),
+        pytest.param("scaled", "term@5,kill@18", marks=NEWER),
         ("timed", "term@20"),
     ],
 )
@@ -95,6 +97,7 @@ def test_a_script_that_cannot_be_entered_again_is_restarted_as_any_other(tmp_pat
     assert not list(tmp_path.glob("cut/runs/*/checkpoints/*.ckpt"))
 
 
+@NEWER
 def test_the_script_cannot_tell(tmp_path):
     plain, marked = both(tmp_path, "looking_at_itself", "")
     assert marked.digest == plain and marked.exactness == "bitwise" and "'got': b'0." in plain
@@ -125,6 +128,7 @@ def test_a_loss_that_is_not_finite_ends_the_run_only_if_that_was_asked_for(tmp_p
     assert not ended.digest and "the loss is nan" in ended.log
 
 
+@NEWER
 def test_the_loss_is_shown_without_a_scalers_factor(tmp_path):
     forked.run(tmp_path, CASES, ["scaled"])
     [progress] = [json.loads(path.read_text()) for path in tmp_path.glob("runs/*/attempts/*/progress.json")]
