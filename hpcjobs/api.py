@@ -81,7 +81,8 @@ def submit(
     args: Sequence[object] = (),
     *,
     params: Mapping[str, object] | None = None,
-    sweep: Mapping[str, Sequence[object]] | None = None,
+    sweep: Mapping[str, Sequence[object] | str] | None = None,
+    samples: int | None = None,
     after: Run | str | Sequence[Run | str] = (),
     local: bool = False,
     **settings: object,
@@ -92,7 +93,8 @@ def submit(
         target: A template's name, a job file or a script.
         args: The script's arguments.
         params: Values for the job's parameters, as with `--set`.
-        sweep: For each parameter or setting, the values to try.
+        sweep: For each parameter or setting, the values to try, or a range like `"loguniform(1e-5,1e-2)"`.
+        samples: Draw this many points from `sweep`, instead of its grid.
         after: Runs that must complete first.
         local: Run without queueing.
         settings: Any other key of a job file, like `nodes=2, time="12h"`.
@@ -100,11 +102,13 @@ def submit(
     if isinstance(args, str):
         raise TypeError("args is a list of words, not one string")
     sweeps = [
-        f"{key}=" + ",".join(str(each).replace(",", "\\,") for each in values) for key, values in (sweep or {}).items()
+        f"{key}=" + (values if isinstance(values, str) else ",".join(str(each).replace(",", "\\,") for each in values))
+        for key, values in (sweep or {}).items()
     ]
     earlier = [
         each.id if isinstance(each, Run) else each for each in ([after] if isinstance(after, Run | str) else after)
     ]
     assignments = as_assignments({**(params or {}), **settings})
-    plans = plan(os.fspath(target), {}, assignments, list(map(str, args)), local=local, sweeps=sweeps, after=earlier)
+    words = list(map(str, args))
+    plans = plan(os.fspath(target), {}, assignments, words, local=local, sweeps=sweeps, samples=samples, after=earlier)
     return Run(submission.submit(plans))

@@ -84,12 +84,21 @@ def given(flags: dict[str, Any]) -> dict[str, str]:
 
 run = click.argument("run", shell_complete=run_names)
 run_or_last = click.argument("run", default="last", shell_complete=run_names)
-sweeps = click.option(
-    "--sweep",
-    "sweeps",
-    multiple=True,
-    metavar="KEY=A,B,C",
-    help="A run for each value of a script's argument, a parameter or a setting; repeat it for a grid.",
+sweeps = _all_of(
+    click.option(
+        "--sweep",
+        "sweeps",
+        multiple=True,
+        metavar="KEY=A,B,C",
+        help="A run for each value of a script's argument, a parameter or a setting; repeat it for a grid.",
+    ),
+    # Not a setting, which would take the key `samples` from sweeps and job files.
+    click.option(
+        "--samples",
+        type=int,
+        metavar="N",
+        help="Draw N points instead of the grid. A --sweep may then be KEY=uniform(A,B) or KEY=loguniform(A,B).",
+    ),
 )
 sort = click.option(
     "--sort", metavar="METRIC[:min|:max]", help="Rank the runs by this. Default: what the script monitors."

@@ -36,6 +36,7 @@ def rehearse(
     script_args: tuple[str, ...],
     assignments: tuple[str, ...],
     sweeps: tuple[str, ...],
+    samples: int | None,
     local: bool,
     **settings: Any,
 ) -> None:
@@ -47,7 +48,8 @@ def rehearse(
     \b
       hpcjobs rehearse train.py --gpus 4 -- --lr 3e-4
     """
-    plans = plan(target, flags.given(settings), assignments, script_args, local=local, sweeps=sweeps, rehearsal=True)
+    given = flags.given(settings)
+    plans = plan(target, given, assignments, script_args, local=local, sweeps=sweeps, samples=samples, rehearsal=True)
     entries = submit_once(lambda: submission.submit(plans))
     name = entries[0].group.id if entries[0].group else entries[0].id
     click.echo(f"Rehearsing as {name}; `hpcjobs logs {name}` shows the script's output.", err=True)

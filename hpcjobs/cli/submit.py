@@ -43,6 +43,7 @@ def submit(
     script_args: tuple[str, ...],
     assignments: tuple[str, ...],
     sweeps: tuple[str, ...],
+    samples: int | None,
     after: tuple[str, ...],
     from_run: str | None,
     continues: bool,
@@ -67,7 +68,7 @@ def submit(
     """
     if dry_run and as_json:
         raise click.UsageError("--dry-run prints a script, not runs; leave out --json.")
-    if from_run is not None and (sweeps or settings["array"]):
+    if from_run is not None and (sweeps or samples is not None or settings["array"]):
         raise click.UsageError("--from makes one run; leave out --sweep, and submit once for each value.")
     if from_run is None and (continues or current_code):
         raise click.UsageError("--continue and --current-code need --from RUN.")
@@ -85,7 +86,9 @@ def submit(
         elif target is None:
             raise click.UsageError("Name a script, a job file or a template, or give --from RUN.")
         else:
-            plans = plan(target, given, assignments, script_args, local=local, sweeps=sweeps, after=after)
+            plans = plan(
+                target, given, assignments, script_args, local=local, sweeps=sweeps, samples=samples, after=after
+            )
         for note in dict.fromkeys(note for planned in plans for note in planned.notes):
             click.echo(f"Note: {note}", err=True)
         return plans

@@ -48,6 +48,7 @@ def plan(
     *,
     local: bool,
     sweeps: Sequence[str] = (),
+    samples: int | None = None,
     after: Sequence[str] = (),
     rehearsal: bool = False,
     tasks_per_node: int | None = None,
@@ -58,7 +59,7 @@ def plan(
     scheduler_name = "local" if local or not has_slurm() else "slurm"
     scheduler = scheduler_named(scheduler_name)
     cluster = None if scheduler_name == "local" else scheduler.cluster_name(remember=False)
-    expansion = expand(target, flags, assignments, script_args, sweeps, cluster)
+    expansion = expand(target, flags, assignments, script_args, sweeps, cluster, samples)
     if trials:
         members = [trial.as_member(expansion.members[0]) for trial in trials]
         expansion = dataclasses.replace(expansion, kind="sweep", members=members)

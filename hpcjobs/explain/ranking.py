@@ -1,7 +1,6 @@
 """Which of several runs is the best. `report`, `export` and `clean` all ask here."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +11,7 @@ from hpcjobs.errors import InputError, did_you_mean
 from hpcjobs.explain.comparison import RETURNED, ReportRow, higher_is_better, is_loss
 from hpcjobs.runs.history import State
 from hpcjobs.runs.metrics import is_held_out, loss_name
-
-_SEED = re.compile(r"(?i)(^|[^a-z])(seed(_everything)?|random[_-]state)$")
+from hpcjobs.spec.seed import is_seed
 
 
 class Mean(NamedTuple):
@@ -144,10 +142,6 @@ def _mean(parameters: dict[str, str], values: list[float]) -> Mean:
     mean = math.fsum(value / len(values) for value in values)
     deviation = math.dist(values, [mean] * len(values)) / math.sqrt(len(values) - 1) if values[1:] else None
     return Mean(parameters, mean, deviation, len(values))
-
-
-def is_seed(name: str) -> bool:
-    return bool(_SEED.search(name))
 
 
 def described(parameters: dict[str, str]) -> str:

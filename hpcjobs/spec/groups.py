@@ -5,19 +5,19 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcjobs.errors import InputError, did_you_mean
-from hpcjobs.spec import commands, placeholders
+from hpcjobs.spec import commands, placeholders, sampling
 from hpcjobs.spec.arguments import split_values, values_in, with_values
 from hpcjobs.spec.batch_file import ARRAY_TASK
 from hpcjobs.spec.declared import options_in
 from hpcjobs.spec.job import MAX_RUNS, import_root
 from hpcjobs.spec.options import OPTIONS, canonical
 from hpcjobs.spec.places import project_root
-from hpcjobs.spec.seed import seed_argument
+from hpcjobs.spec.seed import is_seed, seed_argument
 from hpcjobs.spec.settings import Gathered, Settings, gather
 from hpcjobs.spec.sources import command_sources, program_sources, trains_without_arguments
 from hpcjobs.spec.yaml_file import Part
@@ -80,21 +80,25 @@ def expand(
     script_args: Sequence[str],
     sweeps: Sequence[str],
     cluster: str | None,
+    samples: int | None = None,
 ) -> Expansion:
     gathered = gather(target, script_args, flags, assignments, cluster)
     script_args, flags = gathered.args, {name: text for name, text in flags.items() if name != "array"}
     stages, variants = gathered.job_file.stages, gathered.job_file.variants
     sources, find_seed = _source_reader(script_args), functools.cache(seed_argument)
-    axes = _axes(sweeps, gathered, sources)
+    axes = _axes(sweeps, gathered, sources, is_sampled=samples is not None)
+    drawn = _axes_to_draw(axes, samples)
     if gathered.batch.array:
         axes.insert(0, [_Value(f"env.{ARRAY_TASK}", str(task), False) for task in gathered.batch.array])
-    count = math.prod(map(len, axes)) * max(len(variants), 1) * max(len(stages), 1)
+    count = math.prod(len(axis) for axis in axes if axis[0].key not in drawn) * (samples or 1)
+    count *= max(len(variants), 1) * max(len(stages), 1)
     if count > MAX_RUNS:
         raise InputError(f"That would be {count} runs, and one submit takes {MAX_RUNS}; sweep fewer values.")
     _check_names(stages)
     _check_names(variants)
 
-    points = itertools.product(enumerate(_or_none(variants), 1), itertools.product(*axes))
+    draws = sampling.draw(drawn, samples, gathered.settings.values.get("seed", 0)) if samples else [{}]
+    points = itertools.product(enumerate(_or_none(variants), 1), _points(axes, draws))
     is_sweep = bool(variants or axes)
     members: list[Member] = []
     to_check = []
@@ -122,7 +126,33 @@ def expand(
     for value, variant, at_point in to_check:
         _check_it_arrives(value, stages, variant, at_point)
     kind = "sweep" if is_sweep else "pipeline" if stages else None
-    return Expansion(gathered.settings, kind, members, gathered.args, gathered.batch.notes)
+    ranges = [] if samples else [each for each in sweeps if sampling.is_a_range(each.partition("=")[2])]
+    notes = [f"{each} is taken as text. To draw from it, add --samples N." for each in ranges]
+    return Expansion(gathered.settings, kind, members, gathered.args, [*gathered.batch.notes, *notes])
+
+
+def _axes_to_draw(axes: list[list[_Value]], samples: int | None) -> dict[str, list[str]]:
+    """A list of seeds is not drawn from: each point runs with all of them, so that `report` has their mean."""
+    if samples is None:
+        return {}
+    if samples < 1:
+        raise InputError(f"--samples takes a number from 1, not {samples}.")
+    drawn = {axis[0].key: [each.text for each in axis] for axis in axes if not is_seed(axis[0].key)}
+    if ranges := [axis[0] for axis in axes if axis[0].key not in drawn and sampling.is_a_range(axis[0].text)]:
+        raise InputError(f"--sweep {ranges[0].key}: list the seeds, as in 0,1,2. Each point runs with all of them.")
+    if not drawn:
+        raise InputError("--samples draws from a sweep; add one, as in --sweep 'lr=loguniform(1e-5,1e-2)'.")
+    return drawn
+
+
+def _points(axes: list[list[_Value]], draws: list[dict[str, str]]) -> Iterator[tuple[_Value, ...]]:
+    for texts in draws:
+        yield from itertools.product(
+            *(
+                [dataclasses.replace(axis[0], text=texts[axis[0].key])] if axis[0].key in texts else axis
+                for axis in axes
+            )
+        )
 
 
 def _or_none(parts: Sequence[Part]) -> Sequence[Part | None]:
@@ -148,7 +178,7 @@ def _source_reader(typed: Sequence[str]) -> _Sources:
     return sources
 
 
-def _axes(sweeps: Sequence[str], gathered: Gathered, sources: _Sources) -> list[list[_Value]]:
+def _axes(sweeps: Sequence[str], gathered: Gathered, sources: _Sources, is_sampled: bool) -> list[list[_Value]]:
     axes: dict[tuple[bool, str], list[_Value]] = {}
     for sweep in sweeps:
         key, equals, text = sweep.partition("=")
@@ -164,8 +194,9 @@ def _axes(sweeps: Sequence[str], gathered: Gathered, sources: _Sources) -> list[
         if name in axes:
             raise InputError(f"--sweep names {key} twice; give all its values at once.")
         # Hydra reads `\\,` itself, so a script's values keep it for now.
-        ours = [choice.replace("\\,", ",") for choice in re.split(r"(?<!\\),", text)]
-        axes[name] = [_Value(key, each, is_the_scripts) for each in (split_values(text) if is_the_scripts else ours)]
+        choices = split_values(text) if is_the_scripts or is_sampled else re.split(r"(?<!\\),", text)
+        texts = choices if is_the_scripts else [choice.replace("\\,", ",") for choice in choices]
+        axes[name] = [_Value(key, each, is_the_scripts) for each in texts]
     return list(axes.values())
 
 

@@ -15,6 +15,11 @@ _SEEDS_FROM = re.compile(
 _READS_SEED = re.compile(r"""\b(cfg|config)(\.seed\b|(\.get\(|\[)["']seed["'])""")
 _OF_TRANSFORMERS = re.compile(r"\b(HfArgumentParser|TrlParser)\(")
 _TRAINING_ARGUMENTS = re.compile(r"TrainingArguments\b|\bTrlParser\(")
+_SEED = re.compile(r"(?i)(^|[^a-z])(seed(_everything)?|random[_-]state)$")
+
+
+def is_seed(name: str) -> bool:
+    return bool(_SEED.search(name))
 
 
 def seed_argument(script: Path, args: Sequence[str], sources: Sequence[str]) -> str | None:
