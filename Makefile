@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The torch that the tests are run with. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 OLDEST_LIGHTNING := 2.2.0.post0
-SEEDS ?= 0 1 2
+SEEDS ?= 0 1 2 3
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
 .PHONY: demo test test-all test-slurm test-gpu test-simulated-gpu test-oldest test-newest lint docs soak bench
