@@ -1,6 +1,8 @@
 """Scripts that keep state where no list would look. Each resumes exactly, or says what it could not keep."""
 
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +25,13 @@ def both_ways(folder, line, faults, *settings):
     assert straight.digest, straight.log[-3000:]
     assert cut.digest and cut.attempts == faults.count("@") + 1, cut.log[-3000:]
     return straight, cut
+
+
+def skip_small_pids():
+    """hpcjobs takes no number under 1,000 for a process's id, and the ids start again from there at their limit."""
+    limit = int(Path("/proc/sys/kernel/pid_max").read_text())
+    while not 1000 < int(subprocess.check_output("echo $$", shell=True)) < limit - 1000:
+        pass
 
 
 @pytest.mark.parametrize(
@@ -53,6 +62,8 @@ def both_ways(folder, line, faults, *settings):
     ],
 )
 def test_it_resumes_exactly(tmp_path, line, faults):
+    if "things_of_the_process" in line:
+        skip_small_pids()
     straight, cut = both_ways(tmp_path, line, faults)
     assert (cut.digest, cut.exactness, cut.notices) == (straight.digest, "bitwise", [])
 
