@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from typing import NoReturn
 
 from hpcjobs import package
 from hpcjobs.errors import ErrorCode, HpcjobsError, NonFiniteLoss
@@ -16,6 +17,14 @@ STUCK_SECONDS = 2
 def lost_a_peer(error: BaseException) -> bool:
     """Return whether torch raised this because another process died, which is no fault of the script."""
     return isinstance(error, RuntimeError) and is_lost_peer(f"{type(error).__name__}: {error}")
+
+
+def start_again(rank: Rank, why: str) -> NoReturn:
+    """The next attempt knows more. An exception could be caught, or let the script's `finally` save."""
+    rank.say(why)
+    rank.events.flush()
+    rank.record_ending(Ending.FAILED, why, ErrorCode.LOOP)
+    rank.exit_at_once()
 
 
 def report(rank: Rank, raised: BaseException) -> None:

@@ -76,9 +76,9 @@ class Engine:
         self._own_files, self.moments = OwnFiles(fit), Moments(fit, adapter)
         self.rehearser = Rehearser(fit, adapter) if fits.rank.config.rehearsal_pass else None
         asked = fits.rank.spec.stop_on_nan
-        self._stops_on_nan = not adapter.found_loop if asked is None else asked
-        self._tells_of_nan = asked is None and not self._stops_on_nan
-        self._nan_guard = NanGuard(self._stops_on_nan, self._judge_loss, self._note_capture)
+        stops_on_nan = not adapter.found_loop if asked is None else asked
+        self._tells_of_nan = asked is None and not stops_on_nan
+        self._nan_guard = NanGuard(stops_on_nan, self._judge_loss, self._note_capture)
         self._read_ahead: dict[str, dict[str, str]] | None = None
         self._point = self._awaited = Point.BUILT
         self._restoring: Iterator[Point] = iter(())

@@ -67,9 +67,8 @@ _hidden: dict[type, frozenset[str]] = {
     DataLoader: frozenset({"_iterator", "_initial_iter_for_state_dict"}),
 }
 _OURS = __name__.partition(".script_state")[0] + "."
-_OF_THE_COMPILER = re.compile(
-    r"__\w+_(c?\d+|[0-9a-f]{12})"
-)  # `torch.compile` adds such globals to the script's modules
+# `torch.compile` adds such globals to the script's modules.
+_OF_THE_COMPILER = re.compile(r"__\w+_(c?\d+|[0-9a-f]{12})")
 LARGEST_MAP = 1 << 28  # bytes; a larger file that an array maps is not read
 _VALUES = (
     types.EllipsisType,

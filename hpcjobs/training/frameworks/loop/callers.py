@@ -9,25 +9,27 @@ import dis
 import gc
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator
 from types import FrameType, GeneratorType
 from typing import Any
 
+from hpcjobs.training.frameworks.loop.nest import frames_from
 from hpcjobs.training.rank.call_identity import parsed, statement_at
 from hpcjobs.training.script_state.kinds import is_scripts_module
 
 # The iterators that count, or that move another one on. `map` and `filter` keep nothing.
 _WITH_A_POSITION = (enumerate, zip, itertools.islice, itertools.cycle, itertools.pairwise, itertools.accumulate)
 _DEPTH = 6
-_RUNS_THE_SCRIPT = "hpcjobs.training.run_script"
 
 
 def scripts_frames() -> dict[FrameType, int]:
     """Return the script's running functions, outermost first, with the lines that they are at."""
-    frames, frame = [], inspect.currentframe()
-    while (frame := frame and frame.f_back) and frame.f_globals.get("__name__") != _RUNS_THE_SCRIPT:
-        if is_scripts_module(frame.f_globals.get("__name__")) and not frame.f_code.co_filename.startswith("<"):
-            frames.append(frame)
+    frames = [
+        frame
+        for frame in frames_from(sys._getframe(1))
+        if is_scripts_module(frame.f_globals.get("__name__")) and not frame.f_code.co_filename.startswith("<")
+    ]
     return {frame: frame.f_lineno for frame in reversed(frames)}
 
 

@@ -13,7 +13,6 @@ from hpcjobs.node.error_kinds import is_transient
 from hpcjobs.runs.event_types import AttemptEnded, LoopNotEntered
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.history import Cause
-from hpcjobs.training.frameworks.loop.finder import start_again
 from hpcjobs.training.frameworks.loop.nest import Loop
 from hpcjobs.training.rank import failures
 from hpcjobs.training.rank.rank import Rank
@@ -104,7 +103,7 @@ class Descent:
             if error:
                 traceback.print_exception(error)
             self._rank.events.write(LoopNotEntered, checkpoint=self._fit.resume_point.path.name)
-            start_again(self._rank, "it could not go on from the place in its loop where it had stopped")
+            failures.start_again(self._rank, "it could not go on from the place in its loop where it had stopped")
 
     def may_have_caused(self, error: BaseException | None, steps: int) -> bool:
         """For an error soon after a resume that had to leave something out, in a script that had none before."""

@@ -12,19 +12,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from hpcjobs.debug import debug, ignoring
-from hpcjobs.errors import ErrorCode
-from hpcjobs.node.shared_state import Ending
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import LoopNotEntered, LoopUnmarked
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import marking, marks
-from hpcjobs.training.frameworks.loop.nest import Loop, module_of
+from hpcjobs.training.frameworks.loop.nest import Loop, frames_from, module_of
 from hpcjobs.training.rank.call_identity import is_expected, loops_at
+from hpcjobs.training.rank.failures import start_again
 from hpcjobs.training.rank.import_hooks import when_imported
 from hpcjobs.training.rank.own_code import is_scripts_module
 from hpcjobs.training.rank.rank import Place, Rank
@@ -41,14 +39,6 @@ _FREE_TRIES, _SHARE_FOR_TRIES = 2, 0.002  # of a loop that has not trained when 
 _NOT_TRAINING = sys.stdlib_module_names | frozenset(
     "absl accelerate click deepspeed fire hpcjobs hydra lightning_fabric optuna submitit torch typer".split()  # noqa: SIM905
 )
-
-
-def start_again(rank: Rank, why: str) -> NoReturn:
-    """The next attempt knows more. An exception could be caught, or let the script's `finally` save."""
-    rank.say(why)
-    rank.events.flush()
-    rank.record_ending(Ending.FAILED, why, ErrorCode.LOOP)
-    rank.exit_at_once()
 
 
 class Finder:
@@ -193,7 +183,7 @@ class Finder:
 
     def _key_of(self, loop: Loop) -> str:
         """It is the same in the next attempt, and after a change of the code."""
-        frames = [frame for frame in _frames_from(loop.frame) if is_scripts_module(module_of(frame))]
+        frames = [frame for frame in frames_from(loop.frame) if is_scripts_module(module_of(frame))]
         path = (self._rank.run.scope or "", *(frame.f_code.co_name for frame in frames), loop.name)
         self._entries[path] += 1
         return hashlib.blake2b(repr((path, self._entries[path])).encode(), digest_size=4).hexdigest()
@@ -206,7 +196,7 @@ class Finder:
         with_a_loop = {each.frame for each in self._loops}
         return [
             frame
-            for frame in reversed(list(_frames_from(loop.frame)))
+            for frame in reversed(list(frames_from(loop.frame)))
             if (frame in with_a_loop or is_scripts_module(frame.f_globals.get("__name__")))
             and not frame.f_code.co_filename.startswith("<")
         ]
@@ -252,7 +242,7 @@ class Finder:
     def _unmarked(self, innermost: FrameType | None) -> list[str]:
         """Return the functions on the stack that are in a loop without marks."""
         found = []
-        for frame in _frames_from(innermost):
+        for frame in frames_from(innermost):
             module, code = module_of(frame), frame.f_code
             is_a_generator = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
             is_an_expression = code.co_name.startswith("<") and code.co_name != "<module>"
@@ -281,9 +271,3 @@ def _call_of(loop: Loop) -> object:
     """One loop may serve for training and for validation."""
     caller = loop.frame.f_back
     return loop.site, caller and (caller.f_code.co_filename, caller.f_lasti)
-
-
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame and frame.f_globals.get("__name__") != "hpcjobs.training.run_script":
-        yield frame
-        frame = frame.f_back

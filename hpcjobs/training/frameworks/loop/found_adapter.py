@@ -30,7 +30,7 @@ from hpcjobs.runs.exactness import Reason
 from hpcjobs.training.frameworks.loop import agreement, bars, breaks, marks
 from hpcjobs.training.frameworks.loop.descent import Descent, described, given_to
 from hpcjobs.training.frameworks.loop.figures import noting_losses, noting_scaled, numbers_in
-from hpcjobs.training.frameworks.loop.finder import Finder, start_again
+from hpcjobs.training.frameworks.loop.finder import Finder
 from hpcjobs.training.frameworks.loop.nest import Habits, Loop, length_of, steps_in_all
 from hpcjobs.training.frameworks.loop.parts import find_parts, weights_of
 from hpcjobs.training.frameworks.loop.plain_adapter import STEP_TO_COMPARE_LOSSES, PlainAdapter
@@ -260,7 +260,7 @@ class FoundAdapter(PlainAdapter):
                 return False
             self._open()
             if fit.resumed:
-                start_again(rank, "its loop has a checkpoint, so it is started once more, to go on from that")
+                failures.start_again(rank, "its loop has a checkpoint, so it is started once more, to go on from that")
         first = self._first_weights
         if rank.number == 0:
             first = choose_once(rank.state, Choice.FIRST_WEIGHTS, fit.number, fit.code_version, value=first)
@@ -277,12 +277,13 @@ class FoundAdapter(PlainAdapter):
     def _tell(self) -> None:
         places = [f"{os.path.basename(each.frame.f_code.co_filename)}:{each.site[1]}" for each in self._nest]
         whole = len(list(itertools.takewhile(self._can_keep, self._nest)))
-        text = f"found at {' > '.join(places)}; it stops between two steps"
+        where = "between two steps"
         if 0 < whole < len(places):
-            text = (
-                f"found at {' > '.join(places)}; it stops at the head of {places[whole - 1]}, as the iterator of "
-                f"{places[whole]} cannot be saved, or else reads that again"
+            where = (
+                f"at the head of {places[whole - 1]}, as the iterator of {places[whole]} cannot be saved, "
+                "or else reads that again"
             )
+        text = f"found at {' > '.join(places)}; it stops {where}"
         if self._rank.number == 0:
             self._rank.events.write(LoopFound, text=text)
             self._rank.say(f"the training loop was {text}")
@@ -375,9 +376,9 @@ class FoundAdapter(PlainAdapter):
             self._rank.record.stop_aware = self._work > 0
         if self._work > loop.work_at_pass:
             self._habits[loop.path].has_worked = True
-            if self._last_step > loop.work_at_pass and not (self._has_started or self._confirm()):
-                return True
             if self._last_step > loop.work_at_pass:
+                if not (self._has_started or self._confirm()):
+                    return True
                 self._after_a_step(loop)
         if self._rehearser and self._has_started:
             is_an_epoch = loop.parent and not loop.is_short and loop.steps >= rehearsal.STEPS_AN_EPOCH

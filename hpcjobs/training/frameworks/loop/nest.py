@@ -99,6 +99,13 @@ def steps_in_all(nest: list[Loop], step: int) -> int | None:
     return round(step / done) if done and step else None
 
 
+def frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    """Yield it and its callers, as far as they are within the script's run."""
+    while frame and frame.f_globals.get("__name__") != "hpcjobs.training.run_script":
+        yield frame
+        frame = frame.f_back
+
+
 def module_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).replace("__mp_main__", "__main__")
 
