@@ -134,13 +134,13 @@ def parse_json_lines(text: str) -> list[dict[str, Any]]:
     return records
 
 
-def claim(folder: Path, value: Any) -> bool:
+def claim(folder: Path, value: Any, durably: bool = False) -> bool:
     """Create `folder` holding `value`, unless someone else did first; return whether we won.
 
     Renaming a folder onto one that has contents fails atomically on every shared file system.
     """
     temporary = temporary_beside(folder)
-    write_json(temporary / "claim.json", value)
+    append_text(temporary / "claim.json", json.dumps(value) + "\n", durably)
     try:
         temporary.rename(folder)
     except OSError:

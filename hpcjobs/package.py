@@ -37,9 +37,9 @@ def copy_in_use() -> Path | None:
     return root if root.suffix == ".zip" else None
 
 
-def python_path() -> str:
+def python_path(environment: Mapping[str, str] = os.environ) -> str:
     """Return the PYTHONPATH under which another process runs the same version as this one."""
-    return os.pathsep.join(str(each) for each in (copy_in_use(), os.environ.get("PYTHONPATH")) if each)
+    return os.pathsep.join(str(each) for each in (copy_in_use(), environment.get("PYTHONPATH")) if each)
 
 
 def for_another_job(environment: Mapping[str, str]) -> dict[str, str]:

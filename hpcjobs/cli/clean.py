@@ -20,7 +20,7 @@ from hpcjobs.status.observe import observe
     "--keep-best",
     type=click.IntRange(1),
     metavar="N",
-    help="Leave a sweep's best N runs alone, and remove all checkpoints of its other completed runs.",
+    help="Leave a sweep's best N runs alone, and remove all checkpoints of its other completed or paused runs.",
 )
 @flags.sort
 @click.option("--dry-run", is_flag=True, help="Only show what would go.")

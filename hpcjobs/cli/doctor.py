@@ -10,7 +10,7 @@ from hpcjobs.doctor.examination import examine
 from hpcjobs.words import plain
 
 _NOT_FOR_A_CHECK = ["name", "at_once", "strategy", "seed", "deterministic", "mail"]
-_NOT_FOR_A_CHECK += ["checkpoint_every", "hang_timeout", "restart_args"]
+_NOT_FOR_A_CHECK += ["checkpoint_every", "hang_timeout", "restart_args", "pack", "halving", "rungs"]
 
 
 @click.command()

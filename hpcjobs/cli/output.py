@@ -12,9 +12,10 @@ import click
 
 from hpcjobs import words
 from hpcjobs.remote import cluster
-from hpcjobs.runs.history import State
+from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.runs.logs.run_log import RunLog
+from hpcjobs.runs.packs import Pack
 from hpcjobs.status.observe import observe, watch
 from hpcjobs.status.run_status import RunStatus
 from hpcjobs.words import plain
@@ -58,6 +59,8 @@ def next_step(status: RunStatus, group: str | None = None) -> str | None:
         return f"`hpcjobs resume {name} -- ARGS` starts the script from the top; ARGS can make it load its checkpoint."
     if status.state is State.CANCELLED:
         return f"Go on with `hpcjobs resume {name}`."
+    if status.state is State.PAUSED and not group:
+        return f"`hpcjobs resume {name}` trains it to its end."
     if status.state not in (State.FAILED, State.STOPPED):
         return None
     if group:
@@ -72,8 +75,12 @@ def wait_for(
 ) -> list[RunStatus]:
     """Wait for runs to end, printing their logs as they grow."""
     cluster.only_watching()
+    has_warned = False
     try:
         for statuses in watch(entries, timeout):
+            if not has_warned and (odd := next((each for each in statuses if each.why_not_compared), None)):
+                has_warned = True
+                click.echo(plain(f"Note: {odd.entry.id}: {odd.why_not_compared}"), err=True)
             for status, run_log in zip(statuses, run_logs, strict=False):
                 run_log.with_job_log = status.state in (State.FAILED, State.STOPPED)
                 prefix = f"[{status.entry.label or status.entry.id}] " if entries[1:] else ""
@@ -85,15 +92,21 @@ def wait_for(
 
 
 def report_ending(statuses: Sequence[RunStatus], err: bool = False) -> None:
-    for status in statuses:
+    paused = [status for status in statuses if status.state is State.PAUSED and statuses[1:]]
+    for status in (status for status in statuses if not (paused and status.state is State.PAUSED)):
         click.echo(summary(status), err=err)
+    if paused:
+        click.echo(f"Halving has paused {words.count(len(paused), 'run')}; `hpcjobs why RUN` says where.", err=err)
     advice = (next_step(s, s.entry.group.id if s.entry.group and statuses[1:] else None) for s in statuses)
     for line in dict.fromkeys(filter(None, advice)):
         click.echo(line, err=err)
 
 
 def exit_unless_completed(statuses: Sequence[RunStatus]) -> None:
-    if any(status.state is not State.COMPLETED for status in statuses):
+    """A halving's losers count as done beside its winner."""
+    won = {status.entry.group for status in statuses if status.state is State.COMPLETED}
+    lost = [each for each in statuses if each.state is State.PAUSED and each.is_done and each.entry.group in won]
+    if sum(status.state is not State.COMPLETED for status in statuses) > len(lost):
         sys.exit(1)
 
 
@@ -115,7 +128,14 @@ def report_queued(
     if deferred := sum(status.history.deferred for status in listed):
         click.echo(textwrap.fill(_of_backlog(deferred, len(listed), entries[0]), width()), err=as_json)
     spec = (listed or statuses)[0].run.read_spec()
-    for request in dict.fromkeys(request_in_words(each.history.request_of(each.job_id)) for each in listed):
+    requests = [each.history.request_of(each.job_id) for each in listed]
+    if spec.pack:
+        workers = [History.of(folder) for folder in Pack.for_spec((listed or statuses)[0].run, spec).workers()]
+        jobs = {each.job_ids[-1]: each for each in workers if each.job_ids and not each.ending}
+        requests = [history.request_of(job_id) for job_id, history in jobs.items()]
+        shared = f"Slurm {words.some(jobs, 8)}" if spec.scheduler == "slurm" else "one, on this machine"
+        click.echo(f"  jobs:   {shared}", err=as_json)
+    for request in dict.fromkeys(map(request_in_words, requests)):
         if request:
             click.echo(f"  with:   {plain(request)}", err=as_json)
     if spec.swept and spec.args:
@@ -162,6 +182,8 @@ def _place_and_size(status: RunStatus) -> str:
     if spec.allocated_nodes > spec.nodes:
         size += f", and {words.count(spec.spare_nodes, 'spare node')}"
     here = f"in allocation {spec.allocation}" if spec.allocation else "on this machine"
+    if spec.pack:
+        return f"packed {spec.pack} to a {'GPU' if spec.gpus else 'job'}"
     if status.history.deferred:
         return f"once the queue has room: {size}"
     return (

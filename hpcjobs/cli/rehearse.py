@@ -28,7 +28,7 @@ _HEADLINES = {
 
 
 @click.command()
-@flags.setting_flags(leave_out=["checkpoint_every", "restart_args"])
+@flags.setting_flags(leave_out=["checkpoint_every", "restart_args", "pack", "halving", "rungs"])
 @flags.sweeps
 @flags.target_and_script_args(required=True)
 def rehearse(

@@ -1,6 +1,7 @@
 """Runs, a line each, in 80 columns. A second line says what the first cannot."""
 
 import itertools
+import math
 import os
 import shutil
 import sys
@@ -17,10 +18,11 @@ from hpcjobs.runs.metrics import loss_name
 from hpcjobs.status.run_status import RunStatus, state_of_group
 
 WIDTH = 80
+_LEADERS = 3
 _NAME_WIDTH, _BAR_WIDTH, _ORIGIN_WIDTH = 22, 6, 48
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "red", "restarting": "yellow"}
 _FAILED, _LIVE = (State.FAILED, State.STOPPED), (State.RESTARTING, State.RUNNING)
-_MOST_IN_NEED = (*_FAILED, *_LIVE, State.PENDING, State.CANCELLED, State.COMPLETED)
+_MOST_IN_NEED = (*_FAILED, *_LIVE, State.PENDING, State.CANCELLED, State.COMPLETED, State.PAUSED)
 
 
 def table(statuses: list[RunStatus], fold: bool, screen: os.terminal_size | None = None, dated: bool = False) -> str:
@@ -46,9 +48,34 @@ def table(statuses: list[RunStatus], fold: bool, screen: os.terminal_size | None
         elif dated:
             row.append(f"  {_origin(members[0].entry)}")
         blocks.append(row + _note(note))
+    head = [*([] if fold else _standings(statuses)), *head]
     if screen is None:
         return "\n".join([*head, *(line for block in blocks for line in block)])
     return "\n".join(_fitted(head, blocks, units, screen))
+
+
+def _standings(statuses: list[RunStatus]) -> list[str]:
+    """For the runs of one halving: how many are at each rung, and which lead."""
+    ladder = statuses[0].ladder
+    if not ladder or any(status.ladder is not ladder for status in statuses):
+        return []
+    lines = [f"halving by {'highest' if ladder.is_max else 'lowest'} {ladder.metric}"]
+    odd = [status for status in statuses if status.why_not_compared]
+    lines += _note(f"{words.some((each.entry.id for each in odd), 1)}: {odd[0].why_not_compared}") if odd else []
+    rungs, labels = ladder.rungs or [], {status.entry.id: status.entry.label for status in statuses}
+    leaders: dict[int, str] = {}
+    for rung in reversed(range(len(rungs))):
+        for badness, setting in ladder.standings(rung):
+            if badness < math.inf and len(leaders) < _LEADERS:
+                run_id, value = ladder.runs_of[setting][0], words.number(ladder.value(setting, rung))
+                leaders.setdefault(setting, f"{run_id}  {value} at rung {rung + 1}  {labels.get(run_id, '')}")
+    for rung, place in enumerate(rungs):
+        there = [each for each in ladder.entrants.values() if each.results[rung:]]
+        gone_on = sum(ladder.passed[each.setting] > rung for each in there)
+        where = f"step {place:.0f}" if place >= 1 else f"{100 * place:.2g}%"
+        lines.append(f"  rung {rung + 1}, at {where}: {words.count(len(there), 'run')}, {gone_on} promoted")
+    lines += [f"  {'' if place else 'leading:':8} {text}" for place, text in enumerate(leaders.values())]
+    return [words.plain(line)[:WIDTH].rstrip() for line in lines]
 
 
 def _fitted(
@@ -149,12 +176,14 @@ def _run(status: RunStatus, colour: bool, with_label: bool) -> tuple[list[str], 
 def _group(members: list[RunStatus], colour: bool) -> tuple[list[str], str]:
     group = members[0].entry.group
     assert group is not None
-    done = sum(_share_done(member) or 0 for member in members) / len(members)
+    done = sum(member.state is State.PAUSED or _share_done(member) or 0 for member in members) / len(members)
     tries = str(max(member.summary.attempts for member in members))
     stale = next((member.stale for member in members if member.stale), None)
     text = f"a {group.kind} of {len(members)}: {_counts(members)}"
     if failed := next((member for member in members if member.state in _FAILED), None):
         text += f"; {failed.entry.label}: {failed.reason}"
+    elif odd := next((member for member in members if member.why_not_compared), None):
+        text += f"; {odd.entry.label}: {odd.why_not_compared}"
     row = _row(colour, group.id, state_of_group(members).value, bar(done), "", "", tries, "")
     if purge := members[0].purge_warning:
         text += f"; {purge}"

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from hpcjobs.cli import flags
-from hpcjobs.control.plan import Plan, plan
+from hpcjobs.control.plan import Plan, plan, scripts_to_queue
 from hpcjobs.runs import index
 
 
@@ -94,7 +94,7 @@ def submit(
         return plans
 
     if dry_run:
-        click.echo("\n".join(planned.script for planned in make_plans()).encode(errors="surrogateescape"), nl=False)
+        click.echo("\n".join(scripts_to_queue(make_plans())).encode(errors="surrogateescape"), nl=False)
         return
     from hpcjobs.cli.output import report_queued
     from hpcjobs.control import submission

@@ -23,7 +23,7 @@ def why(run: str, as_json: bool) -> None:
       hpcjobs why
     """
     statuses = observe(index.find_all(run, to_read=True))
-    status = min(statuses, key=lambda each: [*_MOST_IN_NEED, State.COMPLETED].index(each.state))
+    status = min(statuses, key=lambda each: [*_MOST_IN_NEED, State.COMPLETED, State.PAUSED].index(each.state))
     found = diagnose(status)
     if as_json:
         about: dict[str, object] = {"exactness": status.summary.exactness, "checked": status.summary.checked}

@@ -50,7 +50,8 @@ def _spec_at_its_place(run: RunFolder, was_listed: bool) -> JobSpec:
         new_id = run.id if os.path.isdir(old) else local_dir_marker(run.id)
         pattern = re.compile(rf"{re.escape(str(run.path))}|{re.escape(old_id)}(?![\w-])")
         spec = with_texts_changed(spec, lambda text: pattern.sub(lambda m: new_id if m[0] == old_id else m[0], text))
-    spec = dataclasses.replace(spec, at_once=None, after=[each for each in spec.after if os.path.isdir(each)])
+    spec = dataclasses.replace(spec, at_once=None, pack=None, halving=None)
+    spec = dataclasses.replace(spec, after=[each for each in spec.after if os.path.isdir(each)])
     if not was_listed and spec.user != places.user_name():
         python = spec.python if os.access(spec.python, os.X_OK) or os.sep not in spec.python else sys.executable
         spec = dataclasses.replace(spec, user=places.user_name(), umask=files.umask(), python=python)

@@ -1,14 +1,16 @@
 """End a run for good, after it has saved."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import SchedulerError
+from hpcjobs.runs import index
 from hpcjobs.runs.event_types import CancelRequested
 from hpcjobs.runs.events import EventWriter
-from hpcjobs.runs.history import State
+from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import JobPhase
@@ -23,26 +25,39 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
     """Return the runs' status once they have ended, or after a minute if some are still saving."""
     statuses = observe(entries)
     asked_before = {status.entry for status in statuses if not status.state.ended and status.history.cancel_requested}
-    for status in statuses:
+    # Paused runs come first, as the end of any other may promote them.
+    for status in sorted(statuses, key=lambda status: status.state is not State.PAUSED):
         # Recorded first: whichever job starts next finds it, however this races with a requeue.
-        if not status.state.ended:
-            generation = status.history.generation
-            EventWriter(status.run, "user", generation=generation).write(CancelRequested, by=user_name())
-            with ignoring(OSError):
-                files.write_text(status.run.cancel_mark(generation), "")
+        if not _is_over(status):
+            _ask(status)
     cancel_unrecorded_jobs(statuses)
     told: set[tuple[str, JobPhase]] = set()
     began = time.monotonic()
-    while not all(status.state.ended for status in statuses) and time.monotonic() - began < TIMEOUT_SECONDS:
+    while not all(map(_is_over, statuses)) and time.monotonic() - began < TIMEOUT_SECONDS:
         for status in statuses:
+            if not (_is_over(status) or History.of(status.run).cancel_requested):  # it was promoted just now
+                _ask(status)
             _tell_jobs(status, told, insist=status.entry in asked_before)
         time.sleep(min(0.3 + (time.monotonic() - began) / 5, 5))
-        statuses = observe_and_repair(entries)
+        statuses = observe_and_repair([index.by_id(entry.id) or entry for entry in entries])
     if stale := next((status for status in statuses if status.stale and not status.state.ended), None):
         raise SchedulerError(
             f"The cancel of {stale.entry.id} is recorded, but {stale.stale}. Its job will find it when it runs."
         )
     return statuses
+
+
+def _is_over(status: RunStatus) -> bool:
+    return status.state.ended and not status.may_be_promoted
+
+
+def _ask(status: RunStatus) -> None:
+    generation = status.history.generation
+    if status.entry.summary:  # it is paused
+        index.update(dataclasses.replace(status.entry, summary=None))
+    EventWriter(status.run, "user", generation=generation).write(CancelRequested, by=user_name())
+    with ignoring(OSError):
+        files.write_text(status.run.cancel_mark(generation), "")
 
 
 def cancel_unrecorded_jobs(statuses: Sequence[RunStatus]) -> None:
@@ -59,6 +74,7 @@ def _tell_jobs(status: RunStatus, told: set[tuple[str, JobPhase]], insist: bool)
     for job_id, job in (status.jobs or {}).items():
         if job.alive and (job_id, job.phase) not in told:
             has_supervisor = job.phase is JobPhase.RUNNING and job_id == status.history.last_started_job
+            is_asked = status.history.pack or (has_supervisor and not insist)  # a shared job ends only this run
             with ignoring(SchedulerError):  # it ended or was requeued just now; the next round sees
-                (scheduler.ask_to_cancel if has_supervisor and not insist else scheduler.cancel)(job_id)
+                (scheduler.ask_to_cancel if is_asked else scheduler.cancel)(job_id)
                 told.add((job_id, job.phase))

@@ -51,13 +51,15 @@ def plan_cleaning(
 ) -> tuple[list[Removal], dict[str, str]]:
     """Return what would go, and why each of the other runs is spared.
 
-    With `every_checkpoint`, a completed run keeps none. Any other keeps what a resume needs.
+    With `every_checkpoint`, a completed or paused run keeps none. Any other keeps what a resume needs.
     """
     spared, chosen = {}, []
     for status in observe(entries):
         last_active = max([status.entry.created, *(event["time"] for event in status.history.events[-1:])])
         if not status.state.ended or status.history.is_too_new:
             spared[status.entry.id] = f"it {status.state.phrase}"
+        elif status.may_be_promoted:
+            spared[status.entry.id] = "it may yet be promoted"
         elif not _is_a_run_folder(status):
             spared[status.entry.id] = f"{status.entry.dir} is not a run folder of its own"
         elif time.time() - last_active >= (older_than or 0):
@@ -80,7 +82,7 @@ def plan_cleaning(
             removals.append(Removal(status.entry, status.generation, [run.path], _size(run.path), whole=True))
         else:
             # A run that only comes after this one may take any of its results.
-            is_spent = every_checkpoint and status.state is State.COMPLETED and Path(own) not in users
+            is_spent = every_checkpoint and status.state in (State.COMPLETED, State.PAUSED) and Path(own) not in users
             unneeded = _all_checkpoints(run) if is_spent else _old_checkpoints(status)
             if old := [path for path in unneeded if not any(_uses(used, path, own) for used in users)]:
                 removals.append(Removal(status.entry, status.generation, old, sum(map(_size, old)), whole=False))
@@ -163,4 +165,9 @@ def carry_out(removals: Sequence[Removal]) -> list[Removal]:
             files.remove(path)
         if removal.whole:
             index.remove(removal.entry.folder)
+    for group, run in {
+        each.entry.group.id: each.entry.folder for each in done if each.whole and each.entry.group
+    }.items():
+        if not run.members_of(group):
+            files.remove(run.sweep(group))
     return done

@@ -12,14 +12,17 @@ from hpcjobs import words
 from hpcjobs.errors import InputError, SchedulerError
 from hpcjobs.runs import index
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.halving import setting_of
 from hpcjobs.runs.index import Group
+from hpcjobs.runs.packs import Pack, places_of_workers
 from hpcjobs.schedulers import enclosing_job, has_slurm, scheduler_named
 from hpcjobs.schedulers.base import Scheduler
 from hpcjobs.schedulers.render import render
-from hpcjobs.spec import arguments, commands, layout, places
+from hpcjobs.spec import arguments, commands, layout, packing, places
 from hpcjobs.spec.batch_file import ARRAY_TASK
 from hpcjobs.spec.groups import Member, Trial, expand
 from hpcjobs.spec.job import JobSpec
+from hpcjobs.spec.options import OF_A_SWEEP
 from hpcjobs.spec.resolve import random_seed, resolve, scratch_of, with_script_values
 from hpcjobs.spec.resources import check_request, in_partition, with_defaults
 from hpcjobs.spec.settings import find_target, unused_sbatch_variables
@@ -54,8 +57,12 @@ def plan(
     tasks_per_node: int | None = None,
     trials: Sequence[Trial] = (),
     first_trial: Plan | None = None,
+    is_array: bool = False,
 ) -> list[Plan]:
-    """`trials` make a sweep whose points another program has chosen. They join that of `first_trial`, if given."""
+    """`trials` make a sweep whose points another program has chosen. They join that of `first_trial`, if given.
+
+    With `is_array`, the caller makes a sweep of the one run.
+    """
     scheduler_name = "local" if local or not has_slurm() else "slurm"
     scheduler = scheduler_named(scheduler_name)
     cluster = None if scheduler_name == "local" else scheduler.cluster_name(remember=False)
@@ -71,6 +78,10 @@ def plan(
     group = Group(whole.id, name, expansion.kind) if expansion.kind else None
     if not group and "at_once" in flags:
         raise InputError("--at-once limits the runs of a sweep, and this is one run; leave it out.")
+    has_stages = any(member.after for member in expansion.members)
+    is_a_sweep = (expansion.kind == "sweep" or is_array) and not rehearsal
+    for setting in (name for name in OF_A_SWEEP if not is_a_sweep and name in flags):
+        raise InputError(f"--{setting} is for a sweep; add one, as in --sweep lr=1e-3,1e-4, or leave it out.")
     # One seed for all, so that the runs differ only in what was asked for.
     seed = first_trial.spec.seed if first_trial else random_seed()
     outside: dict[str, list[RunFolder]] = {}
@@ -98,6 +109,7 @@ def plan(
             swept=member.swept,
             allocation=allocation,
             **({"tasks_per_node": tasks_per_node} if tasks_per_node else {}),
+            **({} if is_a_sweep else dict.fromkeys(OF_A_SWEEP)),
         )
         spec = _as_array_task(spec, whole) if ARRAY_TASK in spec.env and spec.is_batch_file else spec
         spec = with_script_values(spec, member.script_values, member.sources)
@@ -106,7 +118,30 @@ def plan(
             spec = dataclasses.replace(spec, rehearsal=True, time=time_limit, max_restarts=1)
         notes = _notes(spec, member) + ([] if plans else [*expansion.notes, *_notes_for_all(spec, member, run)])
         plans.append(Plan(run, spec, render(spec, run), group, member.label, notes, is_private))
+    _check_sweep([planned.spec for planned in plans], has_stages)
     return plans
+
+
+def scripts_to_queue(plans: Sequence[Plan]) -> list[str]:
+    first = plans[0]
+    if not first.spec.pack:
+        return [planned.script for planned in plans]
+    job, pack = packing.job_spec(first.spec), Pack.for_spec(first.run, first.spec)
+    return [render(job, pack.worker(number)) for number in range(len(places_of_workers(job, len(plans))))]
+
+
+def _check_sweep(specs: list[JobSpec], has_stages: bool) -> None:
+    for name in (name for name in OF_A_SWEEP if any(getattr(spec, name) for spec in specs)):
+        if has_stages:
+            raise InputError(f"{name} is for a sweep of single runs, and this job has stages; leave it out.")
+        if len({getattr(spec, name) for spec in specs}) > 1:
+            raise InputError(f"The runs of one sweep share their {name}; set it outside the variants.")
+    if specs[0].pack:
+        packing.check_alike(specs)
+    if specs[0].rungs and not specs[0].halving:
+        raise InputError("--rungs says where halving compares the runs; add, say, --halving val/loss:min.")
+    if specs[0].halving and len(set(map(setting_of, specs))) < 2:
+        raise InputError("--halving compares settings, and these runs differ at most in their seed; sweep more.")
 
 
 def _as_array_task(spec: JobSpec, sweep: RunFolder) -> JobSpec:
@@ -199,8 +234,8 @@ def fitted_to_cluster(spec: JobSpec, scheduler: Scheduler) -> JobSpec:
         if spec.allocation and kinds and (spec.nodes > kinds[0].count or spec.gpus > kinds[0].gpus > 0):
             has = f"{words.count(kinds[0].count, 'node')} of {words.count(kinds[0].gpus, 'GPU')}"
             raise InputError(f"Allocation {spec.allocation} has {has}; ask for no more, or drop --local.")
-        return spec
+        return packing.with_packed_request(spec, kinds)
     longest = scheduler.longest_time(spec) if "time" in spec.defaulted else None
     spec = with_defaults(spec, in_partition(kinds, spec.partition), longest)
     check_request(spec, kinds)
-    return spec
+    return packing.with_packed_request(spec, kinds)

@@ -66,6 +66,9 @@ def plan_rerun(
         group=None,
         position=0,
         at_once=None,
+        pack=None,
+        halving=None,
+        rungs=None,
         swept={},
         from_run=str(earlier.path),
     )
@@ -100,7 +103,7 @@ def _changes(old: JobSpec, flags: Mapping[str, str], assignments: Sequence[str],
             raise InputError("--continue goes on with the run's own random streams; leave out the seed.")
         if name in old.params:
             raise InputError(f"The parameter {name} is already filled in; give the script's own argument after `--`.")
-        if name in (*FIXED, "at_once") and name not in ("name", "seed"):
+        if name in (*FIXED, "at_once", "pack") and name not in ("name", "seed"):
             raise InputError(f"--from cannot change a run's {name}; submit its script or job file instead.")
         if name not in OPTIONS:
             hint = did_you_mean(name, OPTIONS) or " The script's own arguments go after `--`."

@@ -11,9 +11,10 @@ from hpcjobs.control.job_python import ready_interpreter
 from hpcjobs.control.plan import fitted_to_cluster
 from hpcjobs.control.prepare import check_modules
 from hpcjobs.control.resharding import check_resumable
-from hpcjobs.control.submission import note_submitter, queue, restore_snapshot, snapshot_code
+from hpcjobs.control.submission import note_submitter, queue, queue_workers, restore_snapshot, snapshot_code
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.lifecycle.promotion import note_states
 from hpcjobs.lifecycle.release import release_ready, unfinished_before
 from hpcjobs.runs import index, purging
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
@@ -21,12 +22,14 @@ from hpcjobs.runs.event_types import Ended, Notice, Resumed
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.exactness import Reason
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.history import State
+from hpcjobs.runs.halving import FREED, LadderFile
+from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.render import render
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.options import OPTIONS
+from hpcjobs.spec.packing import why_not_packed
 from hpcjobs.spec.resolve import amended
 from hpcjobs.spec.settings import Settings, command_line_entries
 from hpcjobs.status.observe import observe_and_repair
@@ -46,7 +49,7 @@ FIXED: tuple[str, ...] = (
     "inputs",
     "description",
 )
-FIXED += ("after", "prepare", "requires", "stage_in", "stage_out", "clusters", "required")
+FIXED += ("after", "prepare", "requires", "stage_in", "stage_out", "clusters", "required", "halving", "rungs")
 _OF_THE_REQUEST = {
     "gpus",
     "partition",
@@ -59,6 +62,9 @@ _OF_THE_REQUEST = {
     "mem",
     "time",
     "time_min",
+    "pack",
+    "at_once",
+    "sbatch",
 }
 
 
@@ -69,9 +75,13 @@ def resume(
     current_code: bool,
     script_args: Sequence[str] = (),
 ) -> dict[IndexEntry, list[str]]:
-    """Queue a run again, or those of a group that ended unfinished; return what changed in each, in words."""
+    """Queue a run again, or those of a group that ended unfinished; return what changed in each, in words.
+
+    A paused run is resumed only if it is named alone. It then trains to its end.
+    """
     statuses = observe_and_repair(entries)
-    chosen = [status for status in statuses if status.state.ended and status.state is not State.COMPLETED]
+    left_alone = (State.COMPLETED, State.PAUSED) if statuses[1:] else (State.COMPLETED,)
+    chosen = [status for status in statuses if status.state.ended and status.state not in left_alone]
     half_queued = {status.entry.group.id for status in statuses if status.half_queued and status.entry.group}
     if not chosen and not half_queued:
         raise InputError(_why_not(statuses))
@@ -85,8 +95,17 @@ def resume(
         snapshot_code(waiting.run, waiting.run.read_spec(), keep_old_in=kept)
     for group in half_queued:
         statuses[0].run.submitting(group).unlink(missing_ok=True)
-    release_ready(status.run for status in (statuses if half_queued else chosen))
+    queued = {status.run: status.run.read_spec() for status in (statuses if half_queued else chosen)}
+    _rejoin_halving(chosen)
+    queue_workers({run: spec for run, spec in queued.items() if History.of(run).held and not History.of(run).ending})
+    release_ready(queued)
     return changes
+
+
+def _rejoin_halving(resumed: Sequence[RunStatus]) -> None:
+    histories = {status.entry.id: History.of(status.run) for status in resumed if status.history.halving}
+    if histories and (group := resumed[0].entry.group):
+        note_states(resumed[0].run, group.id, histories)
 
 
 _TRAIN_ON = "To train on, run `hpcjobs submit --from RUN --continue -- ARGS`, with arguments for more epochs."
@@ -95,6 +114,8 @@ _TRAIN_ON = "To train on, run `hpcjobs submit --from RUN --continue -- ARGS`, wi
 def _why_not(statuses: list[RunStatus]) -> str:
     entry, state = statuses[0].entry, state_of_group(statuses)
     what = f"The {entry.group.kind} {entry.group.id}" if entry.group and statuses[1:] else f"Run {entry.id}"
+    if paused := next((status for status in statuses if status.state is State.PAUSED and state.ended), None):
+        return f"{what} is {state.value}. To train a paused run on, name it, as in `hpcjobs resume {paused.entry.id}`."
     if state is State.COMPLETED:
         return f"{what} is completed, and cannot be resumed. " + _TRAIN_ON
     if blocked := next((status for status in statuses if status.blocked), None):
@@ -124,6 +145,14 @@ def _next_spec(
     if current_code and not Path(script := old.shell_file or old.script).is_file():
         raise InputError(f"The script {script} no longer exists; resume without --current-code.")
     spec = _changed(status.run, old, flags, assignments, script_args)
+    if spec.pack and not spec.group:
+        raise InputError(f"--pack is for a sweep, and {entry.id} is a single run; leave it out.")
+    if spec.pack and (problem := why_not_packed(spec)):
+        if spec.pack != old.pack:
+            raise InputError(f"{problem}.")
+        spec = dataclasses.replace(spec, pack=None, at_once=None)
+    if status.state is State.PAUSED:
+        spec = dataclasses.replace(spec, halving=None)
     check_resumable(status.run, old, spec)
     if spec.python != old.python:
         ready_interpreter(spec)
@@ -144,7 +173,8 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
     changes = [
         f"{field.name}: {getattr(old, field.name)} → {getattr(spec, field.name)}"
         for field in dataclasses.fields(spec)
-        if field.name not in ("defaulted", "sized") and getattr(old, field.name) != getattr(spec, field.name)
+        if field.name not in ("defaulted", "sized", "packed_request")
+        and getattr(old, field.name) != getattr(spec, field.name)
     ]
     events = EventWriter(run, "user", generation=generation)
     try:
@@ -164,7 +194,12 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
         files.write_text(run.batch_script, render(spec, run))
         if was_purged and list_checkpoints(run):
             Reason.PURGED.record(EventWriter(run, "purge"))
-        queue(run, spec, generation, held=bool(spec.at_once or unfinished_before(spec)))
+        if old.halving and not spec.halving:
+            LadderFile(run, spec.group).change(lambda ladder: ladder.note(run.id, generation, FREED))
+        if verdict := _why_still_paused(status, spec):
+            events.write(Ended, state=State.PAUSED, reason=verdict)
+        else:
+            queue(run, spec, generation, held=bool(spec.at_once or unfinished_before(spec)))
     except BaseException:
         # The next resume starts from the settings that Slurm last accepted.
         events.write(Ended, state=status.state, reason=status.reason, refused=True)
@@ -177,6 +212,12 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
         since = f"step {summary.step}" if summary.steps_known else f"attempt {summary.attempts + 1}"
         events.write(Notice, text=f"From {since} on, the run uses newer code, by --current-code.")
     return [*changes, *(["code: a new snapshot of the project"] if current_code else [])]
+
+
+def _why_still_paused(status: RunStatus, spec: JobSpec) -> str | None:
+    """A run that was cancelled while it was paused needs no job to be paused again."""
+    ladder = LadderFile(status.run, spec.group).read() if spec.halving else None
+    return ladder.verdict(status.entry.id) if ladder and ladder.must_pause(status.entry.id) else None
 
 
 def _changed(

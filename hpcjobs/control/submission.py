@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hpcjobs import files, words
@@ -18,13 +19,16 @@ from hpcjobs.errors import HpcjobsError, InputError, QueueFull
 from hpcjobs.lifecycle.backlog import defer
 from hpcjobs.lifecycle.job_chain import queue_job
 from hpcjobs.lifecycle.release import register_as_dependent, release_ready
+from hpcjobs.lifecycle.workers import Workers
 from hpcjobs.runs import index
 from hpcjobs.runs.checkpointing.pins import pin_checkpoints
-from hpcjobs.runs.event_types import Submitting
+from hpcjobs.runs.event_types import InHalving, Packed, Submitting
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.halving import Ladder, LadderFile
 from hpcjobs.runs.outputs import made_in_snapshot
 from hpcjobs.runs.packed_code import PackedCode
+from hpcjobs.runs.packs import Pack
 from hpcjobs.runs.provenance import record_code
 from hpcjobs.runs.script_files.frozen import PROJECT, freeze_arguments
 from hpcjobs.runs.snapshot import take_snapshot
@@ -59,9 +63,11 @@ def submit(plans: Sequence[Plan]) -> list[index.IndexEntry]:
     with _interrupted_once() as stop_interrupts:
         try:
             _create(plans, entries, mark)
+            _enter_halving(plans)
             for planned in plans:
                 if job_id := queue(planned.run, planned.spec, generation=0, held=planned.run in held):
                     job_ids.append(job_id)
+            job_ids += queue_workers({planned.run: planned.spec for planned in plans})
         except BaseException as error:
             stop_interrupts()
             _undo(plans, job_ids, may_be_more=not isinstance(error, InputError))
@@ -102,8 +108,10 @@ def _interrupted_once() -> Iterator[Callable[[], None]]:
 def _undo(plans: Sequence[Plan], job_ids: list[str], may_be_more: bool) -> None:
     """A submit that was interrupted or unanswered may have been taken all the same."""
     scheduler = scheduler_named(plans[0].spec.scheduler)
+    first, is_new_group = plans[0], plans[0].group and not plans[0].spec.position
+    workers = Pack.for_spec(first.run, first.spec).workers() if first.spec.pack and is_new_group else []
     with ignoring(HpcjobsError):
-        job_ids = [*job_ids, *(scheduler.jobs_in([planned.run for planned in plans]) if may_be_more else [])]
+        job_ids = [*job_ids, *(scheduler.jobs_in([p.run for p in plans] + workers) if may_be_more or workers else [])]
     if job_ids:
         with ignoring(HpcjobsError):
             scheduler.cancel(*dict.fromkeys(job_ids))
@@ -111,6 +119,23 @@ def _undo(plans: Sequence[Plan], job_ids: list[str], may_be_more: bool) -> None:
         with ignoring(OSError):
             index.remove(planned.run)
         shutil.rmtree(planned.run.path, ignore_errors=True)
+    if is_new_group:
+        shutil.rmtree(first.run.sweep(str(first.spec.group)), ignore_errors=True)
+
+
+def _enter_halving(plans: Sequence[Plan]) -> None:
+    if plans[0].spec.halving:
+        ladder = Ladder.of({planned.run.id: planned.spec for planned in plans})
+        LadderFile(plans[0].run, plans[0].spec.group).create(ladder)
+        for planned in plans:
+            EventWriter(planned.run, "user").write(InHalving, metric=ladder.metric, is_max=ladder.is_max)
+
+
+def queue_workers(specs: Mapping[RunFolder, JobSpec]) -> list[str]:
+    """Queue the jobs that these runs will share. They are held until the first run is released."""
+    packs = Counter(Pack.for_spec(run, spec) for run, spec in specs.items() if spec.pack)
+    looks = [(Workers(pack), count) for pack, count in packs.items()]
+    return [job for each, count in looks for job in each.queue(len(each.tickets) + count, revive=True, held=True)]
 
 
 def _create(plans: Sequence[Plan], entries: Sequence[index.IndexEntry], mark: Path | None) -> None:
@@ -232,7 +257,11 @@ def note_submitter(run: RunFolder, generation: int) -> None:
 
 
 def queue(run: RunFolder, spec: JobSpec, generation: int, held: bool) -> str | None:
-    """Return the job's id, or None for a run of a group that has to wait for room in the queue."""
+    """Return the job's id, or None for a run that is packed, or of a group that has to wait for room in the queue."""
+    if spec.pack:
+        (pack := Pack.for_spec(run, spec)).create(spec)
+        EventWriter(run, "user", generation=generation).write(Packed, pack=pack.path.name)
+        return None
     if spec.group and run.backlog(spec.group).exists():
         defer(run, spec.group, generation)
         return None

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hpcjobs.explain.costs import Costs, costs_of
+from hpcjobs.explain.costs import USEFUL, Costs, costs_of
 from hpcjobs.explain.spare_costs import SpareCosts, spare_costs
 from hpcjobs.runs.event_types import FitStarted, Returned, ScriptCheckpoint, Submitted
+from hpcjobs.runs.history import State
 from hpcjobs.runs.metrics import Curve, Series, is_held_out, loss_name, read_series
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.arguments import values_in
@@ -24,6 +25,8 @@ _HIGHER_IS_BETTER = re.compile(
 _LOWER_IS_BETTER = re.compile(r"loss|losses|err|errors?|perplexity|ppl|nll|r?mse|mae|mape|wer|cer|fid")
 _SETTINGS = ("nodes", "gpus", "gpu_model", "strategy", "partition", "seed")
 RETURNED = "return_value"  # of a Hydra script's main function, as a metric
+# Allowed for what CUDA keeps for each process, which torch does not count.
+CONTEXT_BYTES = 512 << 20
 
 
 def _has_word(name: str, pattern: re.Pattern[str]) -> bool:
@@ -81,12 +84,34 @@ class ReportRow:
         """Return the metrics that a sweeper or the script chooses by, each with whether higher is better."""
         history = self.status.history
         direction = next((event.get("direction") for event in history.all(Returned)), None)
-        told = {RETURNED: direction == "maximize"} if direction else {}
+        told = {halving["metric"]: halving["is_max"]} if (halving := history.halving) else {}
+        told |= {RETURNED: direction == "maximize"} if direction else {}
         # The last fit's choice comes first.
         for event in sorted(history.all(ScriptCheckpoint), key=lambda event: -event["fit"]):
             if monitor := event.get("monitor"):
                 told.setdefault(monitor, event.get("mode") == "max")
         return told
+
+    @property
+    def gpu_memory(self) -> list[int] | None:
+        """Return the most bytes that torch has held on its one GPU, and that GPU's size."""
+        measured = (attempt.gpu_memory for attempt in self.status.history.attempts if self.spec.world_size == 1)
+        return max(filter(None, measured), default=None)
+
+    @property
+    def runs_a_gpu_holds(self) -> int | None:
+        return max(memory[1] // (memory[0] + CONTEXT_BYTES), 1) if (memory := self.gpu_memory) else None
+
+    @property
+    def gpu_hours_saved(self) -> float | None:
+        """For a paused run: what its other steps would have cost, at its own pace and without another start."""
+        summary, costs = self.status.summary, self.costs
+        if self.status.state is not State.PAUSED or not (
+            summary.step and summary.total_steps and costs.allocated_seconds
+        ):
+            return None
+        stepping = sum(costs.seconds[part] for part in (*USEFUL, "data")) / costs.allocated_seconds
+        return costs.gpu_hours * stepping * max(summary.total_steps - summary.step, 0) / summary.step
 
     def knows_direction(self, name: str) -> bool:
         return name in self.objectives or is_loss(name) or higher_is_better(name)
@@ -116,6 +141,8 @@ class ReportRow:
             "total_seconds": sum(costs.seconds.values()),
             "allocated_seconds": costs.allocated_seconds,
             "gpu_hours": costs.gpu_hours,
+            "gpu_hours_saved": self.gpu_hours_saved,
+            "runs_a_gpu_holds": self.runs_a_gpu_holds,
             "spares": (spares := self.spares) and vars(spares),
             "useful_share": costs.useful_share,
             "steps_per_second": costs.steps_per_second,

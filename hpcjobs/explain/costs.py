@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpcjobs import files
-from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, NodeReleased, Released, Submitted
+from hpcjobs.runs.event_types import AllocationStarted, Decided, Ended, JobShared, NodeReleased, Released, Submitted
 from hpcjobs.runs.events import of_kind
 from hpcjobs.runs.history import Attempt, Cause, History, State
 from hpcjobs.status.run_status import RunStatus
@@ -33,7 +33,7 @@ class Span(NamedTuple):
     job_id: str
     start: float
     end: float
-    gpus: int
+    gpus: float
     generation: int
 
 
@@ -152,7 +152,11 @@ def _spans(status: RunStatus, ends: dict[int, float]) -> list[Span]:
         signs = [e["time"] for e in own if start["time"] <= e["time"] < until]
         signs += [ends[each.number] for each in history.attempts if start["time"] <= each.started_at < until]
         began, end = float(start.get("since") or start["time"]), max([start["time"], *signs])
-        spans.append(Span(start["job_id"], began, end, start.get("gpus", 0), start.get("life", 0)))
+        gpus = start.get("gpus", 0)
+        for share in (each for each in history.all(JobShared) if start["time"] <= each["time"] < until):
+            end = max(end, share["time"])
+            gpus = share["gpu_seconds"] / (end - began)
+        spans.append(Span(start["job_id"], began, end, gpus, start.get("life", 0)))
     return spans
 
 

@@ -23,8 +23,9 @@ from hpcjobs.runs.event_types import (
     NodeReplaced,
     Resumed,
 )
-from hpcjobs.runs.history import Attempt, Cause, State
+from hpcjobs.runs.history import Attempt, Cause, History, State
 from hpcjobs.runs.logs.reading import last_lines
+from hpcjobs.runs.packs import Pack
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import JobPhase
 from hpcjobs.schedulers.slurm_reasons import explain
@@ -83,6 +84,9 @@ def _of_live_run(status: RunStatus) -> Diagnosis:
     if status.needs_job:
         found.summary, found.detail = f"{earlier}It has no job just now.", status.reason
         found.next_step = f"`hpcjobs wait {run_id}` keeps trying to queue one, and every `hpcjobs status` tries once."
+    elif status.history.pack and not job:
+        found.cause, found.detail = found.cause if last else "pending", status.reason
+        found.summary = f"{earlier}It waits for a place in its sweep's jobs."
     elif job and job.phase is JobPhase.QUEUED:
         reason = explain(job.reason)
         in_slurms_words = f" ({job.reason})" if job.reason else ""
@@ -111,6 +115,8 @@ def _of_ending(status: RunStatus) -> Diagnosis:
         found.summary = f"It ran to its end. Its last interruption: {found.summary}" if last else "Nothing went wrong."
         found.next_step = f"`hpcjobs report {status.entry.id}` shows what it cost."
         return found
+    if status.state is State.PAUSED:
+        return _of_pause(status)
     if status.state is State.CANCELLED:
         return _filled(rules.BY_CAUSE[Cause.CANCELLED], status, {"by": _by_whom(status)})
     if list_checkpoints(status.run) and not (status.run.spec_file.exists() and history.events):
@@ -121,6 +127,8 @@ def _of_ending(status: RunStatus) -> Diagnosis:
     if not status.run.spec_file.exists():
         advice = f"`hpcjobs clean {status.entry.id} --runs` forgets it; submit it again."
         return Diagnosis("no_folder", "Its run folder is gone, or was never finished.", advice, status.reason)
+    if history.pack and not history.in_this_generation(Ended):
+        return _of_shared_jobs(status)
     if history.deferred:
         advice = f"`hpcjobs resume {status.entry.id}`, with a request that Slurm takes."
         return Diagnosis("rejected", "Slurm rejected its job when its turn came.", advice, status.reason)
@@ -137,6 +145,25 @@ def _of_ending(status: RunStatus) -> Diagnosis:
             found.summary += f" The run {status.state.phrase}: {status.reason.rstrip('.')}."
         return found
     return _of_job(status)
+
+
+def _of_pause(status: RunStatus) -> Diagnosis:
+    found = _filled(rules.BY_CAUSE[Cause.PAUSED], status, {})
+    found.summary = f"Halving paused it: {status.reason}."
+    if status.may_be_promoted:
+        found.next_step = f"Nothing: it goes on if it is promoted. {found.next_step}"
+    return found
+
+
+def _of_shared_jobs(status: RunStatus) -> Diagnosis:
+    """No job got as far as this run."""
+    pack = Pack.named(status.run, str(status.spec.group), str(status.history.pack))
+    logs = (worker.job_log(job_id) for worker in pack.workers() for job_id in History.of(worker).job_ids)
+    evidence = next((last_lines(log, 20) for log in logs if f"job {log.stem[4:]} " in status.reason), [])
+    rule, names = match(status.reason, evidence)
+    found = _filled(rule or rules.UNKNOWN, status, names)
+    found.detail, found.evidence = status.reason, evidence
+    return found
 
 
 def _of_attempt(status: RunStatus, attempt: Attempt) -> Diagnosis:
@@ -265,6 +292,7 @@ def _decisions(status: RunStatus) -> list[dict[str, Any]]:
         is_last = status.state.ended and attempt is status.history.attempts[-1]
         undecided = status.state.phrase if is_last else "went on"
         did = _DECIDED.get(event.get("action", ""), f"the run {event.get('state', undecided)}")
+        did = "gave up its place" if status.history.pack and event.get("action") in ("requeue", "resubmit") else did
         did += f" after {words.duration(event['delay'])}" if event.get("delay") else ""
         did += f" without {words.some(event['exclude'])}" if event.get("exclude") else ""
         if event.get("action") == "replace":

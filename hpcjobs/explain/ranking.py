@@ -25,7 +25,7 @@ class Mean(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranking:
-    """Runs by the best value of one metric. Failed runs come after the others, and runs with no value last."""
+    """Runs by the best value of one metric. After the others come paused runs, failed ones, and those with no value."""
 
     metric: str
     highest_first: bool
@@ -42,9 +42,9 @@ class Ranking:
 
     @property
     def rows(self) -> list[ReportRow]:
-        def place(row: ReportRow) -> tuple[bool, bool, float]:
-            value = self.value(row)
-            return value is None, value is not None and row.status.state is State.FAILED, self._badness(value or 0)
+        def place(row: ReportRow) -> tuple[bool, int, float]:
+            value, tier = self.value(row), {State.PAUSED: 1, State.FAILED: 2}.get(row.status.state, 0)
+            return value is None, 0 if value is None else tier, self._badness(value or 0)
 
         return sorted(self.unsorted, key=place)
 
@@ -58,6 +58,7 @@ class Ranking:
         if self.basis:
             text += f", {self.basis}; --sort {self.metric}:{'min' if self.highest_first else 'max'} reverses that"
         has_failed = any(row.status.state is State.FAILED and self.metric in row.series for row in self.unsorted)
+        text += ". Paused runs follow the others" * any(row.status.state is State.PAUSED for row in self.unsorted)
         return words.plain(f"{text}. Failed runs come last." if has_failed else f"{text}.")
 
     @property
@@ -164,7 +165,9 @@ def rank(rows: Sequence[ReportRow], sort: str | None) -> Ranking | None:
     if direction:
         return Ranking(metric, direction == "max", "", rows)
     if metric in told:
-        return Ranking(metric, told[metric], f"as the {'sweeper' if metric == RETURNED else 'script'} ranks it", rows)
+        is_halved = (halving := rows[0].status.history.halving) and halving["metric"] == metric
+        whose = "halving" if is_halved else "the sweeper" if metric == RETURNED else "the script"
+        return Ranking(metric, told[metric], f"as {whose} ranks it", rows)
     basis = "going by its name" if is_loss(metric) or higher_is_better(metric) else "which is only a guess"
     return Ranking(metric, higher_is_better(metric), basis, rows, is_guess=True)
 

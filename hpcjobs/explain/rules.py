@@ -6,6 +6,7 @@ Texts may use {run}, {host}, {more_memory}, {by} and the pattern's named groups.
 from typing import NamedTuple
 
 from hpcjobs.errors import ErrorCode
+from hpcjobs.node.error_kinds import GPU_MEMORY
 from hpcjobs.runs.history import Cause
 from hpcjobs.spec.expansion import UNSET
 
@@ -62,7 +63,7 @@ BY_TEXT = [
     ),
     Explanation(
         "gpu_memory",
-        r"(CUDA|HIP)( error:)? out of memory|\bOutOfMemoryError|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
+        GPU_MEMORY,
         "A GPU ran out of memory, not the host.",
         "Halve the batch size and double accumulate_grad_batches, or use bf16-mixed or a sharding strategy, "
         f"{_THEN_RESUME} Or move to larger GPUs: `hpcjobs resume {{run}} --gpus MODEL:N`.",
@@ -173,6 +174,10 @@ BY_CAUSE = {
     ),
     Cause.LOOP: Explanation(
         "loop", "", "It was started again for the sake of its training loop.", f"{_RESUME}, or --set find_loops=false."
+    ),
+    Cause.PAUSED: Explanation("paused", "", "Halving paused it.", f"{_RESUME} trains it to its end."),
+    Cause.SQUEEZED: Explanation(
+        "squeezed", "", "It ran out of the memory that it shared with other runs.", "A lower --pack avoids that."
     ),
     Cause.BUDGET: Explanation("budget", "", "It used up a budget.", f"{_RESUME} starts its budgets afresh."),
 }

@@ -9,6 +9,7 @@ from hpcjobs.explain.comparison import ReportRow, percent
 from hpcjobs.explain.costs import PARTS
 from hpcjobs.explain.ranking import Ranking, described
 from hpcjobs.explain.spare_costs import SpareCosts
+from hpcjobs.runs.history import State
 
 MOST_CELL = 60
 
@@ -29,6 +30,7 @@ def _cut_short(cell: str) -> str:
 def conclusions(lines: Sequence[ReportRow], ranking: Ranking | None) -> list[str]:
     hours = sum(line.costs.gpu_hours for line in lines)
     texts = [f"{words.count(len(lines), 'run')}, {words.number(hours, 3 if hours < 1000 else 6)} GPU-hours."]
+    texts += filter(None, [_of_halving(lines), _of_gpu_memory(lines)])
     if spares := [each for line in lines if (each := line.spares)]:
         texts.append(SpareCosts(*map(sum, zip(*map(astuple, spares), strict=True))).text)
     if ranking:
@@ -50,6 +52,29 @@ def conclusions(lines: Sequence[ReportRow], ranking: Ranking | None) -> list[str
             "add_scalar or to a Trainer's log, in training that it can resume; `hpcjobs status RUN` says if it cannot."
         )
     return texts
+
+
+def _of_halving(lines: Sequence[ReportRow]) -> str | None:
+    if not (paused := [line for line in lines if line.status.state is State.PAUSED]):
+        return None
+    text, summaries = f"Halving has paused {words.count(len(paused), 'run')}", [each.status.summary for each in lines]
+    if all(each.total_steps for each in summaries):
+        made, whole = sum(each.step for each in summaries), sum(each.total_steps or 0 for each in summaries)
+        text += f"; the sweep has made {percent(made / whole)} of its steps"
+    saved = sum(line.gpu_hours_saved or 0 for line in paused)
+    return (
+        f"{text}. That saved about {words.number(saved, 2 if saved < 100 else 6)} GPU-hours." if saved else f"{text}."
+    )
+
+
+def _of_gpu_memory(lines: Sequence[ReportRow]) -> str | None:
+    """By the run that needs most."""
+    line = min((each for each in lines if each.runs_a_gpu_holds), key=lambda e: e.runs_a_gpu_holds or 0, default=None)
+    if not (line and line.gpu_memory and line.runs_a_gpu_holds):
+        return None
+    most, size = map(words.size, line.gpu_memory)
+    holds = words.count(line.runs_a_gpu_holds, "such run")
+    return f"A run has used up to {most} of its GPU's {size}, so a GPU would hold about {holds} (--pack)."
 
 
 def headline(line: ReportRow) -> str:
@@ -90,4 +115,5 @@ def _of_one(line: ReportRow) -> str:
         :20
     ]
     sections = [f"{line.status.entry.id} {line.status.state.phrase}.\n{headline(line)}", words.columns(parts)]
+    sections += filter(None, [_of_gpu_memory([line])])
     return "\n\n".join([*sections, *([words.columns([["METRIC", "BEST", "LATEST"], *best])] if best else [])])

@@ -49,6 +49,10 @@ class Sweep:
         configs = {number: self._config_of(number, overrides) for number, overrides in trials.items()}
         folders = {number: _folders_of(config) for number, config in configs.items()}
         try:
+            if hydra.launcher.get("halving") and not hydra.sweeper["_target_"].endswith(".BasicSweeper"):
+                raise InputError("hydra.launcher.halving would leave this sweeper without results; leave it out.")
+            if hydra.launcher.get("halving") and self._first:
+                raise InputError("hydra.launcher.halving needs all runs at once; leave out max_batch_size.")
             entries = self._submit(trials, folders)
             statuses = self._wait_for(entries) if wait else [None] * len(entries)
         except HpcjobsError as error:
@@ -155,7 +159,7 @@ def _quoted(text: str) -> str:
 
 
 def _outcome(status: RunStatus) -> tuple[JobStatus, Any]:
-    if status.state is State.COMPLETED:
+    if status.state in (State.COMPLETED, State.PAUSED):
         return JobStatus.COMPLETED, next((each.get("value") for each in reversed(status.history.all(Returned))), None)
     run_id = status.entry.id
     return JobStatus.FAILED, HpcjobsError(f"{run_id} {status.phrase}: {status.reason}. See `hpcjobs why {run_id}`.")

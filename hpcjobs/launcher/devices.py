@@ -24,12 +24,12 @@ class Devices:
     pci_addresses: list[str] = field(default_factory=list)  # by local rank; empty where torch does not tell
 
 
-def choose_devices(spec: JobSpec, ranks: int, fork: bool) -> tuple[Devices, bool]:
+def choose_devices(spec: JobSpec, ranks: int, fork: bool, known: Devices | None = None) -> tuple[Devices, bool]:
     """Return the devices for this node's ranks, and whether those may still be forked."""
-    devices = Devices("cpu")
+    devices = known or Devices("cpu")
     if spec.device != "cpu" and 0 < spec.gpus < ranks:  # submitit tasks that share GPUs divide them by themselves
         return devices, False
-    if spec.device != "cpu" and (spec.gpus or spec.device != "auto"):
+    if not known and spec.device != "cpu" and (spec.gpus or spec.device != "auto"):
         found = (in_throwaway(_probe, TIMEOUT) if fork else None) or {"count": 0}
         if not found["count"] and not found.get("everywhere") and (found := _probe_afresh())["count"]:
             fork = False

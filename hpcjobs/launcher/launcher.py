@@ -81,10 +81,13 @@ class Launcher:
             self._memories[ranks] = NodeMemory(self._run, ranks, self._still_busy)
         return self._memories[ranks]
 
-    def serve(self) -> RankConfig:
-        """Run attempts until the supervisor leaves. This returns only in a newly forked rank."""
+    def serve(self, devices: Devices | None = None) -> RankConfig:
+        """Run attempts until the supervisor leaves. This returns only in a newly forked rank.
+
+        A fork server gives the `devices` that it has found.
+        """
         try:
-            self._prepare()
+            self._prepare(devices)
         except HpcjobsError as error:
             kind = FaultKind.NODE if isinstance(error, NodeFault) else FaultKind.LAUNCH
             self._pipe.report(Fault(kind="fault", fault=kind, code=error.code, detail=str(error), time=time.time()))
@@ -134,7 +137,7 @@ class Launcher:
             report = memory.judge(report)
         self._pipe.report(report)
 
-    def _prepare(self) -> None:
+    def _prepare(self, devices: Devices | None) -> None:
         node_checks.check_folder(self._run)
         self._spec = spec = self._run.read_spec()
         self._disk = LocalDisk(self._run, spec, self._layout, self._still_busy)
@@ -150,7 +153,7 @@ class Launcher:
             self._frameworks, fork = code.frameworks, forking.may_fork(spec.start_method, code.script)
             if fork:
                 forking.preload(self._frameworks)
-            self._devices, self._fork = choose_devices(spec, self._layout.ranks_per_node, fork)
+            self._devices, self._fork = choose_devices(spec, self._layout.ranks_per_node, fork, devices)
         self._usage = UsageMeter(self._devices, spec.mem and spec.mem << 20)
 
     def _heartbeat_is_due(self) -> bool:

@@ -119,7 +119,8 @@ class JobChain:
         self._lock = threading.Lock()
         self._wanted = threading.Event()  # whether a successor is being queued in the background
         self._submitted: list[str] = []  # in case the events could not be written
-        self._token = os.urandom(4).hex()  # unlike the job's id, it changes with a requeue
+        # Unlike the job's id, the token changes with a requeue.
+        self._claim = {"job_id": job_id, "life": self._generation, "supervisor": os.urandom(4).hex()}
         self._is_superseded = False  # by itself
         self.attempt: int | None = None  # the last that it has claimed
         self.avoid: list[str] = []  # dead nodes, which the scheduler may not know of yet
@@ -159,8 +160,7 @@ class JobChain:
             self.check_owner()
             if self.other_owner():
                 return None
-            claim = {"job_id": self._job_id, "life": self._generation, "supervisor": self._token}
-            if files.claim(self._run.attempt(number), claim):
+            if files.claim(self._run.attempt(number), self._claim):
                 self.attempt = number
                 return number
 

@@ -3,7 +3,7 @@
 That is the supervisor of the run that ends, or else whoever next looks at them. All reach the same
 answer from the run folders, and releasing twice does no harm, so no lock is needed.
 
-A run that Slurm had no room for is deferred: it has no job, and gets one in the same way.
+A run that Slurm had no room for is deferred: it has no job, and gets one in the same way. A packed run gets a ticket.
 """
 
 import os
@@ -20,7 +20,9 @@ from hpcjobs.lifecycle import backlog
 from hpcjobs.runs.event_types import EndObserved, Released
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.halving import LadderFile
 from hpcjobs.runs.history import History, State
+from hpcjobs.runs.packs import Pack, Ticket
 from hpcjobs.runs.script_files.separation import spec_for_queue
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.spec.job import JobSpec
@@ -46,8 +48,19 @@ def why_held(run: RunFolder, spec: JobSpec, has_unfinished_before: bool, places_
 
 
 def unfinished_before(spec: JobSpec) -> list[RunFolder]:
-    earlier = (RunFolder(Path(folder)) for folder in spec.after)
-    return [run for run in earlier if not History.of(run).completed]
+    earlier = {run: History.of(run) for run in (RunFolder(Path(folder)) for folder in spec.after)}
+    unfinished = [run for run, history in earlier.items() if not history.completed]
+    # A halving's losers count as done beside its winner, once none of them can be promoted.
+    losers: set[str] = set()
+    winners = {run.id for run, history in earlier.items() if history.completed}
+    paused = [run for run in unfinished if (ending := earlier[run].ending) and ending[0] is State.PAUSED]
+    for run in (run for run in paused if len(paused) == len(unfinished) and winners):
+        if run.id not in losers:
+            ladder = LadderFile(run, run.read_spec().group).read()
+            if not (ladder and ladder.is_settled and not winners.isdisjoint(ladder.entrants)):
+                break
+            losers.update(ladder.entrants)
+    return [run for run in unfinished if run.id not in losers]
 
 
 def held_by(history: History) -> RunFolder | None:
@@ -112,7 +125,34 @@ def _is_due(run: RunFolder, spec: JobSpec, history: History, places_taken: int) 
     return is_waiting and not why_held(run, spec, bool(unfinished_before(spec)), places_taken)
 
 
+def give_ticket(run: RunFolder, spec: JobSpec, history: History) -> Pack:
+    pack = Pack.named(run, str(spec.group), str(history.pack))
+    pack.add(Ticket(spec.position, history.generation, run.id))
+    if history.held:
+        EventWriter(run, "release", generation=history.generation).write(Released)
+    return pack
+
+
+def start_promoted(runs: Sequence[RunFolder], environment: Mapping[str, str] | None = None) -> None:
+    """In a job: give them their tickets or jobs, without reading the whole sweep."""
+    for run, spec in _specs(runs).items():
+        if not (history := History.of(run)).held:
+            continue
+        if history.pack:
+            give_ticket(run, spec, history)
+        elif history.deferred and not run.backlog(str(spec.group)).exists():
+            try:
+                _queue_all({run: (spec, history)}, environment, held=bool(spec.at_once))
+            except QueueFull:
+                files.make_folder(run.backlog(str(spec.group)))
+
+
 def _let_go(held: Sequence[tuple[RunFolder, JobSpec, History]]) -> None:
+    for pack in {give_ticket(*each) for each in held if each[2].pack}:
+        from hpcjobs.lifecycle.workers import Workers
+
+        Workers(pack).tend(backlog.submitted_environment())
+    held = [each for each in held if not each[2].pack]
     for name in {spec.scheduler for _, spec, _ in held}:
         scheduler_named(name).release([history.job_ids[-1] for _, spec, history in held if spec.scheduler == name])
     for run, _, history in held:
@@ -184,7 +224,7 @@ def _release(runs: Iterable[RunFolder], without: Container[RunFolder] = ()) -> d
     histories = {
         run: History.of(run) for run in sorted(specs, key=lambda run: specs[run].position) if run not in without
     }
-    live = {run: each for run, each in histories.items() if not each.ending and (each.job_ids or each.deferred)}
+    live = {run: h for run, h in histories.items() if not h.ending and (h.job_ids or h.deferred or h.pack)}
     places_taken = Counter(specs[run].group for run, history in live.items() if not history.held)
     ready = []
     for run, history in live.items():
@@ -205,7 +245,7 @@ def _is_stranded(run: RunFolder, spec: JobSpec, history: History) -> bool:
 
 
 def _queue_all(
-    runs: Mapping[RunFolder, tuple[JobSpec, History]], environment: Mapping[str, str] | None = None
+    runs: Mapping[RunFolder, tuple[JobSpec, History]], environment: Mapping[str, str] | None = None, held: bool = False
 ) -> dict[RunFolder, InputError]:
     """Queue runs until the queue is full, which raises. Return those whose request Slurm rejects."""
     from hpcjobs.lifecycle.job_chain import queue_job  # which `status` seldom needs
@@ -219,7 +259,8 @@ def _queue_all(
                 if request in errors:
                     raise errors[request]
                 if is_ours:
-                    queue_job(run, spec, EventWriter(run, "backlog", history.generation), history, environment)
+                    events = EventWriter(run, "backlog", history.generation)
+                    queue_job(run, spec, events, history, environment, held=held)
                 if is_ours and not history.deferred:
                     backlog.note_pick_up(run, history)
         except QueueFull:

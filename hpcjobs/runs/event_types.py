@@ -45,6 +45,23 @@ class Deferred(Event):
     """Slurm had no room for the job of a run in a sweep or pipeline."""
 
 
+class Packed(Event, total=False):
+    """It gets no job of its own, and waits to be released to those that its sweep shares."""
+
+    pack: str  # their folder's name
+
+
+class InHalving(Event, total=False):
+    """It competes with the other runs of its sweep."""
+
+    metric: str
+    is_max: bool
+
+
+class Promoted(Event):
+    """Halving, and not the user, has begun this generation."""
+
+
 class Released(Event):
     pass
 
@@ -76,8 +93,19 @@ class EndObserved(Event, total=False):
 class AllocationStarted(Event, total=False):
     hosts: list[str]
     since: float
-    gpus: int
+    gpus: float  # of a packed run, its share as planned
     spares: list[str]  # those of the hosts that stand by
+    allocation: str  # its key; only a job that runs share records it
+
+
+class RunsEnded(Event):
+    """Of a job that runs share: it has been of use."""
+
+
+class JobShared(Event, total=False):
+    """A packed run leaves its job."""
+
+    gpu_seconds: float  # its share of them, as measured
 
 
 class AttemptStarted(Event, total=False):
@@ -107,6 +135,7 @@ class AttemptEnded(Event, total=False):
     made_progress: bool
     may_have_saved: bool
     suspended: float
+    fewer_than: int | None  # so many runs have proved too many for the memory that they shared
     last_seen: float | None
 
 
@@ -347,6 +376,9 @@ REQUIRED = dict(
         _required(Superseded, "job_id", "state"),
         _required(OwnCheckpointsKept, "after_attempt", "paths"),
         _required(Notice, "text"),
+        _required(Packed, "pack"),
+        _required(InHalving, "metric", "is_max"),
+        _required(JobShared, "gpu_seconds"),
         _required(Accepted, "job_id", "request"),
         _required(RequestChanged, "options"),
         _required(ResultsKept, "folder"),

@@ -44,7 +44,14 @@ class RunFolder:
     @property
     def home(self) -> Path:
         """A run that its user has moved elsewhere keeps for itself what runs otherwise share."""
+        if self.is_a_worker:
+            return self.path.parents[4]
         return self.path.parent.parent if self.path.parent.name in ("runs", "rehearsal") else self.path
+
+    @property
+    def is_a_worker(self) -> bool:
+        """Return whether it holds no run, but the records of a job that runs share. `packs.py` has the rest."""
+        return self.path.match("sweeps/*/pack-*/workers/*")
 
     @property
     def spec_file(self) -> Path:
@@ -282,6 +289,10 @@ class RunFolder:
     def leaving(self, group: str) -> Path:
         """Return where the jobs of a sweep sign in whose run has ended, so that their place counts as free."""
         return self.home / "leaving" / group
+
+    def sweep(self, group: str) -> Path:
+        """Return where a sweep keeps what packing and halving need."""
+        return self.home / "sweeps" / group
 
     def notified(self, generation: int) -> Path:
         return self.path / "notified" / f"{generation:03}"

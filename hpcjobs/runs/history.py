@@ -2,7 +2,7 @@
 
 The clocks of login and compute nodes disagree, so nothing here relies on the order of two writers'
 events. Events name their attempt and their generation instead: a run starts in generation 0, and each
-`hpcjobs resume` begins the next.
+`hpcjobs resume`, or promotion in a halving, begins the next.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ from hpcjobs.runs.event_types import (
     Event,
     FitCalled,
     FitStarted,
+    InHalving,
     LoopFound,
     LoopNotEntered,
     LoopUnmarked,
@@ -37,6 +38,8 @@ from hpcjobs.runs.event_types import (
     OwnCheckpointLoaded,
     OwnCheckpointsKept,
     OwnLoopBegan,
+    Packed,
+    Promoted,
     Released,
     RequestChanged,
     ResumeChecked,
@@ -58,6 +61,7 @@ class State(str, Enum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     STOPPED = "stopped"
+    PAUSED = "paused"  # by halving, which may yet promote it
 
     @property
     def phrase(self) -> str:
@@ -92,6 +96,8 @@ class Cause(str, Enum):
     NOT_SAVED = "not_saved"  # something that the result needs did not reach the disk
     OWN_RANKS = "own_ranks"  # the script starts them, so from now on it runs as a command
     LOOP = "loop"  # the next start goes by what this one has found out about the script's own loop
+    PAUSED = "paused"
+    SQUEEZED = "squeezed"  # out of the memory that it shared with other runs
 
 
 _OTHER_ARGS = "After a restart the script got restart_args, which an uninterrupted run would not have had."
@@ -135,11 +141,13 @@ class Attempt:
     spent: dict[str, float] = field(default_factory=dict)  # rank 0's seconds in each phase
     reported_at: float = 0
     step_in_memory: int | None = None  # of its last memory checkpoint
+    gpu_memory: list[int] | None = None  # the most bytes that torch has held on rank 0's GPU, and that GPU's size
     ran: bool = False  # whether the script was started; known once it has ended
     with_restart_args: bool = False
     as_command: bool = False  # its first node ran the target once, and that started the ranks
     loaded_own_checkpoint: bool = False
     trained: bool = False  # whether it made a step before it ended
+    fewer_than: int | None = None  # so many runs on its GPU have left it too little memory
     rank: int | None = None  # the one that failed first
     suspects: list[str] = field(default_factory=list)  # the hosts that may be to blame
 
@@ -167,7 +175,7 @@ class History:
                 attempt.metrics, attempt.spent = progress.get("metrics", {}), progress.get("spent", {})
                 attempt.total_steps, attempt.batch_size = progress.get("total_steps"), progress.get("batch_size")
                 attempt.steps_per_second, attempt.reported_at = progress.get("rate"), progress.get("time", 0)
-                attempt.step_in_memory = progress.get("step_in_memory")
+                attempt.step_in_memory, attempt.gpu_memory = progress.get("step_in_memory"), progress.get("gpu_memory")
         return cls(events, attempts, run.current_generation())
 
     def all(self, kind: type[E]) -> list[E]:
@@ -188,8 +196,19 @@ class History:
 
     @property
     def recent_attempts(self) -> list[Attempt]:
-        """Return those since the run was submitted or last resumed."""
-        return [attempt for attempt in self.attempts if attempt.generation == self.generation]
+        """Return those since the run was submitted or last resumed. A promotion starts no budget afresh."""
+        promoted = {each.get("life") for each in self.all(Promoted)} - {each.get("life") for each in self.all(Resumed)}
+        first = next(each for each in range(self.generation, -1, -1) if each not in promoted or not each)
+        return [attempt for attempt in self.attempts if first <= attempt.generation <= self.generation]
+
+    @property
+    def pack(self) -> str | None:
+        """Return the name of the pack whose jobs it shares."""
+        return next((event["pack"] for event in reversed(self.in_this_generation(Packed))), None)
+
+    @property
+    def halving(self) -> InHalving | None:
+        return next(iter(self.all(InHalving)), None)
 
     @property
     def excluded_nodes(self) -> list[str]:
@@ -261,7 +280,7 @@ class History:
         """Return whether it waits for other runs, and not yet for the scheduler."""
         if self.deferred or self.held_behind:
             return True
-        is_held = any(event.get("held") for event in self.in_this_generation(Submitted))
+        is_held = bool(self.pack) or any(event.get("held") for event in self.in_this_generation(Submitted))
         return is_held and not (self.in_this_generation(Released) or self.in_this_generation(AllocationStarted))
 
     @property
@@ -287,6 +306,8 @@ class History:
         newest = max((event.get("attempt", 0) for event in self.in_this_generation(AttemptStarted)), default=0)
         of_the_owner = [each for each in self.in_this_generation(Ended) if each.get("after_attempt", newest) >= newest]
         endings: Sequence[EndObserved] = of_the_owner or self.in_this_generation(EndObserved)
+        if endings and endings[0]["state"] == State.PAUSED and self.cancel_requested:
+            return State.CANCELLED, "it was cancelled"
         return (_ENDINGS.get(endings[0]["state"], State.FAILED), endings[0]["reason"]) if endings else None
 
     @cached_property
@@ -349,7 +370,7 @@ class History:
     def notices(self) -> list[str]:
         current = (event for event in self.all(Notice) if not (event.get("outside_fit") and self.has_fits))
         texts = list(dict.fromkeys(event["text"] for event in current))
-        return [*texts, _OTHER_ARGS] if self._has_other_args else texts
+        return [*texts, *[_OTHER_ARGS] * self._has_other_args]
 
     @property
     def _has_other_args(self) -> bool:
@@ -408,6 +429,7 @@ def _attempts(events: list[Event]) -> list[Attempt]:
         attempt.cause, attempt.detail = _CAUSES.get(end["cause"], Cause.SIGNALLED), end["detail"]
         attempt.code = end["code"] if "code" in end else _code_before_codes(end["detail"])
         attempt.ran, attempt.may_have_saved = end.get("ran", True), end.get("may_have_saved", True)
+        attempt.fewer_than = end.get("fewer_than")
         attempt.rank, attempt.suspects = end.get("rank"), end.get("suspects", [])
         attempt.trained, attempt.suspended = end.get("trained", False), end.get("suspended", 0)
         attempt.made_progress, attempt.last_step = end["made_progress"], max(attempt.last_step, end["step"])

@@ -1,5 +1,6 @@
 """Record what a run was made from: its commit, its uncommitted changes and its packages."""
 
+import functools
 import os
 import re
 import subprocess
@@ -44,12 +45,17 @@ def commit_and_diff(root: str) -> tuple[str | None, str]:
 
 def record_packages(run: RunFolder) -> None:
     """Call this inside the job, whose environment may not be the one that submitted."""
+    files.write_text(run.packages, installed_packages())
+
+
+@functools.cache
+def installed_packages() -> str:
     import importlib.metadata
     import platform
 
     versions = {f"{package.name}=={package.version}" for package in importlib.metadata.distributions()}
     lines = [f"# Python {platform.python_version()}", *sorted(versions, key=str.lower)]
-    files.write_text(run.packages, "\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"
 
 
 def _git(root: str, *arguments: str) -> str | None:

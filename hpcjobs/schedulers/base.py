@@ -1,10 +1,9 @@
 """What the rest of hpcjobs needs from a scheduler."""
 
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol
+from typing import IO, NamedTuple, Protocol
 
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
@@ -56,6 +55,26 @@ class JobState:
     answered: bool = True  # otherwise the rest is a guess
 
 
+class Sharing(NamedTuple):
+    """The most runs that have been there at once."""
+
+    on_gpu: int = 1
+    in_job: int = 1
+
+
+class Process(Protocol):
+    """As much of `subprocess.Popen` as a supervisor needs of its launchers."""
+
+    stdin: IO[bytes] | None
+    stdout: IO[bytes] | None
+    stderr: IO[bytes] | None
+
+    def poll(self) -> int | None: ...
+    def wait(self) -> int: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
+
+
 class Allocation(Protocol):
     """The scheduler as seen from inside a job."""
 
@@ -81,7 +100,7 @@ class Allocation(Protocol):
 
     def launch(
         self, command: Sequence[str], env: Mapping[str, str], srun_options: Sequence[str] = ()
-    ) -> list[subprocess.Popen[bytes]]:
+    ) -> Sequence[Process]:
         """Start `command` once a node. The processes' stdin reaches, and their stdout carries, every node."""
 
     def ended_tasks(self, error_line: bytes) -> list[int]:
@@ -92,6 +111,9 @@ class Allocation(Protocol):
 
     def release(self, hosts: Sequence[str]) -> list[str]:
         """Take nodes out of the job; return those that it no longer has."""
+
+    def sharing(self) -> Sharing:
+        """Return how crowded it has been since the last call."""
 
     def seconds_left(self) -> float: ...
 

@@ -17,7 +17,7 @@ from hpcjobs.debug import ignoring
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers import enclosing_job
-from hpcjobs.schedulers.base import Allocation, Job, JobPhase, JobState
+from hpcjobs.schedulers.base import Allocation, Job, JobPhase, JobState, Process, Sharing
 from hpcjobs.schedulers.slurm_commands import call, parse_allocated
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resources import NodeKind
@@ -154,7 +154,10 @@ class LocalAllocation:
         self.started_at, self.time_limit = time.time(), spec.time
         self.notices: list[str] = []
         nodes, self.ranks_per_node = spec.nodes, spec.ranks_per_node
-        gpus = _count_gpus() if spec.gpus and spec.device != "cpu" and not (spec.tasks_per_node or spec.command) else 0
+        is_ours_to_divide = (
+            spec.gpus and spec.device != "cpu" and not (spec.tasks_per_node or spec.command or spec.pack)
+        )
+        gpus = _count_gpus() if is_ours_to_divide else 0
         # The GPU tests run NCCL on one card, with each rank posing as a host.
         self._shares_gpu = "HPCJOBS_TEST_SHARE_GPU" in os.environ
         if gpus and not self._shares_gpu:
@@ -167,19 +170,15 @@ class LocalAllocation:
     def address_of(self, host: str) -> str:
         return "127.0.0.1"
 
-    def launch(
-        self, command: Sequence[str], env: Mapping[str, str], srun_options: Sequence[str] = ()
-    ) -> list[subprocess.Popen[bytes]]:
+    def launch(self, command: Sequence[str], env: Mapping[str, str], srun_options: Sequence[str] = ()) -> list[Process]:
         loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
         return [
-            subprocess.Popen(
-                command,
-                env={**loopback, **env, "HPCJOBS_LOCAL_NODE": str(node), **self._as_own_host(node)},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
+            self._start(command, {**loopback, **env, "HPCJOBS_LOCAL_NODE": str(node), **self._as_own_host(node)})
             for node in range(len(self.hosts))
         ]
+
+    def _start(self, command: Sequence[str], env: Mapping[str, str]) -> Process:
+        return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def ended_tasks(self, error_line: bytes) -> list[int]:
         return []
@@ -192,6 +191,9 @@ class LocalAllocation:
 
     def _as_own_host(self, node: int) -> dict[str, str]:
         return {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo"} if self._shares_gpu else {}
+
+    def sharing(self) -> Sharing:
+        return Sharing()
 
     def seconds_left(self) -> float:
         return math.inf

@@ -32,14 +32,17 @@ def in_job_environment(spec: JobSpec, command: Sequence[str]) -> list[str]:
     """Return a command that runs `command` here, after the job's set-up lines and with its variables."""
     # Here, a variable that only a job has is not set.
     spec = dataclasses.replace(spec, env={k: v for k, v in spec.env.items() if not expansion.needs_a_job(v)})
+    no_run = RunFolder(Path(tempfile.gettempdir()))
+    return after_blocks(spec, no_run, ("modules", "setup", "environment"), command)
+
+
+def after_blocks(spec: JobSpec, run: RunFolder, names: Sequence[str], command: Sequence[str]) -> list[str]:
+    """Return a command that runs these blocks of the batch script, and then `command`."""
     own = spec.batch_script if spec.batch_script and os.path.isfile(spec.batch_script) else None
     with _explained(own):
-        context = _template(own).new_context(
-            _names(spec, RunFolder(Path(tempfile.gettempdir())))
-        )  # there may be no run
+        context = _template(own).new_context(_names(spec, run))
         "".join(_template(own).root_render_func(context))  # which finds the blocks that it inherits
-        found = (context.blocks[name][0] for name in ("modules", "setup", "environment") if name in context.blocks)
-        blocks = ["".join(block(context)) for block in found]
+        blocks = ["".join(context.blocks[name][0](context)) for name in names if name in context.blocks]
     return ["bash", "-c", "\n".join(["set -eo pipefail", *blocks, " ".join(["exec", *map(_shell_word, command)])])]
 
 

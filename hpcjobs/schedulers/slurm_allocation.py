@@ -13,7 +13,7 @@ from hpcjobs.errors import SchedulerError
 from hpcjobs.node.protocol import ONLY_TASKS_SIGNALLED
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import Cause
-from hpcjobs.schedulers.base import JobState
+from hpcjobs.schedulers.base import JobState, Sharing
 from hpcjobs.schedulers.slurm_commands import (
     call,
     host_names,
@@ -201,6 +201,9 @@ class SlurmAllocation:
                     call("scontrol", "update", *change, timeout=20, folder=folder)
                 released = [host for host in hosts if host not in kept]
         return released
+
+    def sharing(self) -> Sharing:
+        return Sharing()
 
     def seconds_left(self) -> float:
         return self._ends_at - time.monotonic()

@@ -132,7 +132,7 @@ def parse_request(text: str) -> dict[str, str]:
     return request if "JobState" in fields else {}
 
 
-SINFO_FORMAT = "%P|%D|%c|%m|%l|%G"
+SINFO_FORMAT = "%P|%D|%c|%m|%l|%G|%h"
 _COUNT = r"([0-9]{1,12})\+?"
 
 
@@ -154,7 +154,7 @@ def parse_node_kinds(text: str, nodes: str = "") -> list[NodeKind]:
     """Parse `sinfo`. It counts what is reserved for the system too, which `nodes`, from `scontrol show node`, tells."""
     kinds, usable = [], _parse_usable(nodes)
     for line in text.splitlines():
-        if match := re.fullmatch(rf"([^|]+?)(\*?)\|{_COUNT}\|{_COUNT}\|{_COUNT}\|([^|]*)\|(.*)", line.strip()):
+        if match := re.fullmatch(rf"([^|]+?)(\*?)\|{_COUNT}\|{_COUNT}\|{_COUNT}\|([^|]*)\|([^|]*)(.*)", line.strip()):
             gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(?:no_consume:)?([0-9]{1,4})(?=$|[,(])", match[7])
             sizes = usable.pop(match.group(1, 4, 5, 7), Counter())
             sizes[int(match[4]), int(match[5])] += int(match[3]) - sizes.total()
@@ -168,6 +168,7 @@ def parse_node_kinds(text: str, nodes: str = "") -> list[NodeKind]:
                     count=nodes_of_size,
                     partition=match[1],
                     is_default=bool(match[2]),
+                    is_exclusive=match[8] == "|EXCLUSIVE",
                 )
                 for (cpus, mem), nodes_of_size in (+sizes or sizes).items()  # an empty partition is still listed
             ]

@@ -15,7 +15,7 @@ from hpcjobs.spec.arguments import split_values, values_in, with_values
 from hpcjobs.spec.batch_file import ARRAY_TASK
 from hpcjobs.spec.declared import options_in
 from hpcjobs.spec.job import MAX_RUNS, import_root
-from hpcjobs.spec.options import OPTIONS, canonical
+from hpcjobs.spec.options import OF_A_SWEEP, OPTIONS, canonical
 from hpcjobs.spec.places import project_root
 from hpcjobs.spec.seed import is_seed, seed_argument
 from hpcjobs.spec.settings import Gathered, Settings, gather
@@ -206,7 +206,7 @@ def _is_the_scripts(key: str, gathered: Gathered, sources: _Sources) -> bool:
     params = [*gathered.settings.values.get("params", {})]
     params += [name for part in parts for entry in part.entries if entry.key == "params" for name in entry.value]
     prefixes = ("env.", "sbatch.", *(f"{stage.name}." for stage in gathered.job_file.stages))
-    setting = OPTIONS.get(canonical(key))
+    setting = None if canonical(key) in OF_A_SWEEP else OPTIONS.get(canonical(key))
     if setting and setting.added_later and key not in params and not gathered.job_file.stages:
         # A sweep that is older than the setting must go on reaching the script.
         return any(each.dest == canonical(key) for each in options_in(sources(gathered.settings)).values())

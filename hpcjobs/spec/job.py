@@ -78,6 +78,10 @@ class JobSpec:
     position: int = 0  # in that group
     swept: dict[str, str] = field(default_factory=dict)  # its values in a sweep, as they were typed
     at_once: int | None = None
+    pack: int | None = None  # runs on each GPU
+    packed_request: dict[str, Any] = field(default_factory=dict)  # the gpus, cpus and mem of the job that they share
+    halving: str | None = None  # METRIC:min or METRIC:max
+    rungs: str | None = None
     hang_timeout: str = "auto"
     stop_on_nan: bool | None = None  # None: it stops, but not in a loop that hpcjobs has found by itself
     find_loops: bool = True

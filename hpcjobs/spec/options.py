@@ -32,6 +32,9 @@ class Option:
         return self.help.replace("{default}", str(getattr(JobSpec, self.name, "")).lower())
 
 
+# They say how a sweep is run, so a sweep's key of the same name is never theirs.
+OF_A_SWEEP = ("pack", "halving", "rungs")
+
 # These would break supervision or repeat a setting. Each maps to the setting to use, if there is one.
 OUR_SBATCH_OPTIONS = {
     "job-name": "name",
@@ -168,6 +171,28 @@ _ALL = [
         one_for_list=True,
     ),
     Option("at_once", values.whole_number(1), "The most runs of a sweep in the queue or running at once.", flag="N"),
+    Option(
+        "pack",
+        values.whole_number(1, 256),
+        "Let a sweep's runs share a few jobs, N at a time on each GPU; without GPUs, N in each job.",
+        flag="N",
+        added_later=True,
+    ),
+    Option(
+        "halving",
+        values.objective,
+        "Pause a sweep's losers by this metric. A third goes on at each rung.",
+        flag="METRIC:min|max",
+        added_later=True,
+    ),
+    Option(
+        "rungs",
+        values.rungs_text,
+        "Where halving compares runs: at steps like 500,1500, or at shares of a run like 10%,30%. "
+        "Default: by its length and validations.",
+        flag="A,B",
+        added_later=True,
+    ),
     Option("env", _env, "Environment variables for the job.", dict),
     Option("description", values.prose, "One line about a template, shown by `hpcjobs templates`."),
     Option(

@@ -30,6 +30,7 @@ class NodeKind:
     count: int = 1
     partition: str = ""
     is_default: bool = True
+    is_exclusive: bool = False  # the partition gives only whole nodes
 
     def has_model(self, model: str | None) -> bool:
         """A MIG slice goes by several names, which all end alike, and `sinfo` shows only one."""

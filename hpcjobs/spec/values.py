@@ -162,6 +162,31 @@ def interval_or_off(text: str) -> str:
         raise ValueError(f"must be auto, off, a time like 30s, or a count like 10steps, not {text!r}") from None
 
 
+def objective(text: str) -> str:
+    metric, _, direction = line(text).strip().rpartition(":")
+    if not metric or direction not in ("min", "max"):
+        raise ValueError(f"needs a metric and a direction, like val/loss:min or val/acc:max, not {text!r}")
+    return f"{metric}:{direction}"
+
+
+def rungs(text: str) -> list[float]:
+    """Return steps, or shares of a run's length, which are below 1."""
+    parts = [part.strip() for part in text.split(",")]
+    found: list[float] = []
+    if all(re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?\s*%", part) for part in parts):
+        found = [float(part[:-1]) / 100 for part in parts]
+    elif all(re.fullmatch(r"[0-9]{1,12}", part) for part in parts):
+        found = list(map(int, parts))
+    if not found or found[0] == 0 or found != sorted(set(found)):
+        raise ValueError(f"must be rising steps like 500,1500, or rising shares like 10%,30%, not {text!r}")
+    return found
+
+
+def rungs_text(text: str) -> str:
+    rungs(text)
+    return text
+
+
 def interval_text(text: str) -> str:
     interval(text)
     return text

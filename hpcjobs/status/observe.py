@@ -11,7 +11,7 @@ from pathlib import Path
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, SchedulerError
-from hpcjobs.lifecycle.release import Hold, held_by, release_ready, why_held
+from hpcjobs.lifecycle.release import Hold, held_by, release_ready, unfinished_before, why_held
 from hpcjobs.runs import index
 from hpcjobs.runs.event_types import Ended, Resumed, Submitted
 from hpcjobs.runs.history import History, State
@@ -20,6 +20,8 @@ from hpcjobs.runs.script_files.separation import spec_for_queue, takes_turns
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import Job, JobPhase
 from hpcjobs.spec.job import MAX_RUNS, JobSpec
+from hpcjobs.status.halving import HalvingView, look_at_halvings
+from hpcjobs.status.packed import PackView, look_at_packs
 from hpcjobs.status.run_status import RunStatus, Summary
 from hpcjobs.status.state import status_of, submit_is_gone
 
@@ -29,39 +31,48 @@ MANY_RUNS = 30
 
 def observe(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
     """Return each run's status, with one round of questions to each scheduler. Nothing is written, queued or run."""
-    remembered, read = _look(entries, ask_scheduler)
+    remembered, read, _ = _look(entries, ask_scheduler)
     return [remembered.get(entry.id) or read[entry.id] for entry in entries]
 
 
 def observe_and_repair(entries: Sequence[IndexEntry], ask_scheduler: bool = True) -> list[RunStatus]:
     """Also finish what no supervisor was there to: record endings, queue runs that lack a job, release held ones."""
-    remembered, read = _look(entries, ask_scheduler)
+    remembered, read, sweeps = _look(entries, ask_scheduler)
     for status in read.values():
         if status.ending_is_unrecorded or status.needs_job or status.may_lack_supervisor:
             from hpcjobs.status.repair import repair  # seldom needed, and slow to import
 
             repair(status)
-        if status.history.ending and not status.history.is_too_new:
+        if status.history.ending and not (status.history.is_too_new or status.may_be_promoted):
             _remember(status)
     if due := [status.run for status in read.values() if status.is_due]:
         with ignoring(HpcjobsError):
             release_ready(due)
+    for each in sweeps:
+        with ignoring(HpcjobsError, OSError):
+            each.repair()
     return [remembered.get(entry.id) or read[entry.id] for entry in entries]
 
 
-def _look(entries: Sequence[IndexEntry], ask_scheduler: bool) -> tuple[dict[str, RunStatus], dict[str, RunStatus]]:
-    """Return, by id, the runs whose ending the index holds, and the others with the runs that they wait for."""
+def _look(
+    entries: Sequence[IndexEntry], ask_scheduler: bool
+) -> tuple[dict[str, RunStatus], dict[str, RunStatus], list[PackView | HalvingView]]:
+    """Return, by id, the runs whose ending the index holds, and the others with the runs that they wait for.
+
+    The last is what such runs share.
+    """
     listed = functools.cache(_runs_in) if entries[MANY_RUNS:] else None
     remembered = {entry.id: status for entry in entries if (status := _remembered(entry, listed))}
     histories = {entry: History.of(entry.folder) for entry in entries if entry.id not in remembered}
     held = _add_what_they_wait_for(histories, remembered)
     live = [entry for entry, history in histories.items() if not history.ending and not history.is_too_new]
-    live = [entry for entry in live if not entry.read_only]
+    live = [entry for entry in live if not entry.read_only and not histories[entry].pack]
     jobs, stale = _ask(live, histories) if ask_scheduler else ({}, {})
     read = {entry.id: status_of(entry, each, jobs.get(entry), stale.get(entry)) for entry, each in histories.items()}
+    sweeps: list[PackView | HalvingView] = [*look_at_packs(read, ask_scheduler), *look_at_halvings(remembered | read)]
     held = {run_id: spec for run_id, spec in held.items() if read[run_id].state in (State.PENDING, State.RESTARTING)}
     _explain_holds(held, remembered | read)
-    return remembered, read
+    return remembered, read, sweeps
 
 
 def _runs_in(folder: str) -> set[str]:
@@ -91,6 +102,8 @@ def _remembered(entry: IndexEntry, listed: Callable[[str], set[str]] | None) -> 
     """With `listed`, which gives a folder's paths, there are too many runs to look into each one's folder."""
     if (stored := entry.summary) is None:
         return None
+    if stored["state"] == State.PAUSED and entry.folder.current_generation() != stored["life"]:
+        return None  # a job has promoted it, and jobs do not write to the index
     if not listed and stored["state"] != State.COMPLETED and entry.folder.generation(stored["life"] + 1).exists():
         return None
     summary = Summary(**{name: stored[name] for name in Summary._fields if name in stored})
@@ -101,14 +114,27 @@ def _remembered(entry: IndexEntry, listed: Callable[[str], set[str]] | None) -> 
 
 
 def _add_what_they_wait_for(histories: dict[IndexEntry, History], done: dict[str, RunStatus]) -> dict[str, JobSpec]:
-    """Bring in the runs on which held ones depend. Return the held runs' specs."""
+    """Bring in the runs on which held and paused ones depend. Return the held runs' specs."""
     held: dict[str, JobSpec] = {}
     seen = {entry.id for entry in histories} | done.keys()
     groups: set[str] = set()
+    halvings: set[str] = set()
     pending = list(histories)
+
+    def add(run_ids: Iterable[str]) -> None:
+        for other in filter(None, (index.by_id(run_id) for run_id in run_ids if run_id not in seen)):
+            seen.add(other.id)
+            histories[other] = History.of(other.folder)
+            pending.append(other)
+
     while pending:
         entry = pending.pop()
-        if not histories[entry].held or histories[entry].ending or entry.read_only:
+        history = histories[entry]
+        is_paused = history.ending and history.ending[0] is State.PAUSED
+        if is_paused and entry.group and entry.group.id not in halvings and not entry.read_only:
+            halvings.add(entry.group.id)
+            add(member.id for member in entry.folder.members_of(entry.group.id))
+        if not history.held or history.ending or entry.read_only:
             continue
         with ignoring(HpcjobsError):
             spec = held[entry.id] = spec_for_queue(entry.folder, entry.folder.read_spec())
@@ -116,10 +142,7 @@ def _add_what_they_wait_for(histories: dict[IndexEntry, History], done: dict[str
             if spec.group and (spec.at_once or histories[entry].deferred) and spec.group not in groups:
                 groups.add(spec.group)
                 others += [member.id for member in entry.folder.members_of(spec.group)]
-            for other in filter(None, (index.by_id(run_id) for run_id in others if run_id not in seen)):
-                seen.add(other.id)
-                histories[other] = History.of(other.folder)
-                pending.append(other)
+            add(others)
     return held
 
 
@@ -162,6 +185,8 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus]) -> 
         status, spec = statuses[run_id], held[run_id]
         before = {name: statuses.get(name) for name in map(os.path.basename, spec.after)}
         unfinished = {name: each for name, each in before.items() if not (each and each.state is State.COMPLETED)}
+        if all(each and each.state is State.PAUSED for each in unfinished.values()):
+            unfinished = {run.id: before[run.id] for run in unfinished_before(spec)} if unfinished else {}
         hold = why_held(status.run, spec, bool(unfinished), places_taken[spec.group or ""])
         if hold is Hold.SUBMIT:
             # It may have finished since the first look.
@@ -179,7 +204,9 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus]) -> 
             status.reason = "waiting for its turn, as the sweep's runs write the same files"
         elif hold is Hold.AT_ONCE:
             status.reason = f"waiting for its turn, {spec.at_once} at once"
-        elif status.history.deferred and places_taken[spec.group or ""]:
+        elif (
+            status.history.deferred and places_taken[spec.group or ""] and status.run.backlog(str(spec.group)).exists()
+        ):
             status.reason = WAITS_FOR_ROOM  # the next of its group to end queues it
         elif status.history.deferred and spec.group in cancelled:
             status.state, status.reason = State.CANCELLED, "the jobs of its group were cancelled"
@@ -221,7 +248,7 @@ def watch(entries: Sequence[IndexEntry], timeout: float | None = None) -> Iterat
             # Events tell of most endings at once, so the scheduler is asked less and less often.
             next_question = now + min(2 + (now - began) / 10, 60)
         current = {status.entry: status for status in observe_and_repair([e for e in entries if e not in ended], ask)}
-        ended |= {entry: status for entry, status in current.items() if status.state.ended}
+        ended |= {entry: status for entry, status in current.items() if status.state.ended and status.is_done}
         yield (statuses := [ended.get(entry) or current[entry] for entry in entries])
         if timed_out or all(status.is_done for status in statuses):
             return

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from hpcjobs import files, words
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import HpcjobsError
+from hpcjobs.errors import HpcjobsError, did_you_mean
 from hpcjobs.runs.event_types import ResultsKept
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.halving import FACTOR, Ladder
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
+from hpcjobs.runs.metrics import is_held_out
 from hpcjobs.schedulers.base import Job, JobPhase
 from hpcjobs.spec.job import JobSpec
 
@@ -21,6 +23,7 @@ from hpcjobs.spec.job import JobSpec
 NO_SIGN_OF_LIFE_SECONDS = 300
 OVERDUE_SECONDS = 45
 DAY, WARNING_DAYS = 86400, 7
+NEVER_PAUSED = "Halving never pauses this run"
 
 
 class Summary(NamedTuple):
@@ -45,10 +48,24 @@ class Summary(NamedTuple):
     def of(cls, history: History) -> "Summary":
         if not history.attempts:
             return cls(notices=history.notices)
+        notices = [*history.notices, *filter(None, [_why_not_compared(history)])]
         counts = (history.step, history.total_steps, len(history.attempts), history.steps_redone)
         kept_in = next((event["folder"] for event in history.in_this_generation(ResultsKept)), None)
-        verdicts = (history.exactness, history.notices, history.checked, history.resumable)
+        verdicts = (history.exactness, notices, history.checked, history.resumable)
         return cls(*counts, history.metrics, *verdicts, kept_in, history.loop)
+
+
+def _why_not_compared(history: History) -> str | None:
+    if not (halving := history.halving):
+        return None
+    if history.resumable is False:
+        return f"{NEVER_PAUSED}, as hpcjobs cannot resume it."
+    metric, names, total = halving["metric"], history.metrics, history.total_steps
+    is_late = history.completed or (total and FACTOR * history.step > total)
+    if metric in names or not (is_late or any(map(is_held_out, names))):
+        return None
+    logged = f"It has logged {words.some(names, 12)}" if names else "It has logged nothing that hpcjobs records"
+    return f"{NEVER_PAUSED} while it has no metric {metric!r}.{did_you_mean(metric, names)} {logged}."
 
 
 def days_to_purge(entry: IndexEntry) -> float | None:
@@ -85,6 +102,8 @@ class RunStatus:
     needs_job: bool = False  # it was left without one, through no fault of its own
     ending_is_unrecorded: bool = False  # only the scheduler has told of it
     is_due: bool = False  # it is held or has no job yet, though its turn has come
+    may_be_promoted: bool = False  # it is paused, and its halving is not over
+    ladder: Ladder | None = None
 
     @property
     def blocked(self) -> bool:
@@ -96,7 +115,7 @@ class RunStatus:
 
     @property
     def may_lack_supervisor(self) -> bool:
-        if self.state.ended or self.job is None or self.job.phase is not JobPhase.RUNNING:
+        if self.state.ended or self.job is None or self.job.phase is not JobPhase.RUNNING or self.history.pack:
             return False
         return bool(
             time.time() - max(self.node_metrics.get("time", 0), self.history.events[-1]["time"]) > OVERDUE_SECONDS
@@ -139,9 +158,13 @@ class RunStatus:
         return f"the site may purge its oldest files {when}; {what}"
 
     @property
+    def why_not_compared(self) -> str | None:
+        return next((text for text in self.summary.notices if text.startswith(NEVER_PAUSED)), None)
+
+    @property
     def is_done(self) -> bool:
         """Return whether nothing more will happen without the user."""
-        return self.state.ended or self.blocked
+        return (self.state.ended and not self.may_be_promoted) or self.blocked
 
     @property
     def job(self) -> Job | None:
@@ -198,6 +221,7 @@ class RunStatus:
 
 
 def state_of_group(statuses: list[RunStatus]) -> State:
-    states = {status.state for status in statuses if not status.blocked}
+    """A halving is completed when its winners are."""
+    states = {State.PENDING if each.may_be_promoted else each.state for each in statuses if not each.blocked}
     first = (State.RUNNING, State.RESTARTING, State.PENDING, State.FAILED, State.STOPPED, State.CANCELLED)
-    return next((state for state in first if state in states), State.COMPLETED if states else State.PENDING)
+    return next((state for state in (*first, State.COMPLETED, State.PAUSED) if state in states), State.PENDING)

@@ -32,7 +32,7 @@ def status_of(entry: IndexEntry, history: History, jobs: dict[str, Job] | None, 
         status.stale = "it was made by a newer hpcjobs; upgrade to open it"
     elif not history.ending and entry.read_only:
         status.stale = "only its folder was read"
-    elif not history.ending and (ending := _ending_seen(status, bool(alive))):
+    elif not (history.ending or history.pack) and (ending := _ending_seen(status, bool(alive))):
         status.state, status.reason = ending
         status.needs_job = status.state is State.RESTARTING
     return status
@@ -46,7 +46,7 @@ def _live_state(history: History, job: Job | None) -> tuple[State, str]:
         waiting = f"{explain(job.reason).meaning} ({job.reason})"
     if job and job.phase is JobPhase.SUSPENDED:
         return State.RUNNING, "Slurm has suspended its job; it goes on where it stands when Slurm resumes that"
-    if not attempts:
+    if not attempts or attempts[-1].generation != history.generation:
         return (State.RUNNING, "setting up") if job and not queued else (State.PENDING, waiting)
     if attempts[-1].cause is None and not queued and attempts[-1].job_id not in history.superseded:
         return State.RUNNING, "saving, to be cancelled" if history.cancel_requested else ""

@@ -14,6 +14,7 @@ from submitit.core.utils import DelayedSubmission
 from hpcjobs import files
 from hpcjobs.control.plan import Plan, plan
 from hpcjobs.control.submission import submit
+from hpcjobs.errors import InputError
 from hpcjobs.package import INSTALLED
 from hpcjobs.runs.index import Group
 from hpcjobs.schedulers.render import render
@@ -32,7 +33,9 @@ def submit_all(
     folder: Path, parameters: Mapping[str, Any], submissions: Sequence[DelayedSubmission]
 ) -> list[HpcjobsJob]:
     settings, tasks = _settings(parameters)
-    [one] = plan(str(TASK), {}, as_assignments(settings), [], local=False, tasks_per_node=tasks)
+    [one] = plan(
+        str(TASK), {}, as_assignments(settings), [], local=False, tasks_per_node=tasks, is_array=bool(submissions[1:])
+    )
     group = Group(one.run.id, one.spec.name, "sweep") if submissions[1:] else None
     plans, jobs = [], []
     for number, submission in enumerate(submissions):
@@ -95,4 +98,8 @@ def _settings(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
             sbatch[name] = value
     if per_gpu := given.get("cpus_per_gpu"):
         settings["cpus"] = max(per_gpu * int(str(settings["gpus"]).rpartition(":")[2]) // tasks, 1)
+    if own.get("halving") or own.get("rungs"):
+        raise InputError("A task that halving pauses would have no result; use `hpcjobs submit SCRIPT --sweep …`.")
+    if own.get("pack") and "array_parallelism" not in given:  # submitit's default would ask for many jobs
+        del settings["at_once"]
     return {**settings, **own, "sbatch": sbatch | own.get("sbatch", {})}, tasks

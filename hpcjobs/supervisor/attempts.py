@@ -20,9 +20,10 @@ from hpcjobs.schedulers.base import Allocation, JobState
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.values import duration
 from hpcjobs.supervisor import script_files
-from hpcjobs.supervisor.causes import RootCause, find_cause, from_start_check, with_usual_detail
+from hpcjobs.supervisor.causes import RootCause, find_cause, from_start_check, unless_squeezed, with_usual_detail
 from hpcjobs.supervisor.checkpoint_copies import written_so_far
 from hpcjobs.supervisor.decisions import RULES, adds_restart_args, budget_seconds, hang_timeout_multiplier
+from hpcjobs.supervisor.halving import Contest
 from hpcjobs.supervisor.launchers import LauncherGroup
 from hpcjobs.supervisor.monitor import MetricsWriter, Monitor
 from hpcjobs.supervisor.rehearsal_passes import Rehearsal
@@ -52,8 +53,9 @@ class Attempts:
         signals: Signals,
         events: EventWriter,
         chain: JobChain,
+        contest: Contest,
     ) -> None:
-        self._chain = chain
+        self._chain, self._contest = chain, contest
         self._disk_errors: set[str | None] = set()
         self._run, self._spec, self._allocation, self._signals, self._events = run, spec, allocation, signals, events
         self.rehearsal = Rehearsal(run, events) if spec.rehearsal else None
@@ -116,7 +118,11 @@ class Attempts:
             self.dead = self._find_dead(outcome, launchers, may_ask=job_state == JobState() and not cancelled)
             if self.dead and not job_state.cause:  # Slurm may have noticed too, since it was asked
                 job_state = allocation.job_state(self._signals.terminated)
-        root = find_cause(outcome, job_state, cancelled, hosts, self.dead)
+        root = unless_squeezed(find_cause(outcome, job_state, cancelled, hosts, self.dead), allocation.sharing())
+        if root.cause in (Cause.SIGNALLED, Cause.PREEMPTED, Cause.TIME_LIMIT) and (
+            verdict := self._contest.why_pause()
+        ):
+            root = RootCause(Cause.PAUSED, verdict)
         if not self._launchers_can_stay(outcome, root):
             self.stop_launchers()
         if root.cause is Cause.RANK_KILLED and not outcome.started:
@@ -215,6 +221,7 @@ class Attempts:
                 history.generation,
                 lambda: setattr(self._signals, "cancelled", True),
                 self._note_disk,
+                self._contest.promote,
             ),
             AttemptLimits(
                 allocation.time_limit,

@@ -1,14 +1,15 @@
 """Why an attempt ended: the first cause, not the errors that it set off on other ranks."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpcjobs import words
 from hpcjobs.errors import ErrorCode
-from hpcjobs.node.error_kinds import is_transient
+from hpcjobs.node.error_kinds import GPU_MEMORY, is_transient
 from hpcjobs.node.protocol import Fault, FaultKind
 from hpcjobs.runs.history import Cause
-from hpcjobs.schedulers.base import JobState
+from hpcjobs.schedulers.base import JobState, Sharing
 from hpcjobs.supervisor import hangs
 from hpcjobs.supervisor.watch import Outcome
 
@@ -44,6 +45,7 @@ class RootCause(NamedTuple):
     suspects: Sequence[str] = ()  # hosts
     followers: int = 0  # ranks that failed only because this one had
     code: str | None = None
+    fewer_than: int | None = None
 
 
 def with_usual_detail(cause: Cause) -> RootCause:
@@ -95,6 +97,16 @@ def find_cause(
     if fault and (fault["fault"] in (FaultKind.KILLED, FaultKind.MEMORY) or not _after_stop(outcome)):
         return _from_fault(fault, outcome, hosts)
     return RootCause(Cause.TRANSIENT, outcome.not_saved) if outcome.not_saved else with_usual_detail(Cause.SIGNALLED)
+
+
+def unless_squeezed(root: RootCause, sharing: Sharing) -> RootCause:
+    """Running out of a memory that other runs use too proves nothing about this one."""
+    is_of_gpu = root.cause in (Cause.SCRIPT_ERROR, Cause.BAD_NODE) and re.search(GPU_MEMORY, root.detail)
+    others = sharing.on_gpu - 1 if is_of_gpu else sharing.in_job - 1 if root.cause is Cause.OUT_OF_MEMORY else 0
+    if others < 1:
+        return root
+    detail = f"it ran out of {'GPU' if is_of_gpu else 'host'} memory, beside {words.count(others, 'other run')}"
+    return RootCause(Cause.SQUEEZED, detail, fewer_than=sharing.on_gpu)
 
 
 def _blame_order(fault: Fault) -> tuple[int, float]:

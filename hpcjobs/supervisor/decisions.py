@@ -41,6 +41,8 @@ RULES = {
     Cause.CANNOT_LAUNCH: Rule(Action.FINISH, State.FAILED, "another try would fail in the same way"),
     Cause.NON_FINITE: Rule(Action.FINISH, State.FAILED, "an exact resume would diverge again"),
     Cause.NOT_SAVED: Rule(Action.FINISH, State.STOPPED, "another try would fail in the same way"),
+    Cause.PAUSED: Rule(Action.FINISH, State.PAUSED),
+    Cause.SQUEEZED: Rule(Action.REQUEUE, _AGAIN, "it goes on with fewer runs beside it"),
     Cause.BUDGET: Rule(Action.STOP, State.STOPPED),
     Cause.SCRIPT_ERROR: Rule(
         Action.RESTART, _AGAIN, "one retry shows whether the error repeats", True, until_confirmed=True
@@ -92,6 +94,8 @@ def decide(
 ) -> Decision:
     """`attempts` are those since the run was submitted or last resumed, the one that just ended included."""
     rule = _WITHOUT_RESTART_ARGS if attempts[-1].code == ErrorCode.NO_CHECKPOINT else RULES[cause]
+    if cause is Cause.NON_FINITE and spec.halving:
+        return Decision(Action.FINISH, State.PAUSED, detail, "in a halving, that only loses")
     if rule.action is Action.FINISH:
         return Decision(rule.action, rule.state, detail, rule.because)
     if rule.until_confirmed and (proof := _proof_of_a_bug(attempts, spec)):
@@ -111,7 +115,7 @@ def decide(
         return Decision(Action.REPLACE, rule.state, detail, because, exclude=exclude, replace=replace)
     if exclude:
         return Decision(Action.RESUBMIT, rule.state, detail, f"{words.some(exclude)} {how}", exclude=exclude)
-    if rule.action is Action.RESTART or not has_queue:
+    if rule.action is Action.RESTART or not (has_queue or spec.pack):
         delay = min(rule.back_off * 2 ** min(max(len(_without_progress(attempts)) - 1, 0), 10), LONGEST_BACK_OFF)
         return Decision(Action.RESTART, rule.state, detail, rule.because, delay)
     return Decision(Action.REQUEUE if can_requeue else Action.RESUBMIT, rule.state, detail, rule.because)
@@ -153,8 +157,8 @@ def _without_progress(attempts: Sequence[Attempt]) -> list[Attempt]:
 
 
 def _real(attempts: Sequence[Attempt]) -> list[Attempt]:
-    """Leave out one that has only shown how the script must be started."""
-    return [attempt for attempt in attempts if attempt.cause is not Cause.OWN_RANKS]
+    """Leave out one that has only shown how the script must be started, or that there is no room for it."""
+    return [a for a in attempts if a.cause is not Cause.OWN_RANKS and (a.trained or a.cause is not Cause.SQUEEZED)]
 
 
 def adds_restart_args(history: History, spec: JobSpec) -> bool:

@@ -115,9 +115,10 @@ class MetricsWriter:
         generation: int,
         on_cancel: Callable[[], None],
         on_error: Callable[[OSError], None],
+        after_write: Callable[[], None] = lambda: None,
     ) -> None:
         self._run, self._attempt, self._generation = run, attempt, generation
-        self._on_cancel, self._on_error = on_cancel, on_error
+        self._on_cancel, self._on_error, self._after_write = on_cancel, on_error, after_write
         self._began = time.monotonic()
         self._next_at, self._trouble = 0.0, (False, "")
         self._writer: threading.Thread | None = None
@@ -145,5 +146,6 @@ class MetricsWriter:
             if self._run.cancel_mark(self._generation).exists():
                 self._on_cancel()
             files.write_text(self._run.node_metrics(self._attempt), json.dumps(node_metrics))
+            self._after_write()
         except OSError as error:
             self._on_error(error)

@@ -122,5 +122,7 @@ def takes_turns(run: RunFolder, spec: JobSpec) -> bool:
 
 
 def spec_for_queue(run: RunFolder, spec: JobSpec) -> JobSpec:
-    """A sweep whose runs write to one path that is fixed in the code runs one at a time."""
+    """A sweep whose runs write to one path that is fixed in the code runs one at a time. A pack's jobs see to that."""
+    if spec.pack:
+        return dataclasses.replace(spec, at_once=None)
     return dataclasses.replace(spec, at_once=1) if takes_turns(run, spec) else spec

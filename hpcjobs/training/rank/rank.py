@@ -65,6 +65,7 @@ class Rank:
         self.fits_are_trials = False  # they compete, as under Hydra's --multirun, and do not build on each other
         self.once_files_are_closed: Callable[[], None] = lambda: None  # at a stop
         self.log_metrics: Callable[[Mapping[str, Any]], None] = lambda _: None  # what the script sends to a logger
+        self.logged_before_training: set[str] = set()  # metrics that are reported with the first step all the same
         self.files_made: set[str] = set()  # by the script, in this attempt
         self._noticed: set[str] = set()
         self.lowered: dict[str, bool] = {}  # the notices that have lowered exactness, and whether to `inexact`

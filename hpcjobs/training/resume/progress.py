@@ -13,6 +13,7 @@ import torch
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.training.rank.rank import Rank
+from hpcjobs.training.resume.rungs import Rungs
 
 WRITE_SECONDS = 1
 SAY_SECONDS = 30
@@ -104,6 +105,8 @@ class Progress:
         self._thinning = _Thinning()
         self._known: dict[str, Any] = {}
         self._unwritten = ""  # rows that the disk has refused so far
+        self._rungs = Rungs(rank) if rank.spec.halving and rank.spec.restart else None
+        self._gpu_memory: tuple[int, int] | None = None
         if rank.number == 0:
             threading.Thread(target=self._keep_writing, daemon=True).start()
 
@@ -117,6 +120,8 @@ class Progress:
             self._updates.append((step, now, new, keep))
             self._latest = (step, now, self._known)
             self._latest_mark = (step, self._rank.now())
+            if self._rungs and (name := self._rungs.metric) in new:
+                self._rungs.note(step, self.total_steps, lambda: _numbers({name: metrics[name]}))
 
     def note_recorded(self, metrics: Mapping[str, Any]) -> None:
         """These values came back with a checkpoint. The history has them, at the steps at which they were logged."""
@@ -132,6 +137,14 @@ class Progress:
         self._marks.append((step, when))
         steps, seconds = step - self._marks[0][0], when - self._marks[0][1]
         return steps / seconds if steps > 0 and seconds > 0 else None
+
+    def _measure_gpu_memory(self) -> tuple[int, int] | None:
+        """Return the most that torch has held, which a script may reset, and the GPU's size."""
+        if self._rank.on_gpu and torch.cuda.is_initialized():
+            with ignoring(RuntimeError):
+                most, size = self._gpu_memory or (0, torch.cuda.get_device_properties(0).total_memory)
+                self._gpu_memory = max(most, torch.cuda.max_memory_reserved(0)), size
+        return self._gpu_memory
 
     def flush(self, again: bool = True) -> None:
         """Call this before each save: the steps up to it are not redone, so their extremes must be written."""
@@ -157,7 +170,7 @@ class Progress:
             self._metrics |= _numbers(metrics)
             report = {"step": step, "time": when, "metrics": self._metrics, "rate": self._rate(*self._latest_mark)}
             report |= {"total_steps": self.total_steps, "batch_size": self.batch_size}
-            report |= {"step_in_memory": self.step_in_memory}
+            report |= {"step_in_memory": self.step_in_memory, "gpu_memory": self._measure_gpu_memory()}
             files.write_json(run.progress(attempt), {**report, "spent": self._rank.timer.account()})
             if is_time_to_say:
                 self._said_at = time.monotonic()

@@ -426,6 +426,8 @@ class FoundAdapter(PlainAdapter):
             if is_new:
                 self._engine.step_end(validates=False, pauses=False, must_save=False)
             else:  # a validation may have taken long
+                if self._unreported:
+                    self._report(keep=False)
                 self._engine.saver.is_saved &= self._last_step > self._last_backward
                 self._engine.saver.save_if_due(validates=False, pauses=True, must_save=False)
         finally:
@@ -554,6 +556,8 @@ class FoundAdapter(PlainAdapter):
             return
         self._logs_its_loss |= "loss" in numbers
         self._note_metrics(numbers)
+        if not self._last_step:
+            self._rank.logged_before_training.update(numbers)
         if self._has_started and not self._nest:
             self._report(keep=True)
             self._fits.progress.flush()

@@ -1,0 +1,51 @@
+"""Start again the paused runs that halving has promoted. Any run's supervisor does so, or else whoever looks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hpcjobs import files
+from hpcjobs.runs.event_types import Deferred, Ended, Packed, Promoted
+from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.halving import DIVERGED, SCANCELLED, Ladder, LadderFile
+from hpcjobs.runs.history import Cause, History, State
+from hpcjobs.runs.packs import Pack
+
+
+def state_in_ladder(history: History) -> str | None:
+    if not history.ending:
+        return None
+    if any(event.get("cause") == Cause.NON_FINITE for event in history.in_this_generation(Ended)):
+        return DIVERGED
+    state = history.ending[0]
+    return SCANCELLED if state is State.CANCELLED and not history.cancel_requested else state.value
+
+
+def note_states(run: RunFolder, group: str, histories: dict[str, History]) -> Ladder | None:
+    def note(ladder: Ladder) -> None:
+        for run_id, history in histories.items():
+            ladder.note(run_id, history.generation, state_in_ladder(history))
+
+    return LadderFile(run, group).change(note)
+
+
+def promote(run: RunFolder, group: str, ladder: Ladder, start: Callable[[list[RunFolder]], Any]) -> None:
+    """Each step may be done twice, or by the next to come. The runs wait to be released, which `start` does."""
+    histories = {}
+    for other in (RunFolder(run.path.with_name(run_id)) for run_id in ladder.due):
+        history = History.of(other)
+        if state_in_ladder(history) == State.PAUSED and history.generation == ladder.entrants[other.id].generation:
+            # Events of a later generation count only once that is claimed.
+            events = EventWriter(other, "promotion", history.generation + 1)
+            events.write(Promoted)
+            if (spec := other.read_spec()).pack:
+                (pack := Pack.for_spec(other, spec)).create(spec)
+                events.write(Packed, pack=pack.path.name)
+            else:
+                events.write(Deferred)
+            if not events.error:
+                files.claim(other.generation(history.generation + 1), {})
+        histories[other] = History.of(other)
+    if histories:
+        start([other for other, history in histories.items() if not history.ending])
+        note_states(run, group, {other.id: history for other, history in histories.items()})

@@ -1,0 +1,53 @@
+"""Where the runs of a halving stand: why each is paused, and whether it may yet be promoted."""
+
+from dataclasses import dataclass
+
+from hpcjobs.lifecycle import promotion
+from hpcjobs.lifecycle.release import release_ready
+from hpcjobs.runs.halving import PROMOTED, Ladder, LadderFile
+from hpcjobs.runs.history import History, State
+from hpcjobs.runs.index import Group
+from hpcjobs.status.run_status import RunStatus
+
+
+@dataclass
+class HalvingView:
+    group: str
+    ladder: Ladder
+    statuses: list[RunStatus]
+
+    def repair(self) -> None:
+        """Tell the ladder of the ends that no supervisor was there for, and start what it has promoted."""
+        run, ladder = self.statuses[0].run, self.ladder
+        unknown = [each for each in self.statuses if each.state.ended and _is_news(each, ladder)]
+        if unknown:
+            ladder = promotion.note_states(run, self.group, {s.entry.id: History.of(s.run) for s in unknown}) or ladder
+        promotion.promote(run, self.group, ladder, release_ready)
+
+
+def _is_news(status: RunStatus, ladder: Ladder) -> bool:
+    entrant = ladder.entrants[status.entry.id]
+    return entrant.may_train and (entrant.generation, entrant.state) != (status.generation, status.state)
+
+
+def look_at_halvings(statuses: dict[str, RunStatus]) -> list[HalvingView]:
+    """The ladder is read after the runs, so it knows of any promotion that they may have missed."""
+    by_group: dict[Group, list[RunStatus]] = {}
+    for status in statuses.values():
+        if status.entry.group and not status.entry.read_only:
+            by_group.setdefault(status.entry.group, []).append(status)
+    views = []
+    for group, members in by_group.items():
+        competes = any(
+            each.state is State.PAUSED or (not each.entry.summary and each.history.halving) for each in members
+        )
+        if competes and (ladder := LadderFile(members[0].run, group.id).read()):
+            members = [each for each in members if each.entry.id in ladder.entrants]
+            for status in members:
+                status.ladder = ladder
+                if status.state is State.PAUSED:
+                    is_behind = ladder.entrants[status.entry.id].generation > status.generation
+                    status.reason = PROMOTED if is_behind else ladder.verdict(status.entry.id)
+                    status.may_be_promoted = is_behind or not ladder.is_settled
+            views.append(HalvingView(group.id, ladder, members))
+    return views
