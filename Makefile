@@ -53,9 +53,9 @@ docs: $(VENV)/installed
 	$(BIN)/python docs/make_reference.py
 
 soak: $(VENV)/installed-dev
-	SEEDS="$(SEEDS)" $(BIN)/pytest -s tests/soak.py
+	SEEDS="$(SEEDS)" $(BIN)/pytest -s tests/soak.py tests/soak_packed.py
 
-bench: $(VENV)/installed-dev
+bench: $(VENV)/installed-dev $(VENV)/peer-optuna
 	$(BIN)/python -m compileall -q hpcjobs
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
@@ -79,6 +79,9 @@ $(VENV)/oldest: | $(VENV)/installed
 # Apart from the rest, since it brings SciPy, which torchmetrics would then import in every test that trains.
 $(VENV)/optuna: | $(VENV)/installed
 	$(BIN)/pip install --quiet --target $@ hydra-optuna-sweeper 'hydra-core==1.3.*'
+
+$(VENV)/peer-optuna: | $(VENV)/installed
+	$(BIN)/pip install --quiet --target $@ optuna
 
 $(VENV)/transformers-%: tests/versions/transformers-%.txt | $(VENV)/installed
 	rm -rf $@

@@ -10,7 +10,7 @@ from support.lab import Lab, why_unavailable
 from support.user import User
 
 SUITES = ("command_line", "launching", "storm", "recovery", "saving", "in_memory", "on_paper", "sharded")
-SUITES += ("script_state", "overhead", "marking", "file_record", "metadata", "data", "scale")
+SUITES += ("script_state", "overhead", "marking", "file_record", "metadata", "data", "scale", "packing", "halving")
 
 chosen = sys.argv[1:] or SUITES
 if unknown := set(chosen) - set(SUITES):

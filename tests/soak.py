@@ -76,22 +76,6 @@ def small_home(tmp_path, cluster):
     subprocess.run(["umount", "--lazy", home], check=True)
 
 
-def kill_node(node, run, lab, network):
-    def state():
-        return lab.slurm("scontrol", "show", "node", node).partition("State=")[2].split()[0]
-
-    lab.control("kill-node", node)
-    # Not by sinfo, which shows a node that is both drained and down as `drained*`.
-    run.until(lambda: "DOWN" in state(), "Slurm to miss the node")
-    # The run may have excluded the spare node by now, and need this one back.
-    lab.slurm("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=mounting")
-    lab.control("start-node", node)
-    until(lambda: psutil.pid_exists(int(lab.pid_of(node) or 0)) and "*" not in state(), "the node")
-    network.attach(node)
-    if "DRAIN" in state():
-        lab.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
-
-
 def fill_disk_and_stop(victim, run):
     def fill():
         with contextlib.suppress(OSError), open(run.user.home / "filler", "ab", 0) as filler:
@@ -154,7 +138,7 @@ def strike(fault, run, lab, network, draw):
     elif fault == "time-limit warning":
         lab.slurm("scancel", "--batch", "--signal=USR1", run.job_id)
     elif fault == "dead node":
-        kill_node(draw.choice(hosts), run, lab, network)
+        network.kill_node(draw.choice(hosts))
     elif fault == "cut link":
         with lab.dead(node := draw.choice(hosts), "unplug-node"):
             if run.events("node_excluded"):  # the run cannot go on without this one

@@ -9,12 +9,13 @@ import jinja2
 
 from hpcjobs import words
 from hpcjobs.explain import tables
+from hpcjobs.explain.axes import Axis
 from hpcjobs.explain.comparison import RETURNED, ReportRow, percent
 from hpcjobs.explain.costs import PARTS
 from hpcjobs.explain.ranking import Ranking, described
 from hpcjobs.explain.text_report import conclusions, headline
 from hpcjobs.package import INSTALLED
-from hpcjobs.runs.history import Cause
+from hpcjobs.runs.history import Cause, State
 from hpcjobs.runs.metrics import Curve, is_held_out
 
 WIDTH, HEIGHT = 440, 170
@@ -45,6 +46,7 @@ def html_report(lines: Sequence[ReportRow], ranking: Ranking | None = None) -> s
         charts=[_chart(name, lines) for name in names[:MOST_CHARTS]],
         charts_left_out=names[MOST_CHARTS:],
         runs=[_run(line, _colour(number)) for number, line in enumerate(lines)],
+        has_pauses=any(line.status.state is State.PAUSED for line in lines),
         parts=PARTS,
         width=WIDTH,
         height=HEIGHT,
@@ -56,31 +58,31 @@ def _colour(place: int) -> str:
     return COLOURS[place] if place < len(COLOURS) else OTHER_RUNS
 
 
-def _share(value: float, low: float, high: float) -> float:
-    """Halves do not overflow."""
-    return (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
+def _height(axis: Axis, value: float) -> float:
+    return round((1 - axis.share(value)) * HEIGHT, 1)
+
+
+def _grid(axis: Axis) -> dict[str, float]:
+    return {label: round((1 - share) * HEIGHT, 1) for label, share in axis.ticks.items()}
 
 
 def _plot(parameter: str, lines: Sequence[ReportRow], ranking: Ranking) -> dict[str, Any]:
     """The metric that ranks the runs, against one parameter."""
     drawn = [(n, line, value) for n, line in enumerate(lines) if (value := ranking.value(line)) is not None]
-    low, high = min(value for *_, value in drawn), max(value for *_, value in drawn)
-    places, is_log = _axis([line.parameters[parameter] for line in ranking.unsorted])
-    ticks: dict[str, float] = {}
-    for text, x in sorted(places.items(), key=lambda pair: pair[1]):
-        if x - max(ticks.values(), default=-WIDTH) >= WIDTH / (MOST_TICKS + 1):
-            ticks[text] = x
+    upright = Axis.around(ranking.metric, [value for *_, value in drawn])
+    places, ticks, is_log = _along(parameter, [line.parameters[parameter] for line in ranking.unsorted])
     return {
         "name": parameter,
         "is_log": is_log,
-        "labels": [words.number(value, 3) for value in (high, low / 2 + high / 2, low)],
+        "grid": _grid(upright),
         "ticks": ticks,
         "tick_length": max(70 // len(ticks), 9),
         "points": [
             {
                 "x": places[line.parameters[parameter]],
-                "y": round((1 - _share(value, low, high)) * HEIGHT, 1),
+                "y": _height(upright, value),
                 "colour": _colour(number),
+                "is_paused": line.status.state is State.PAUSED,
                 "text": f"{line.status.entry.id}: {described(line.parameters)}: {words.number(value)}",
             }
             for number, line, value in reversed(drawn)
@@ -88,14 +90,25 @@ def _plot(parameter: str, lines: Sequence[ReportRow], ranking: Ranking) -> dict[
     }
 
 
-def _axis(texts: list[str]) -> tuple[dict[str, float], bool]:
-    """Return where each value is, and whether the scale is logarithmic. Words stand in the order of the sweep."""
+def _along(name: str, texts: list[str]) -> tuple[dict[str, float], dict[str, float], bool]:
+    """Return where each value is, the ticks, and whether the scale is logarithmic.
+
+    Words stand in the order of the sweep. A few short values are their own ticks.
+    """
     is_numeric = all(tables.is_number(text) and math.isfinite(float(text)) for text in texts)
     at = {text: float(text) if is_numeric else number for number, text in enumerate(dict.fromkeys(texts))}
-    if is_log := is_numeric and 0 < 20 * min(at.values()) <= max(at.values()):
-        at = {text: math.log(value) for text, value in at.items()}
-    low, high = min(at.values()), max(at.values())
-    return {text: round((0.1 + 0.8 * _share(value, low, high)) * WIDTH, 1) for text, value in at.items()}, is_log
+    axis = Axis.around(name, at.values())
+    shares = {text: axis.share(value) for text, value in at.items()}
+    is_listed = not is_numeric or (len(at) <= MOST_TICKS and all(len(text) <= 6 for text in at))
+
+    def place(share: float) -> float:
+        return round((0.1 + 0.8 * share) * WIDTH, 1)
+
+    ticks: dict[str, float] = {}
+    for text, share in sorted((shares if is_listed else axis.ticks).items(), key=lambda pair: pair[1]):
+        if place(share) - max(ticks.values(), default=-WIDTH) >= WIDTH / (MOST_TICKS + 1):
+            ticks[text] = place(share)
+    return {text: place(share) for text, share in shares.items()}, ticks, axis.is_log
 
 
 def _thinned(curve: Curve) -> Curve:
@@ -106,29 +119,32 @@ def _thinned(curve: Curve) -> Curve:
 
 def _chart(name: str, lines: Sequence[ReportRow]) -> dict[str, Any]:
     drawn = [(n, line, _thinned(line.curves[name])) for n, line in enumerate(lines) if name in line.curves]
-    values = [value for _, _, curve in drawn for _, value in curve]
-    low, high, last = (
-        min(values),
-        max(values),
-        max(max(line.status.summary.step, curve[-1][0], 1) for _, line, curve in drawn),
-    )
+    upright = Axis.around(name, [value for _, _, curve in drawn for _, value in curve])
+    last = max(max(line.status.summary.step, curve[-1][0], 1) for _, line, curve in drawn)
+    steps = Axis(0, last)
 
-    def point(step: int, value: float) -> tuple[float, float]:
-        return round(step / last * WIDTH, 1), round((1 - _share(value, low, high)) * HEIGHT, 1)
+    def along(step: int) -> float:
+        return round(steps.share(min(step, last)) * WIDTH, 1)
 
     return {
         "name": name,
-        "labels": [words.number(value, 3) for value in (high, low / 2 + high / 2, low)],
-        "last_step": last,
+        "is_log": upright.is_log,
+        "grid": _grid(upright),
+        "ticks": {text: round(share * WIDTH, 1) for text, share in steps.ticks.items() if float(text).is_integer()},
         "curves": [
-            {"colour": _colour(number), "points": [point(*each) for each in curve], "text": line.status.entry.name}
+            {
+                "colour": _colour(number),
+                "points": [(along(step), _height(upright, value)) for step, value in curve],
+                "text": line.status.entry.name,
+                "pause": line.status.state is State.PAUSED and f"{line.status.entry.id}: {line.status.reason}",
+            }
             for number, line, curve in reversed(drawn)  # the best on top
         ],
         "marks": [
-            {"x": point(min(attempt.last_step, last), low)[0], "text": f"step {attempt.last_step}: {attempt.detail}"}
+            {"x": along(attempt.last_step), "text": f"step {attempt.last_step}: {attempt.detail}"}
             for _, line, _ in drawn[: len(COLOURS)]
             for attempt in line.status.history.attempts
-            if attempt.cause not in (None, Cause.FINISHED)
+            if attempt.cause not in (None, Cause.FINISHED, Cause.PAUSED)
         ],
     }
 

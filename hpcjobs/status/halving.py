@@ -30,6 +30,12 @@ def _is_news(status: RunStatus, ladder: Ladder) -> bool:
     return entrant.may_train and (entrant.generation, entrant.state) != (status.generation, status.state)
 
 
+def _competes(status: RunStatus) -> bool:
+    """Of a run that has ended, only the index may be read."""
+    is_told = status.state is State.PAUSED or status.why_not_compared
+    return bool(is_told or (not status.entry.summary and status.history.halving))
+
+
 def look_at_halvings(statuses: dict[str, RunStatus]) -> list[HalvingView]:
     """The ladder is read after the runs, so it knows of any promotion that they may have missed."""
     by_group: dict[Group, list[RunStatus]] = {}
@@ -38,10 +44,7 @@ def look_at_halvings(statuses: dict[str, RunStatus]) -> list[HalvingView]:
             by_group.setdefault(status.entry.group, []).append(status)
     views = []
     for group, members in by_group.items():
-        competes = any(
-            each.state is State.PAUSED or (not each.entry.summary and each.history.halving) for each in members
-        )
-        if competes and (ladder := LadderFile(members[0].run, group.id).read()):
+        if any(map(_competes, members)) and (ladder := LadderFile(members[0].run, group.id).read()):
             members = [each for each in members if each.entry.id in ladder.entrants]
             for status in members:
                 status.ladder = ladder

@@ -174,3 +174,9 @@ def test_the_winner_of_a_sweep_is_exported(user):
     x, said = exported_x(user, "app")
     assert x == 1 and "highest val/gain, as the script ranks it" in said and "may not have" not in said
     assert "add --best" in user.run("export", "app", "--out", "x.pt", status=2).stderr
+
+
+def test_the_runs_of_a_multirun_can_share_a_job(person):
+    python(person, "app.py", "-m", *LAUNCHER, "x=1,2,3", "hydra.launcher.pack=2", "hydra.launcher.wait=true")
+    assert sorted(each["x"] for each in written(person.project / "multirun").values()) == [1, 2, 3]
+    assert len({run["job_id"] for run in person.json("status", "last")}) == 1

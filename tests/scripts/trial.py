@@ -21,7 +21,9 @@ name = f"{args.n}-{args.seed}"
 
 def note(text):
     # Through the system, so that hpcjobs neither sees it nor takes it back.
-    os.system(f"echo {text} $HPCJOBS_ATTEMPT ${{SLURM_JOB_ID:-0}} ${{CUDA_VISIBLE_DEVICES:--}} {time.time()} >>$OUT/{name}")
+    os.system(
+        f"echo {text} $HPCJOBS_ATTEMPT ${{SLURM_JOB_ID:-0}} ${{CUDA_VISIBLE_DEVICES:--}} {time.time()} >>$OUT/{name}"
+    )
 
 
 def is_there(what):
@@ -49,5 +51,7 @@ for epoch in range(args.epochs):
             time.sleep(1000)
         if is_there("slow") or is_there(f"slow-{name}"):
             time.sleep(0.5)
-    writer.add_scalar("val/loss", float("nan") if args.n == args.nan else args.n + 10 * args.seed + 1 / (epoch + 1), epoch)
+    writer.add_scalar(
+        "val/loss", float("nan") if args.n == args.nan else args.n + 10 * args.seed + 1 / (epoch + 1), epoch
+    )
 note("ended " + hashlib.sha256(repr([each.tolist() for each in model.parameters()]).encode()).hexdigest()[:16])

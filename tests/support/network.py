@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from support.user import ROOT, until
@@ -63,6 +64,24 @@ class NetworkFolder:
         (self._state / "next").replace(self._state / f"{host}.json")
         taken = self._state / f"{host}.taken"
         until(lambda: self._clients[host].poll() is not None or taken.read_text() == text, "the client")
+
+    def kill_node(self, node):
+        """Kill it, and bring it back with a new client once Slurm has missed it."""
+        lab = self._lab
+
+        def state():
+            return lab.slurm("scontrol", "show", "node", node).partition("State=")[2].split()[0]
+
+        lab.control("kill-node", node)
+        # Not by sinfo, which shows a node that is both drained and down as `drained*`.
+        until(lambda: "DOWN" in state(), "Slurm to miss the node")
+        # The run may have excluded the spare node by now, and need this one back.
+        lab.slurm("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=mounting")
+        lab.control("start-node", node)
+        until(lambda: psutil.pid_exists(int(lab.pid_of(node) or 0)) and "*" not in state(), "the node")
+        self.attach(node)
+        if "DRAIN" in state():
+            lab.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
     def crash(self, host):
         """Lose what a Lustre client has written lately without fsync."""

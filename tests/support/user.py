@@ -141,7 +141,7 @@ class User:
         place = [] if self.on_slurm else ["--local"]
         env = {"OUT": str(out), **{name.upper(): str(value) for name, value in env.items()}}
         runs = json.loads(self.run("submit", target, *place, "--json", *options, "--", *args, env=env).stdout)
-        return [Run(self, run["id"], Path(run["dir"]), out, env) for run in runs]
+        return [Run(self, run["id"], Path(run["dir"]), out, env, run["label"]) for run in runs]
 
     def processes(self):
         """Return what is running on this user's behalf, on this machine and on the lab's nodes.
@@ -159,7 +159,10 @@ class User:
         return found
 
     def end_everything(self):
-        events = "".join(_event_lines(self.home.glob("runs/*/events/*.jsonl"))) if self.on_slurm else ""
+        folders = [*self.home.glob("runs/*/events"), *self.home.glob("sweeps/*/*/workers/*/events")]
+        events = (
+            "".join(_event_lines(path for each in folders for path in each.glob("*.jsonl"))) if self.on_slurm else ""
+        )
         if jobs := set(re.findall(r'"job_id": "(\d+)"', events)):
             subprocess.run(["scancel", "--quiet", *jobs], env=self.env, capture_output=True)
         for process in [] if self.on_slurm else self.processes():
@@ -170,8 +173,8 @@ class User:
 
 
 class Run:
-    def __init__(self, user, run_id, folder, out, env):
-        self.user, self.id, self.folder, self.out, self.env = user, run_id, folder, out, env
+    def __init__(self, user, run_id, folder, out, env, label=""):
+        self.user, self.id, self.folder, self.out, self.env, self.label = user, run_id, folder, out, env, label
 
     def status(self):
         return json.loads(self.user.run("status", self.id, "--json").stdout)[0]

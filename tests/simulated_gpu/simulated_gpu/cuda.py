@@ -66,6 +66,8 @@ def _start():
     in_use.extend(simulated_gpu.visible())
     ops.start(simulated_gpu.memory_mib() << 20, "SIMULATED_GPU_NOISE" in os.environ)
     for number, each in enumerate(in_use):
+        if "SIMULATED_GPU_FAULTS" in os.environ:
+            ops.share(number, simulated_gpu.open_memory(each))
         if simulated_gpu.fault_of(each) == "ecc":
             device.set_broken(number)
     torch.cuda.default_generators = tuple(ops.generator(number) for number in range(len(in_use)))

@@ -13,6 +13,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
@@ -20,6 +21,7 @@
 
 #include <deque>
 #include <random>
+#include <set>
 
 namespace {
 
@@ -52,6 +54,8 @@ struct Machine {
   std::recursive_mutex mutex;
   int devices = 0;
   int64_t capacity = 0, live[MOST_DEVICES] = {}, peak[MOST_DEVICES] = {};
+  int shared[MOST_DEVICES] = {};  // descriptors
+  std::set<int64_t> locked[MOST_DEVICES];
   bool broken[MOST_DEVICES] = {};  // by an ECC error, so that it refuses every new context
   int64_t waits = 0, queued = 0, done = 0;
   std::deque<Copy> copies;
@@ -173,23 +177,44 @@ struct Block {
   void* data;
   size_t size;
   DeviceIndex device;
+  std::vector<int64_t> mibs;
 };
+
+// Processes share a GPU by locking a byte of its file for each whole MiB of a block. The locks end with the process.
+bool lock_mib(DeviceIndex device, int64_t mib, short how) {
+  flock range{.l_type = how, .l_whence = SEEK_SET, .l_start = mib, .l_len = 1};
+  if (fcntl(machine.shared[device], F_SETLK, &range)) return false;
+  how == F_UNLCK ? void(machine.locked[device].erase(mib)) : void(machine.locked[device].insert(mib));
+  return true;
+}
+
+bool take_mibs(DeviceIndex device, size_t count, std::vector<int64_t>& taken) {
+  if (!machine.shared[device]) return true;
+  for (int64_t mib = 0; mib < machine.capacity >> 20 && taken.size() < count; mib++)
+    if (!machine.locked[device].count(mib) && lock_mib(device, mib, F_WRLCK)) taken.push_back(mib);
+  if (taken.size() < count)
+    for (auto mib : taken) lock_mib(device, mib, F_UNLCK);
+  return taken.size() == count;
+}
 
 struct DeviceMemory final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     check();
     Lock lock(machine.mutex);
-    TORCH_CHECK_WITH(OutOfMemoryError, machine.live[current] + int64_t(size) <= machine.capacity,
+    std::vector<int64_t> mibs;
+    TORCH_CHECK_WITH(OutOfMemoryError,
+        machine.live[current] + int64_t(size) <= machine.capacity && take_mibs(current, size >> 20, mibs),
         "CUDA out of memory. Tried to allocate ", size >> 20, " MiB. GPU ", int(current), " has a total capacity of ",
         machine.capacity >> 20, " MiB of which ", (machine.capacity - machine.live[current]) >> 20, " MiB is free.");
     machine.peak[current] = std::max(machine.peak[current], machine.live[current] += size);
-    auto* block = new Block{c10::alloc_cpu(size), size, current};
+    auto* block = new Block{c10::alloc_cpu(size), size, current, mibs};
     return {block->data, block, release, Device(kCUDA, current)};
   }
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
     Lock lock(machine.mutex);
     machine.live[block->device] -= block->size;
+    for (auto mib : block->mibs) lock_mib(block->device, mib, F_UNLCK);
     c10::free_cpu(block->data);
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
@@ -574,6 +599,7 @@ void hang() { machine.hangs = true; }
 TORCH_LIBRARY(simulated_gpu, library) {
   library.def("install", install);
   library.def("start", start);
+  library.def("share", [](int64_t device, int64_t descriptor) { machine.shared[device] = descriptor; });
   library.def("check", check);
   library.def("pin", pin);
   library.def("capture", capture);
