@@ -13,7 +13,7 @@ from hpcjobs.control.prepare import check_modules
 from hpcjobs.control.resharding import check_resumable
 from hpcjobs.control.submission import note_submitter, queue, queue_workers, restore_snapshot, snapshot_code
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import InputError, did_you_mean
+from hpcjobs.errors import InputError, QueueFull, did_you_mean
 from hpcjobs.lifecycle.promotion import note_states
 from hpcjobs.lifecycle.release import release_ready, unfinished_before
 from hpcjobs.runs import index, purging
@@ -97,7 +97,8 @@ def resume(
         statuses[0].run.submitting(group).unlink(missing_ok=True)
     queued = {status.run: status.run.read_spec() for status in (statuses if half_queued else chosen)}
     _rejoin_halving(chosen)
-    queue_workers({run: spec for run, spec in queued.items() if History.of(run).held and not History.of(run).ending})
+    with ignoring(QueueFull):  # `status` and `wait` keep trying
+        queue_workers({run: spec for run, spec in queued.items() if (its := History.of(run)).held and not its.ending})
     release_ready(queued)
     return changes
 

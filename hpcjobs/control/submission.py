@@ -259,7 +259,7 @@ def note_submitter(run: RunFolder, generation: int) -> None:
 def queue(run: RunFolder, spec: JobSpec, generation: int, held: bool) -> str | None:
     """Return the job's id, or None for a run that is packed, or of a group that has to wait for room in the queue."""
     if spec.pack:
-        (pack := Pack.for_spec(run, spec)).create(spec)
+        (pack := Pack.for_spec(run, spec)).create(run, spec)
         EventWriter(run, "user", generation=generation).write(Packed, pack=pack.path.name)
         return None
     if spec.group and run.backlog(spec.group).exists():

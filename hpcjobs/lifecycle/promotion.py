@@ -39,7 +39,7 @@ def promote(run: RunFolder, group: str, ladder: Ladder, start: Callable[[list[Ru
             events = EventWriter(other, "promotion", history.generation + 1)
             events.write(Promoted)
             if (spec := other.read_spec()).pack:
-                (pack := Pack.for_spec(other, spec)).create(spec)
+                (pack := Pack.for_spec(other, spec)).create(other, spec)
                 events.write(Packed, pack=pack.path.name)
             else:
                 events.write(Deferred)

@@ -23,6 +23,7 @@ _KERNEL_BUG = re.compile(
     r"|misaligned address|out of memory)"
 )
 GPU_MEMORY = r"(CUDA|HIP)( error:)? out of memory|\bOutOfMemoryError|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+GPU_IS_TAKEN = "busy or unavailable"  # in the compute mode EXCLUSIVE_PROCESS
 _NOT_FOUND = re.compile(r"(?i)FileNotFound|no (valid|such)|not (be )?found|not exist|(can.?t|cannot|could not) find")
 _OF_A_CHECKPOINT = re.compile(r"(?i)checkpoint|ckpt|state|\.(pt|pth|safetensors|bin|pkl|npz)\b")
 _CRASHES = (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)

@@ -18,7 +18,6 @@ from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.history import State
 from hpcjobs.spec import values
 from hpcjobs.spec.job import JobSpec
-from hpcjobs.spec.seed import is_seed
 
 FACTOR = 3
 # Two runs' lengths may be rounded differently, and a loop's own is an estimate.
@@ -30,6 +29,8 @@ PROMOTED = "it is promoted, and goes on"
 
 def setting_of(spec: JobSpec) -> str:
     """Runs that differ only in their seed have the same. A variant has only its name."""
+    from hpcjobs.spec.seed import is_seed  # slow to load, and `status` does not need it
+
     return repr([pair for pair in spec.swept.items() if not is_seed(pair[0])]) if spec.swept else spec.name
 
 
@@ -193,7 +194,7 @@ def is_at_rung(ahead: list[float], step: int, total_steps: int | None) -> bool:
 
 class LadderFile:
     def __init__(self, run: RunFolder, group: str | None) -> None:
-        self._folder = run.sweep(str(group)) / "halving"
+        self._run, self._folder = run, run.sweep(str(group)) / "halving"
 
     def _version(self, number: int) -> Path:
         return self._folder / f"{number:08}"
@@ -203,6 +204,7 @@ class LadderFile:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def create(self, ladder: Ladder) -> None:
+        files.folder_for_copy(self._folder.parent, self._run.path)  # it holds results of the run's
         files.claim(self._version(0), _stored(ladder), durably=True)
 
     def read(self) -> Ladder | None:

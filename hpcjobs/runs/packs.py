@@ -69,8 +69,9 @@ class Pack:
     def spec_file(self) -> Path:
         return self.path / "job" / "claim.json"
 
-    def create(self, spec: JobSpec) -> None:
+    def create(self, run: RunFolder, spec: JobSpec) -> None:
         if not self.spec_file.exists():
+            files.folder_for_copy(self.path.parent, run.path)  # it holds settings of the run's
             files.claim(self.spec_file.parent, dataclasses.asdict(job_spec(spec)))
 
     def read_spec(self) -> JobSpec:

@@ -32,7 +32,8 @@ class PackView:
         from hpcjobs.lifecycle.workers import Workers
 
         workers, pack, is_changed = self.workers, self.workers.pack, False
-        pack.create(self.statuses[0].spec)  # after a purge
+        if not pack.spec_file.exists():  # after a purge
+            pack.create(self.statuses[0].run, self.statuses[0].spec)
         for status in self.statuses:
             if status.state.ended and _ticket(status) in workers.waiting:
                 pack.remove(_ticket(status))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hpcjobs import words
 from hpcjobs.errors import ErrorCode
-from hpcjobs.node.error_kinds import GPU_MEMORY, is_transient
+from hpcjobs.node.error_kinds import GPU_IS_TAKEN, GPU_MEMORY, is_transient
 from hpcjobs.node.protocol import Fault, FaultKind
 from hpcjobs.runs.history import Cause
 from hpcjobs.schedulers.base import JobState, Sharing
@@ -101,7 +101,10 @@ def find_cause(
 
 def unless_squeezed(root: RootCause, sharing: Sharing) -> RootCause:
     """Running out of a memory that other runs use too proves nothing about this one."""
-    is_of_gpu = root.cause in (Cause.SCRIPT_ERROR, Cause.BAD_NODE) and re.search(GPU_MEMORY, root.detail)
+    may_be_gpu = root.cause in (Cause.SCRIPT_ERROR, Cause.TRANSIENT, Cause.BAD_NODE)
+    if may_be_gpu and sharing.on_gpu > 1 and GPU_IS_TAKEN in root.detail:
+        return RootCause(Cause.SQUEEZED, "its GPU serves only one process at a time", fewer_than=2)
+    is_of_gpu = may_be_gpu and re.search(GPU_MEMORY, root.detail)
     others = sharing.on_gpu - 1 if is_of_gpu else sharing.in_job - 1 if root.cause is Cause.OUT_OF_MEMORY else 0
     if others < 1:
         return root

@@ -53,10 +53,9 @@ class LauncherGroup:
         # Python reads this only as it starts. Without it, a set's order would differ between attempts.
         env = {"PYTHONHASHSEED": str(spec.seed), **os.environ, "HPCJOBS_SITE_TMP": allocation.local_disk or ""}
         env["PYTHONPATH"] = package.python_path()
-        # The allocation may have changed our own since.
-        of_the_job = {
-            name: text for name, text in psutil.Process().environ().items() if name.startswith(("SLURM", "SRUN_"))
-        }
+        # The allocation may have changed our own since. A packed run's were made for it.
+        at_start = os.environ if spec.pack else psutil.Process().environ()
+        of_the_job = {name: text for name, text in at_start.items() if name.startswith(("SLURM", "SRUN_"))}
         env[BATCH_VARIABLES] = json.dumps(of_the_job if spec.scheduler == "slurm" or spec.allocation else {})
         self._keepalive: KeepaliveServer | None = None
         if allocation.keepalive_seconds:

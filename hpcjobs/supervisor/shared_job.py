@@ -41,6 +41,8 @@ TICK_SECONDS = 0.25
 LOOK_SECONDS, TEND_SECONDS = 2, 60
 # A run is not begun so close to the stop for the time limit.
 LAST_START_SECONDS = 5
+# Before a run that waits for another one's files is tried again.
+WAIT_SECONDS = 15
 MOST_CRASHES = 3
 CANCELLED = "the jobs of its sweep were cancelled"
 
@@ -60,9 +62,9 @@ class SharedJob:
         self._candidates: deque[Candidate] = deque()
         self._crashes: Counter[Ticket] = Counter()
         self._step: Process | None = None
-        self._next_look = self._next_tending = 0.0
+        self._next_look = self._next_tending = self._waits_until = 0.0
         self._is_ending = self._node_is_bad = self._has_ended_a_run = False
-        self._makes_way = False  # its last run waits for one in another job, which then goes on with the sweep
+        self._has_started_a_run = self._is_superfluous = False
 
     def work(self) -> int:
         """Return the job's exit status."""
@@ -91,7 +93,10 @@ class SharedJob:
         self._hear()
         for occupant in self._slots.ended():
             self._after(occupant)
-        if self._takes_runs() and (self._slots.occupants or not self._makes_way):
+        if self._takes_runs() and time.monotonic() < self._waits_until and not self._slots.occupants:
+            time.sleep(TICK_SECONDS)
+            return True
+        if self._takes_runs():
             with ignoring(OSError):  # a full disk, which the runs that train may outlast
                 if time.monotonic() >= self._next_tending:
                     self._tend()
@@ -120,15 +125,18 @@ class SharedJob:
             [self._step] = job.launch(["cat"], os.environ, ["--overlap"])
         self._is_ending |= signals.warned
         if signals.cancelled:
-            signals.cancelled = False
+            signals.cancelled, self._next_look = False, 0
+            while self._candidates:  # which may be the one
+                self._pack.put_back(self._candidates.pop().ticket, job.key)
             for occupant in self._slots.occupants:
                 if asked := len(History.of(occupant.candidate.run).in_this_generation(CancelRequested)):
                     self._slots.send(signal.SIGKILL if asked > 1 else signal.SIGUSR2, occupant)
 
     def _takes_runs(self) -> bool:
         lead = stop_lead_seconds(self._job.time_limit, 0)
-        self._is_ending |= self._job.seconds_left() < lead + LAST_START_SECONDS
-        return not (self._is_ending or self._node_is_bad or self._signals.terminated)
+        # If the set-up leaves no time, a run must find that out, or the job would be requeued for ever.
+        self._is_ending |= self._has_started_a_run and self._job.seconds_left() < lead + LAST_START_SECONDS
+        return not (self._is_ending or self._node_is_bad or self._is_superfluous or self._signals.terminated)
 
     def _tend(self) -> None:
         self._next_tending, self._next_look = time.monotonic() + TEND_SECONDS, 0
@@ -154,6 +162,7 @@ class SharedJob:
                 candidate = self._candidates.popleft()
                 try:
                     self._slots.start(candidate, cast(int, gpu))
+                    self._has_started_a_run = True
                 except HpcjobsError as error:
                     self._fail(candidate.ticket, str(error))
 
@@ -185,7 +194,9 @@ class SharedJob:
             pack.drop(ticket, key)
             return True
         self._candidates.append(candidate := Candidate(ticket, run, spec))
-        for crowd in filter(None, (attempt.fewer_than for attempt in history.recent_attempts)):
+        for crowd in filter(
+            None, (attempt.fewer_than for attempt in history.recent_attempts if not history.cancel_requested)
+        ):
             candidate.most_on_gpu = min(candidate.most_on_gpu, max(crowd - 1, 1))
             candidate.most_in_job = 1 if crowd == 1 else candidate.most_in_job  # it had a GPU, and the host was full
         return True
@@ -196,7 +207,8 @@ class SharedJob:
         history = History.of(occupant.candidate.run)
         is_over = history.ending or history.generation != ticket.generation
         self._node_is_bad |= record.node_is_bad
-        self._next_look = time.monotonic() + LOOK_SECONDS if record.must_wait else 0
+        self._is_ending |= record.job_is_ending
+        self._next_look = self._waits_until = time.monotonic() + WAIT_SECONDS if record.must_wait else 0
         self._crashes[ticket] += bool(occupant.process.exitcode)
         if record.is_a_duplicate or (is_over and not occupant.process.exitcode):
             self._pack.drop(ticket, key)
@@ -205,7 +217,9 @@ class SharedJob:
         else:
             self._pack.put_back(ticket, key)
         occupant.process.close()
-        self._makes_way = record.must_wait
+        if record.must_wait and not self._slots.occupants and takes_turns(self._worker, self._spec):
+            with ignoring(HpcjobsError):  # for runs that take turns, one job is enough
+                self._is_superfluous = len(Workers(self._pack).running) > 1
         if is_over and not self._has_ended_a_run:
             self._has_ended_a_run = True
             self._events.write(RunsEnded)
@@ -220,6 +234,10 @@ class SharedJob:
         job = self._job
         if self._step:
             cast(IO[bytes], self._step.stdin).close()
+        starts = History.of(self._worker).all(AllocationStarted)
+        if starts and starts[-1].get("allocation") != job.key:
+            say("another allocation has taken this one's place")
+            return EXIT_UNFINISHED
         if not (self._is_ending or self._node_is_bad or self._signals.terminated):
             return self._end(State.COMPLETED, "nothing was left for it")
         state = job.job_state(self._signals.terminated or not job.has_queue)

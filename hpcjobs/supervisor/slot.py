@@ -43,6 +43,7 @@ class SlotRecord(ctypes.Structure):
         ("is_a_duplicate", ctypes.c_bool),  # another job has a ticket for the run too, and trains it
         ("must_wait", ctypes.c_bool),  # for a run that writes the same files
         ("node_is_bad", ctypes.c_bool),
+        ("job_is_ending", ctypes.c_bool),  # a run whose saves are slow stops for the time limit before the job would
     )
 
 
@@ -177,6 +178,7 @@ class SlotSupervisor(Supervisor):
 
     def _hand_over(self, number: int, decision: Decision, job_state: JobState) -> int:
         self._slot.record.node_is_bad = bool(decision.exclude)
+        self._slot.record.job_is_ending = History.of(self._run).attempts[-1].cause is Cause.TIME_LIMIT
         self._charge()
         run_folder.restore_records(self._run, self._spec)
         say("the run waits for another place in its sweep's jobs")

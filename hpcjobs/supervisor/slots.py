@@ -28,8 +28,6 @@ from hpcjobs.spec.job import JobSpec
 from hpcjobs.supervisor.signals import Signals
 from hpcjobs.supervisor.slot import Slot, SlotRecord, SlotSupervisor
 
-# Each holds a copy of torch. A sweep over seeds needs one for each seed.
-SERVERS_A_GPU = 5
 _SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 
@@ -133,7 +131,8 @@ class Slots:
                 process = subprocess.Popen(command, env=env, cwd=run.path, pass_fds=[theirs.fileno()])
                 self._servers[key] = process, ours
         self._servers[key] = self._servers.pop(key)
-        for old in list(self._servers)[: -SERVERS_A_GPU * len(self.gpus)]:
+        # Each holds a copy of torch in the job's memory.
+        for old in list(self._servers)[: -((self._spec.pack or 1) + 1) * len(self.gpus)]:
             self._servers.pop(old)[1].close()  # it leaves with its last launcher
         return self._servers[key][1]
 

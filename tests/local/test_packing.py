@@ -33,6 +33,7 @@ def test_each_run_ends_as_it_would_alone_whatever_its_neighbours_do(user):
     assert list(map(weights, runs[1:3])) == list(map(weights, alone))
     assert {run.status()["exactness"] for run in runs} == {"bitwise"}
     until(lambda: not user.processes(), "the job to leave")
+    assert [each.stat().st_mode & 0o007 for each in user.home.glob("sweeps/*")] == [0], "as closed as its runs"
     user.run("clean", "--runs", "--yes")
     assert not list(user.home.glob("sweeps/*"))
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.simulated import give_gpus
 from support.trials import job_supervisors, most_at_once, notes, sweep, training, weights
-from support.user import User, until
+from support.user import SCRIPTS, User, until
 
 thorough = pytest.mark.thorough
 
@@ -164,3 +164,24 @@ def test_a_run_whose_own_supervisor_is_killed_does_not_disturb_its_neighbour(lab
     slow.unlink()
     end_unwatched(runs)
     assert [run.causes() for run in runs] == [["node_lost", "finished"], ["finished"]]
+
+
+@thorough
+def test_the_tasks_of_a_batch_file_with_srun_share_a_job_and_resume(lab, researcher):
+    slow = slowed(researcher)
+    researcher.without_torch().write("trial.py", (SCRIPTS / "trial.py").read_text())
+    researcher.write(
+        "array.sbatch",
+        "#!/bin/bash\n#SBATCH --array=0-2\n#SBATCH --gres=gpu:1\n#SBATCH -c 1\n"
+        "srun python trial.py --n $SLURM_ARRAY_TASK_ID --epochs 60\n",
+    )
+    runs = researcher.submit_group("array.sbatch", "--pack", 3)
+    training(runs, 3)
+    lab.preempt()
+    training(runs, 3, attempt=2)
+    slow.unlink()
+    end_unwatched(runs)
+    assert {(each["state"], each["exactness"], each["steps_redone"]) for each in researcher.json("status", "last")} == {
+        ("completed", "bitwise", 0)
+    }
+    assert len(all_jobs(runs)) == 1

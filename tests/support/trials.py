@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import psutil
 
-from support.user import until
+from support.user import SCRIPTS, until
 
 
 class Note(NamedTuple):
@@ -19,8 +19,7 @@ class Note(NamedTuple):
 
 def sweep(user, numbers, *options, **env):
     """Return the runs, in the order of `numbers`."""
-    for script in (each for each in user.project.rglob("*.py") if each.name != "trial.py" and each.stat().st_size):
-        script.write_text("")  # or the launcher would import Lightning
+    user.without_torch().write("trial.py", (SCRIPTS / "trial.py").read_text())
     values = ",".join(map(str, numbers))
     return user.submit_group("trial.py", "--sweep", f"n={values}", "--cpus", 1, *options, omp_num_threads=1, **env)
 

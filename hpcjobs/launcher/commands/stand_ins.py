@@ -157,7 +157,7 @@ def _srun(job: Job, real: str, args: list[str]) -> list[str]:
     elif not tasks and not spec.is_batch_file:  # our own job has one task a node
         tasks = job["tasks"]
         extra = [f"--ntasks={nodes * tasks}", f"--ntasks-per-node={tasks}"]
-    if spec.scheduler == "local" and not spec.allocation:
+    if spec.pack or (spec.scheduler == "local" and not spec.allocation):  # a real step would take its neighbours' GPU
         _emulate(job, command, min(nodes, counts.get("ntasks", nodes), job["nodes"]), tasks or job["tasks"])
     if not spec.is_batch_file and tasks > 1 and spec.cpus and not any(each.name == "cpus-per-task" for each in options):
         extra.append(f"--cpus-per-task={max(spec.cpus * spec.ranks_per_node // tasks, 1)}")
@@ -175,7 +175,7 @@ def _srun(job: Job, real: str, args: list[str]) -> list[str]:
 
 
 def _emulate(job: Job, command: list[str], nodes: int, each: int) -> NoReturn:
-    """For a run on this machine."""
+    """For a run on this machine, or a packed one."""
     step = {"STEP_ID": os.getpid(), "STEP_NUM_NODES": nodes, "STEP_NUM_TASKS": nodes * each, "NTASKS": nodes * each}
     step |= {"NNODES": nodes, "NTASKS_PER_NODE": each}
     names = {"STEP_TASKS_PER_NODE": f"{each}(x{nodes})", "JOB_ID": job["job_id"], "NODELIST": "localhost"}
