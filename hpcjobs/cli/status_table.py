@@ -75,7 +75,7 @@ def _standings(statuses: list[RunStatus]) -> list[str]:
         where = f"step {place:.0f}" if place >= 1 else f"{100 * place:.2g}%"
         lines.append(f"  rung {rung + 1}, at {where}: {words.count(len(there), 'run')}, {gone_on} promoted")
     lines += [f"  {'' if place else 'leading:':8} {text}" for place, text in enumerate(leaders.values())]
-    return [words.plain(line)[:WIDTH].rstrip() for line in lines]
+    return [line if len(line) <= WIDTH else f"{line[: WIDTH - 1]}…" for line in map(words.plain, lines)]
 
 
 def _fitted(

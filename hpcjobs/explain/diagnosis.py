@@ -292,6 +292,7 @@ def _decisions(status: RunStatus) -> list[dict[str, Any]]:
         is_last = status.state.ended and attempt is status.history.attempts[-1]
         undecided = status.state.phrase if is_last else "went on"
         did = _DECIDED.get(event.get("action", ""), f"the run {event.get('state', undecided)}")
+        did = "paused" if event.get("state") == State.PAUSED else did
         did = "gave up its place" if status.history.pack and event.get("action") in ("requeue", "resubmit") else did
         did += f" after {words.duration(event['delay'])}" if event.get("delay") else ""
         did += f" without {words.some(event['exclude'])}" if event.get("exclude") else ""

@@ -47,6 +47,7 @@ def html_report(lines: Sequence[ReportRow], ranking: Ranking | None = None) -> s
         charts_left_out=names[MOST_CHARTS:],
         runs=[_run(line, _colour(number)) for number, line in enumerate(lines)],
         has_pauses=any(line.status.state is State.PAUSED for line in lines),
+        other_runs=OTHER_RUNS,
         parts=PARTS,
         width=WIDTH,
         height=HEIGHT,
