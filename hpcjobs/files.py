@@ -143,12 +143,12 @@ def claim(folder: Path, value: Any, durably: bool = False) -> bool:
     append_text(temporary / "claim.json", json.dumps(value) + "\n", durably)
     try:
         temporary.rename(folder)
-    except OSError:
+    except OSError as error:
         if not temporary.exists():  # NFS has sent the request twice, and the first one worked
             return True
         (temporary / "claim.json").unlink()
         temporary.rmdir()
-        if not folder.exists():
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) and not folder.exists():  # it may be gone again
             raise
         return False
     return True

@@ -59,9 +59,7 @@ def next_step(status: RunStatus, group: str | None = None) -> str | None:
         return f"`hpcjobs resume {name} -- ARGS` starts the script from the top; ARGS can make it load its checkpoint."
     if status.state is State.CANCELLED:
         return f"Go on with `hpcjobs resume {name}`."
-    if status.state is State.PAUSED and not group:
-        return f"`hpcjobs resume {name}` trains it to its end."
-    if status.state not in (State.FAILED, State.STOPPED):
+    if status.state not in (State.FAILED, State.STOPPED) and (group or status.state is not State.PAUSED):
         return None
     if group:
         return f"See why with `hpcjobs why {name}`; go on with `hpcjobs resume {name}`."

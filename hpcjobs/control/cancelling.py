@@ -1,6 +1,7 @@
 """End a run for good, after it has saved."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from hpcjobs.errors import SchedulerError
 from hpcjobs.runs import index
 from hpcjobs.runs.event_types import CancelRequested
 from hpcjobs.runs.events import EventWriter
+from hpcjobs.runs.halving import Ladder, LadderFile
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.schedulers import scheduler_named
@@ -25,8 +27,8 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
     """Return the runs' status once they have ended, or after a minute if some are still saving."""
     statuses = observe(entries)
     asked_before = {status.entry for status in statuses if not status.state.ended and status.history.cancel_requested}
-    # Paused runs come first, as the end of any other may promote them.
-    for status in sorted(statuses, key=lambda status: status.state is not State.PAUSED):
+    _leave_halvings([status for status in statuses if status.ladder and not _is_over(status)])
+    for status in statuses:
         # Recorded first: whichever job starts next finds it, however this races with a requeue.
         if not _is_over(status):
             _ask(status)
@@ -49,6 +51,15 @@ def cancel(entries: Sequence[IndexEntry]) -> list[RunStatus]:
 
 def _is_over(status: RunStatus) -> bool:
     return status.state.ended and not status.may_be_promoted
+
+
+def _leave_halvings(statuses: Sequence[RunStatus]) -> None:
+    """All at once: one by one, the last to go would win."""
+    for group in {status.entry.group.id for status in statuses if status.entry.group}:
+        members = [status for status in statuses if status.entry.group and status.entry.group.id == group]
+        states = {status.entry.id: (status.generation, State.CANCELLED.value) for status in members}
+        with ignoring(OSError):
+            LadderFile(members[0].run, group).change(functools.partial(Ladder.note, states=states))
 
 
 def _ask(status: RunStatus) -> None:

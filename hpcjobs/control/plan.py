@@ -80,7 +80,7 @@ def plan(
         raise InputError("--at-once limits the runs of a sweep, and this is one run; leave it out.")
     has_stages = any(member.after for member in expansion.members)
     is_a_sweep = (expansion.kind == "sweep" or is_array) and not rehearsal
-    for setting in (name for name in OF_A_SWEEP if not is_a_sweep and name in flags):
+    for setting in (name for name in OF_A_SWEEP if not is_a_sweep and name in flags and expansion.shared.values[name]):
         raise InputError(f"--{setting} is for a sweep; add one, as in --sweep lr=1e-3,1e-4, or leave it out.")
     # One seed for all, so that the runs differ only in what was asked for.
     seed = first_trial.spec.seed if first_trial else random_seed()
@@ -118,6 +118,8 @@ def plan(
             spec = dataclasses.replace(spec, rehearsal=True, time=time_limit, max_restarts=1)
         notes = _notes(spec, member) + ([] if plans else [*expansion.notes, *_notes_for_all(spec, member, run)])
         plans.append(Plan(run, spec, render(spec, run), group, member.label, notes, is_private))
+    if "rungs" in flags and not plans[0].spec.halving:
+        raise InputError("--rungs says where halving compares the runs; add, say, --halving val/loss:min.")
     _check_sweep([planned.spec for planned in plans], has_stages)
     return plans
 
@@ -138,10 +140,10 @@ def _check_sweep(specs: list[JobSpec], has_stages: bool) -> None:
             raise InputError(f"The runs of one sweep share their {name}; set it outside the variants.")
     if specs[0].pack:
         packing.check_alike(specs)
-    if specs[0].rungs and not specs[0].halving:
-        raise InputError("--rungs says where halving compares the runs; add, say, --halving val/loss:min.")
     if specs[0].halving and len(set(map(setting_of, specs))) < 2:
-        raise InputError("--halving compares settings, and these runs differ at most in their seed; sweep more.")
+        raise InputError(
+            "--halving compares settings, and these runs differ at most in their seed; give --halving off."
+        )
 
 
 def _as_array_task(spec: JobSpec, sweep: RunFolder) -> JobSpec:

@@ -104,9 +104,8 @@ def resume(
 
 
 def _rejoin_halving(resumed: Sequence[RunStatus]) -> None:
-    histories = {status.entry.id: History.of(status.run) for status in resumed if status.history.halving}
-    if histories and (group := resumed[0].entry.group):
-        note_states(resumed[0].run, group.id, histories)
+    if (runs := [status.run for status in resumed if status.history.halving]) and (group := resumed[0].entry.group):
+        note_states(runs, group.id)
 
 
 _TRAIN_ON = "To train on, run `hpcjobs submit --from RUN --continue -- ARGS`, with arguments for more epochs."
@@ -195,8 +194,6 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
         files.write_text(run.batch_script, render(spec, run))
         if was_purged and list_checkpoints(run):
             Reason.PURGED.record(EventWriter(run, "purge"))
-        if old.halving and not spec.halving:
-            LadderFile(run, spec.group).change(lambda ladder: ladder.note(run.id, generation, FREED))
         if verdict := _why_still_paused(status, spec):
             events.write(Ended, state=State.PAUSED, reason=verdict)
         else:
@@ -208,6 +205,8 @@ def _queue_again(status: RunStatus, spec: JobSpec, current_code: bool, with_args
             run.write_spec(old)
             restore_snapshot(run, kept)
         raise
+    if old.halving and not spec.halving:
+        LadderFile(run, spec.group).change(lambda ladder: ladder.note({run.id: (generation, FREED)}))
     if current_code:
         summary = status.summary
         since = f"step {summary.step}" if summary.steps_known else f"attempt {summary.attempts + 1}"

@@ -150,6 +150,8 @@ def _of_ending(status: RunStatus) -> Diagnosis:
 def _of_pause(status: RunStatus) -> Diagnosis:
     found = _filled(rules.BY_CAUSE[Cause.PAUSED], status, {})
     found.summary = f"Halving paused it: {status.reason}."
+    if not list_checkpoints(status.run):
+        found.next_step = f"It has no checkpoint; `hpcjobs submit --from {status.entry.id}` trains it from the start."
     if status.may_be_promoted:
         found.next_step = f"Nothing: it goes on if it is promoted. {found.next_step}"
     return found

@@ -1,13 +1,13 @@
 """Start again the paused runs that halving has promoted. Any run's supervisor does so, or else whoever looks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hpcjobs import files
 from hpcjobs.runs.event_types import Deferred, Ended, Packed, Promoted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.halving import DIVERGED, SCANCELLED, Ladder, LadderFile
+from hpcjobs.runs.halving import DIVERGED, GONE, SCANCELLED, Ladder, LadderFile
 from hpcjobs.runs.history import Cause, History, State
 from hpcjobs.runs.packs import Pack
 
@@ -21,18 +21,19 @@ def state_in_ladder(history: History) -> str | None:
     return SCANCELLED if state is State.CANCELLED and not history.cancel_requested else state.value
 
 
-def note_states(run: RunFolder, group: str, histories: dict[str, History]) -> Ladder | None:
-    def note(ladder: Ladder) -> None:
-        for run_id, history in histories.items():
-            ladder.note(run_id, history.generation, state_in_ladder(history))
-
-    return LadderFile(run, group).change(note)
+def note_states(runs: Sequence[RunFolder], group: str) -> Ladder | None:
+    """Tell the ladder how these runs stand."""
+    states: dict[str, tuple[int, str | None]] = {}
+    for run in runs:
+        history = History.of(run)
+        states[run.id] = history.generation, state_in_ladder(history) if history.events else GONE
+    return LadderFile(runs[0], group).change(lambda ladder: ladder.note(states))
 
 
 def promote(run: RunFolder, group: str, ladder: Ladder, start: Callable[[list[RunFolder]], Any]) -> None:
     """Each step may be done twice, or by the next to come. The runs wait to be released, which `start` does."""
-    histories = {}
-    for other in (RunFolder(run.path.with_name(run_id)) for run_id in ladder.due):
+    due = [RunFolder(run.path.with_name(run_id)) for run_id in ladder.due]
+    for other in due:
         history = History.of(other)
         if state_in_ladder(history) == State.PAUSED and history.generation == ladder.entrants[other.id].generation:
             # Events of a later generation count only once that is claimed.
@@ -45,7 +46,7 @@ def promote(run: RunFolder, group: str, ladder: Ladder, start: Callable[[list[Ru
                 events.write(Deferred)
             if not events.error:
                 files.claim(other.generation(history.generation + 1), {})
-        histories[other] = History.of(other)
-    if histories:
-        start([other for other, history in histories.items() if not history.ending])
-        note_states(run, group, {other.id: history for other, history in histories.items()})
+    if due:
+        start(due)
+        if (after := note_states(due, group)) and set(after.due) - set(ladder.due):  # in the place of one that is gone
+            promote(run, group, after, start)

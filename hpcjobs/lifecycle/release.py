@@ -133,13 +133,16 @@ def give_ticket(run: RunFolder, spec: JobSpec, history: History) -> Pack:
     return pack
 
 
-def start_promoted(runs: Sequence[RunFolder], environment: Mapping[str, str] | None = None) -> None:
-    """In a job: give them their tickets or jobs, without reading the whole sweep."""
+def start_promoted(runs: Sequence[RunFolder], own_pack: str | None) -> None:
+    """In a job: give them their tickets or jobs, without reading the whole sweep. It sees to its own pack anyway."""
+    environment = backlog.submitted_environment()
     for run, spec in _specs(runs).items():
-        if not (history := History.of(run)).held:
+        if not (history := History.of(run)).held or history.ending:
             continue
-        if history.pack:
+        if history.pack == own_pack is not None:
             give_ticket(run, spec, history)
+        elif history.pack:
+            _let_go([(run, spec, history)])
         elif history.deferred and not run.backlog(str(spec.group)).exists():
             try:
                 _queue_all({run: (spec, history)}, environment, held=bool(spec.at_once))

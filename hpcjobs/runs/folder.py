@@ -294,6 +294,11 @@ class RunFolder:
         """Return where a sweep keeps what packing and halving need."""
         return self.home / "sweeps" / group
 
+    def make_sweep(self, group: str) -> None:
+        """It holds settings and results of this run's, so it is open to the same people."""
+        files.make_folder(self.sweep(group).parent)
+        self.sweep(group).mkdir(self.path.stat().st_mode & 0o755, exist_ok=True)
+
     def notified(self, generation: int) -> Path:
         return self.path / "notified" / f"{generation:03}"
 

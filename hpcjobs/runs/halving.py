@@ -7,7 +7,7 @@ import dataclasses
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ FACTOR = 3
 # Two runs' lengths may be rounded differently, and a loop's own is an estimate.
 TOLERANCE = 0.98
 # Beside the states in which a run ends.
-DIVERGED, FREED, SCANCELLED = "diverged", "freed", "scancelled"
+DIVERGED, FREED, GONE, SCANCELLED = "diverged", "freed", "gone", "scancelled"
 PROMOTED = "it is promoted, and goes on"
 
 
@@ -80,17 +80,26 @@ class Ladder:
             results.append((step, value))
         self._promote()
 
-    def note(self, run_id: str, generation: int, state: str | None) -> None:
-        entrant = self.entrants[run_id]
-        is_news = generation > entrant.generation or (generation == entrant.generation and state is not None)
-        if is_news and entrant.state != FREED and (generation, state) != (entrant.generation, entrant.state):
-            entrant.generation, entrant.state, self.is_halted = generation, state, state == SCANCELLED
-            self._promote()
+    def note(self, states: Mapping[str, tuple[int, str | None]]) -> None:
+        """Take each run's generation and state. A run that is gone gives up its places."""
+        for run_id, (generation, state) in states.items():
+            entrant = self.entrants[run_id]
+            if state == GONE:
+                entrant.state, entrant.results = GONE, []
+            is_news = generation > entrant.generation or (generation == entrant.generation and state is not None)
+            if (
+                is_news
+                and entrant.state not in (FREED, GONE)
+                and (generation, state) != (entrant.generation, entrant.state)
+            ):
+                entrant.generation, entrant.state, self.is_halted = generation, state, state == SCANCELLED
+        self._promote()
 
     def _promote(self) -> None:
         """The best third of a rung goes on. While more may come, no more than a third does, as some will be beaten."""
         is_open = False
-        for rung in range(len(self.rungs or ())):
+        is_live = not self.is_halted and any(entrant.may_train for entrant in self.entrants.values())
+        for rung in range(len(self.rungs or ()) if is_live else 0):
             is_open |= any(self._is_awaited(entrant, rung) for entrant in self.entrants.values())
             standings = self.standings(rung)
             places = len(standings) // FACTOR if is_open else max(len(standings) // FACTOR, 1)
@@ -204,7 +213,7 @@ class LadderFile:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def create(self, ladder: Ladder) -> None:
-        files.folder_for_copy(self._folder.parent, self._run.path)  # it holds results of the run's
+        self._run.make_sweep(self._folder.parent.name)
         files.claim(self._version(0), _stored(ladder), durably=True)
 
     def read(self) -> Ladder | None:

@@ -46,7 +46,9 @@ class Pack:
 
     @classmethod
     def for_spec(cls, run: RunFolder, spec: JobSpec) -> "Pack":
-        request = ascii(dataclasses.replace(job_spec(spec), env={}))
+        # Without what is left at its default, so that a later release's new settings keep the name.
+        plain = vars(JobSpec("", "", "", "", "", "", 0, ""))
+        request = ascii(sorted(pair for pair in vars(job_spec(spec)).items() if pair[1] != plain[pair[0]]))
         return cls.named(run, str(spec.group), f"pack-{zlib.crc32(request.encode()):08x}")
 
     @classmethod
@@ -71,7 +73,7 @@ class Pack:
 
     def create(self, run: RunFolder, spec: JobSpec) -> None:
         if not self.spec_file.exists():
-            files.folder_for_copy(self.path.parent, run.path)  # it holds settings of the run's
+            run.make_sweep(str(spec.group))
             files.claim(self.spec_file.parent, dataclasses.asdict(job_spec(spec)))
 
     def read_spec(self) -> JobSpec:

@@ -6,6 +6,7 @@ from typing import Any
 
 from hpcjobs import words
 from hpcjobs.errors import InputError
+from hpcjobs.spec import expansion
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.resources import USABLE_MEMORY, NodeKind, check_request, in_partition
 
@@ -21,7 +22,9 @@ def why_not_packed(spec: JobSpec) -> str | None:
     if spec.nodes > 1 or spec.spare_nodes:
         return "--pack is for runs on one node, without spares; leave out --nodes and --spare-nodes"
     if spec.gpus > 1:
-        return f"--pack puts several runs on one GPU, and this run has {spec.gpus}; add --gpus 1"
+        return f"--pack puts several runs on one GPU, and this run has {spec.gpus}; add --gpus 1, or --pack off"
+    if not spec.restart:
+        return "--pack stops runs at their job's time limit, and restart is false; leave out one of them"
     if spec.allocation:
         return f"--pack needs jobs of its own, and this is allocation {spec.allocation}; drop --local"
     if spec.container_runtime == "pyxis" or str(spec.container).endswith(".sqsh"):
@@ -56,8 +59,8 @@ def with_packed_request(spec: JobSpec, kinds: list[NodeKind]) -> JobSpec:
 
 
 def job_spec(spec: JobSpec) -> JobSpec:
-    """Return the spec of the job in which a packed run trains. The job's own Python may need the search paths."""
-    paths = {name: text for name, text in spec.env.items() if name.endswith("PATH") and str(spec.group) not in text}
+    """Return the spec of the job in which a packed run trains."""
+    paths = {name: text for name, text in spec.env.items() if _is_the_jobs(name, text, spec)}
     own: dict[str, Any] = {
         "name": spec.name.partition("/")[0],
         "script": "",
@@ -68,13 +71,19 @@ def job_spec(spec: JobSpec) -> JobSpec:
     return JobSpec(**own | {name: getattr(spec, name) for name in _OF_THE_JOB} | spec.packed_request)
 
 
+def _is_the_jobs(name: str, text: str, spec: JobSpec) -> bool:
+    """The job's own Python may need a search path, unless that is made of a run's own folder or variables."""
+    uses = set(expansion.DEFERRED.findall(text)) - {name}
+    return (
+        name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH") and str(spec.group) not in text and uses.isdisjoint(spec.env)
+    )
+
+
 def check_alike(specs: Sequence[JobSpec]) -> None:
     for spec in specs:
         if problem := why_not_packed(spec):
             raise InputError(f"{problem}.")
     first, *others = (vars(job_spec(spec)) for spec in specs)
-    if names := [name for name in first if name != "env" and any(other[name] != first[name] for other in others)]:
-        raise InputError(
-            f"--pack lets runs share their jobs, but these differ in {words.some(names)}. "
-            "Submit them apart, or leave it out."
-        )
+    if names := [name for name in first if any(other[name] != first[name] for other in others)]:
+        what = words.some("a search path" if name == "env" else name for name in names)
+        raise InputError(f"--pack lets runs share their jobs, but these differ in {what}; submit them apart.")

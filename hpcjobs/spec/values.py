@@ -6,11 +6,12 @@ Each raises ValueError with the rest of a sentence that begins with the setting'
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hpcjobs.debug import ignoring
 from hpcjobs.spec import expansion
 
+T = TypeVar("T")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNIT = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
 
@@ -160,6 +161,10 @@ def interval_or_off(text: str) -> str:
         return interval_text(text)
     except ValueError:
         raise ValueError(f"must be auto, off, a time like 30s, or a count like 10steps, not {text!r}") from None
+
+
+def or_off(parse: Callable[[str], T]) -> Callable[[str], T | None]:
+    return lambda text: None if text.strip().lower() in ("off", "false", "no") else parse(text)
 
 
 def objective(text: str) -> str:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from hpcjobs.lifecycle import promotion
 from hpcjobs.lifecycle.release import release_ready
+from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.halving import PROMOTED, Ladder, LadderFile
-from hpcjobs.runs.history import History, State
+from hpcjobs.runs.history import State
 from hpcjobs.runs.index import Group
 from hpcjobs.status.run_status import RunStatus
 
@@ -19,9 +20,12 @@ class HalvingView:
     def repair(self) -> None:
         """Tell the ladder of the ends that no supervisor was there for, and start what it has promoted."""
         run, ladder = self.statuses[0].run, self.ladder
-        unknown = [each for each in self.statuses if each.state.ended and _is_news(each, ladder)]
+        unknown = [each.run for each in self.statuses if each.state.ended and _is_news(each, ladder)]
+        if any(each.may_be_promoted for each in self.statuses):
+            awaited = {RunFolder(run.path.with_name(key)) for key, each in ladder.entrants.items() if not each.state}
+            unknown += awaited - {each.run for each in self.statuses}  # it may have been removed
         if unknown:
-            ladder = promotion.note_states(run, self.group, {s.entry.id: History.of(s.run) for s in unknown}) or ladder
+            ladder = promotion.note_states(unknown, self.group) or ladder
         promotion.promote(run, self.group, ladder, release_ready)
 
 

@@ -192,7 +192,7 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus]) -> 
             # It may have finished since the first look.
             status.half_queued = submit_is_gone(status, MAX_RUNS) and why_held(status.run, spec, False, 0) is hold
             status.reason = f"the submit of {spec.group} {'was interrupted' if status.half_queued else 'is not done'}"
-        elif blockers := [name for name, each in unfinished.items() if each is None or each.is_done]:
+        elif blockers := [name for name, each in unfinished.items() if _blocks(each, before.values())]:
             first = before[blockers[0]]
             status.blocker = (first and first.blocker) or blockers[0]
             status.reason = _blocked_by(blockers[0], first)
@@ -214,6 +214,14 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus]) -> 
         elif status.jobs is not None:
             status.is_due = True
             status.reason = WAITS_FOR_ROOM if status.history.deferred else status.reason
+
+
+def _blocks(earlier: RunStatus | None, all_earlier: Iterable[RunStatus | None]) -> bool:
+    """A halving's loser does not, beside a run of that halving which has won or may yet."""
+    if earlier and earlier.state is State.PAUSED and earlier.ladder:
+        rivals = (each for each in all_earlier if each and each.entry.group == earlier.entry.group)
+        return earlier.is_done and all(each.is_done and each.state is not State.COMPLETED for each in rivals)
+    return earlier is None or earlier.is_done
 
 
 def _was_emptied_by_scancel(group: str | None, statuses: Iterable[RunStatus]) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
 from hpcjobs.lifecycle import promotion
-from hpcjobs.lifecycle.backlog import submitted_environment
 from hpcjobs.lifecycle.release import start_promoted
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.halving import Ladder, LadderFile
@@ -39,11 +38,11 @@ class Contest:
 
     def note_end(self) -> None:
         if self._file:
-            self._promote(promotion.note_states(self._run, self._group, {self._run.id: History.of(self._run)}))
+            self._promote(promotion.note_states([self._run], self._group))
 
     def _promote(self, ladder: Ladder | None) -> None:
         def start(runs: Sequence[RunFolder]) -> None:
-            start_promoted(runs, submitted_environment())
+            start_promoted(runs, History.of(self._run).pack)
 
         with self._lock:
             if ladder:

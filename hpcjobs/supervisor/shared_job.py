@@ -228,6 +228,8 @@ class SharedJob:
         if (run := self._pack.run(ticket.run_id)).path.is_dir():
             events = EventWriter(run, "observer", ticket.generation, job_id=self._job.job_id)
             events.write(EndObserved, state=State.FAILED, reason=reason)
+            with ignoring(HpcjobsError):
+                Contest(run, run.read_spec()).note_end()
         self._pack.drop(ticket, self._job.key)
 
     def _leave(self) -> int:

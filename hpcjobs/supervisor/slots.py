@@ -1,5 +1,6 @@
 """The runs that a shared job has at one time: which GPU each gets, and their processes."""
 
+import dataclasses
 import functools
 import math
 import multiprocessing
@@ -110,8 +111,9 @@ class Slots:
     def _environment(self, candidate: Candidate, gpu: int) -> dict[str, str]:
         """Return what the run would have had in a job of its own."""
         spec, environment = candidate.spec, dict(os.environ)
-        if spec.env or spec.internet is False or spec.batch_script:
-            command = after_blocks(spec, candidate.run, ["environment"], ["env", "-0"])
+        own = {name: text for name, text in spec.env.items() if name not in self._spec.env}
+        if own or spec.internet is False or spec.batch_script:
+            command = after_blocks(dataclasses.replace(spec, env=own), candidate.run, ["environment"], ["env", "-0"])
             environment = {name: text for name, text in _variables_after(*command).items() if name != "_"}
         of_run = {"SLURM_GPUS_ON_NODE": spec.gpus, "SLURM_GPUS_PER_NODE": spec.gpus, "SLURM_MEM_PER_NODE": spec.mem}
         cpus = spec.cpus and spec.cpus * spec.ranks_per_node

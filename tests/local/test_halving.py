@@ -37,7 +37,9 @@ def test_losers_are_paused_and_end_as_they_would_alone_once_resumed(user, how):
     assert f"Winner: {runs[1].id}" in report and "Halving has paused 8 runs" in report
     assert (user.project / "page.html").read_text().count('class="pause"') >= 7
 
-    runs[8].resume("--wait")
+    runs[8].resume()
+    user.without_torch().write("next.py", "")
+    user.submit("next.py", "--after", "trial").wait()
     alone = sweep(user, [1, 8], "--pack", 2)
     user.run("wait", "last")
     assert [weights(runs[1]), weights(runs[8])] == list(map(weights, alone))
@@ -54,17 +56,17 @@ def test_seeds_are_judged_together(user):
 
 def test_a_cancel_promotes_nothing_and_a_resume_goes_on(user):
     (out := user.folder / "out-1").mkdir()
-    (out / "slow-1-0").touch()
-    runs = sweep(user, [0, 2, 1], *HALVING, "--pack", 3, "--rungs", "90%", args=["--epochs", 20])
+    (out / "slow-0-0").touch()
+    runs = sweep(user, [1, 2, 0], *HALVING, "--pack", 3, "--rungs", "90%", args=["--epochs", 20])
     until(lambda: all(run.events("ended") for run in runs[:2]) and training(runs, 3), "two runs to pause")
     assert "waits for more runs" in runs[0].status()["reason"]
     user.run("wait", runs[0].id, "--timeout", 0, status=1)
     user.run("cancel", "last")
     assert {each["state"] for each in user.json("status", "last")} == {"cancelled"}
-    (out / "slow-1-0").unlink()
+    (out / "slow-0-0").unlink()
     user.run("resume", "last", "--wait", env=runs[0].env)
-    assert [each["state"] for each in user.json("status", "last")] == ["completed", "paused", "paused"]
-    assert len(notes(runs[1], "began")) == 1
+    assert [each["state"] for each in user.json("status", "last")] == ["paused", "paused", "completed"]
+    assert [len(notes(run, "began")) for run in runs[:2]] == [1, 1]
 
 
 def test_a_metric_that_never_comes_is_said_early(user):
@@ -96,3 +98,22 @@ def test_lightning_and_a_loss_that_diverges(user, ranks):
     [alone] = user.submit_group(*options, "--set", "lr=1e-6", *(how if ranks > 1 else []))
     alone.wait()
     assert poor.status()["metrics"]["val/loss"] == alone.status()["metrics"]["val/loss"]
+
+
+def test_a_metric_that_stays_the_same_counts_and_a_removed_or_moved_run_holds_nothing_up(user):
+    """Two runs fail, and are resumed in another job. Their results promote a run that is gone, and so the next."""
+    user.without_torch().write(
+        "same.py",
+        "import os, sys, hpcjobs, torch\nn = int(sys.argv[2])\nassert n < 6 or os.access('mended', os.F_OK)\n"
+        "loop = hpcjobs.context().loop(model=torch.nn.Linear(1, 1))\nfor _ in loop.epochs(9):\n    loop.log(bad=n)\n",
+    )
+    runs = user.submit_group("same.py", "--sweep", "n=1,2,3,4,5,6,7", "--halving", "bad:min", "--rungs", 4, "--pack", 2)
+    user.run("wait", "last", status=1)
+    assert [each["state"] for each in user.json("status", "last")] == ["completed", *["paused"] * 4, "failed", "failed"]
+    user.run("clean", runs[1].id, "--runs", "--yes")
+    until(lambda: not user.processes(), "the job to leave")
+    user.write("mended", "")
+    user.run("resume", "last", "--time", "2h")
+    until(lambda: runs[2].events("promoted") and not user.processes(), "the jobs to leave")
+    assert runs[2].events("ended")[-1]["state"] == "completed"
+    user.run("wait", "last", "--timeout", 0)

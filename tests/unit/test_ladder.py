@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcjobs.runs.folder import RunFolder
-from hpcjobs.runs.halving import DIVERGED, SCANCELLED, Entrant, Ladder, LadderFile, default_rungs
+from hpcjobs.runs.halving import DIVERGED, GONE, SCANCELLED, Entrant, Ladder, LadderFile, default_rungs
 
 
 def ladder_of(settings, seeds=1, is_max=False, rungs=None):
@@ -27,9 +27,9 @@ def play(ladder, value_of, validations, draw, places):
             ladder.report(run, 10 * made[run], 10 * validations, value_of(run, made[run]))
         if made[run] == validations or ladder.must_pause(run):
             training.remove(run)
-            ladder.note(run, ladder.entrants[run].generation, "completed" if made[run] == validations else "paused")
+            ladder.note({run: (ladder.entrants[run].generation, "completed" if made[run] == validations else "paused")})
         for due in ladder.due:
-            ladder.note(due, ladder.entrants[due].generation + 1, None)
+            ladder.note({due: (ladder.entrants[due].generation + 1, None)})
             waiting.insert(0, due)
     return made
 
@@ -60,11 +60,11 @@ def test_a_leader_that_diverges_gives_its_place_to_the_next_unless_the_queue_is_
     ladder = ladder_of(4, rungs=[10])
     for number in range(4):
         ladder.report(f"{number}-0", 10, 100, number)
-        ladder.note(f"{number}-0", 0, "paused" if number else None)
+        ladder.note({f"{number}-0": (0, "paused" if number else None)})
     assert not ladder.due
-    ladder.note("0-0", 0, DIVERGED)
+    ladder.note({"0-0": (0, DIVERGED)})
     assert ladder.due == ["1-0"]
-    ladder.note("3-0", 1, SCANCELLED)
+    ladder.note({"3-0": (1, SCANCELLED)})
     assert not ladder.due
 
 
@@ -97,3 +97,13 @@ def test_no_change_is_lost_among_many_writers_and_the_record_stays_small(tmp_pat
     ladder = file.read()
     assert [each.setting for each in ladder.standings(0)] == list(range(40)) and all(ladder.passed[:13])
     assert len(list((tmp_path / "sweeps/s/halving").iterdir())) <= 9
+
+
+def test_a_run_that_is_gone_gives_up_its_place_and_is_not_waited_for():
+    ladder = ladder_of(3, rungs=[10])
+    for number in range(2):
+        ladder.report(f"{number}-0", 10, 100, number)
+    ladder.note({"0-0": (0, "paused"), "1-0": (0, "paused"), "2-0": (0, GONE)})
+    assert ladder.due == ["0-0"]
+    ladder.note({"0-0": (0, GONE)})
+    assert ladder.due == ["1-0"]

@@ -51,6 +51,19 @@ def test_a_sweep_or_a_parameter_keeps_its_key(key):
     assert one.spec.args == ["5"] and getattr(one.spec, key) is None
 
 
+def test_off_turns_off_what_a_job_file_has():
+    job = "pack: 4\nhalving: a:min\nrungs: 10\n"
+    spec = planned({"pack": "off", "halving": "off", "gpus": "2"}, "seed=1,2", job=job)[0].spec
+    assert (spec.pack, spec.halving) == (None, None)
+
+
+def test_a_job_has_only_the_search_paths_of_its_runs_and_they_must_agree():
+    job = "env: {PYTHONPATH: src}\nvariants: [{name: a, env: {CKPT_PATH: a.pt}}, {name: b}]\n"
+    assert [job_spec(each.spec).env for each in planned({"pack": "2"}, job=job)] == [{"PYTHONPATH": "src"}] * 2
+    with pytest.raises(InputError, match="differ in a search path"):
+        planned({"pack": "2"}, "env.PYTHONPATH=a,b")
+
+
 def test_a_job_file_that_packs_still_makes_a_single_run_and_a_dry_run_shows_the_shared_job():
     assert planned({}, job="pack: 4\nhalving: a:min\n")[0].spec.pack is None
     [script] = scripts_to_queue(planned({"pack": "2"}, "n=1,2,3"))

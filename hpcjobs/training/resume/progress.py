@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -110,12 +110,14 @@ class Progress:
         if rank.number == 0:
             threading.Thread(target=self._keep_writing, daemon=True).start()
 
-    def update(self, step: int, metrics: Mapping[str, Any], keep: bool) -> None:
-        """With `keep`, the values are sure to get a row in the history."""
+    def update(self, step: int, metrics: Mapping[str, Any], keep: bool, logged: Container[str] = ()) -> None:
+        """With `keep`, the values are sure to get a row in the history. Those `logged` just now are new in any case."""
         self._rank.record.step = step
         if self._rank.number == 0:
             # Lightning keeps a value until it is logged again, which would draw a validation curve as stairs.
-            new = {name: value for name, value in metrics.items() if value is not self._known.get(name)}
+            new = {
+                name: value for name, value in metrics.items() if name in logged or value is not self._known.get(name)
+            }
             self._known, now = dict(metrics), time.time()
             self._updates.append((step, now, new, keep))
             self._latest = (step, now, self._known)

@@ -73,8 +73,8 @@ class PlainAdapter(Adapter):
     def _report(self, keep: bool) -> None:
         for metrics in self._overwritten:
             self._fits.progress.update(self._fit.step, metrics, keep=False)
+        self._fits.progress.update(self._fit.step, self._metrics, keep, self._unreported)
         self._overwritten, self._unreported = [], set()
-        self._fits.progress.update(self._fit.step, self._metrics, keep)
 
     def _goes_past(self, left: breaks.Break, frame: FrameType | None, is_the_end: bool) -> bool:
         """The checkpoint is from a break. Only a run that continues another one, with changes, may get past it."""
