@@ -9,17 +9,19 @@ from hpcjobs.runs.history import History
 from hpcjobs.runs.metrics import read_series
 from support.user import ROOT, User, real_data
 
-SETTINGS, VALIDATIONS, SEEDS, METRIC = 81, 27, (0, 1, 2), "val/loss"
-SPACE = ("lr=loguniform(1e-5,1e-1)", "width=8,16,32", "batch_size=64,128,256")
+SETTINGS, VALIDATIONS, METRIC = 81, 27, "val/loss"
+# The highest learning rate, and the sampler's seed.
+CASES = (("1e-2", 0), ("1e-2", 1), ("1e-2", 2), ("1e-1", 0), ("1e-1", 1))
 # How many trials Optuna wants at a rung before it promotes one. Its default is 0.
 BOOTSTRAP_COUNTS = (0, 3)
 
 
-def sweep(user, seed, *options):
+def sweep(user, rate, seed, *options):
     """Return each run's curve, and the steps that it has made."""
     fixed = [f"data={real_data('mnist')}", f"epochs={VALIDATIONS}", "profile_steps=0"]
+    space = [f"lr=loguniform(1e-5,{rate})", "width=8,16,32", "batch_size=64,128,256"]
     options = [*options, "--samples", SETTINGS, "--seed", seed, "--cpus", 1, "--pack", os.cpu_count()]
-    options += [word for flag, texts in (("--set", fixed), ("--sweep", SPACE)) for t in texts for word in (flag, t)]
+    options += [word for flag, texts in (("--set", fixed), ("--sweep", space)) for t in texts for word in (flag, t)]
     runs = user.submit_group("mnist", *options)
     user.run("wait", "last")
     histories = {run: History.of(RunFolder(run.folder)) for run in runs}
@@ -60,12 +62,12 @@ def in_words(place, share):
 def measure(lab, root):
     (root.folder / "local").mkdir()
     user = User(root.folder / "local")
-    for seed in SEEDS:
-        curves, _ = sweep(user, seed)
-        parts, made = sweep(user, seed, "--halving", f"{METRIC}:min")
+    for rate, seed in CASES:
+        curves, _ = sweep(user, rate, seed)
+        parts, made = sweep(user, rate, seed, "--halving", f"{METRIC}:min")
         assert all(part == curve[: len(part)] for part, curve in zip(parts, curves, strict=True))
         place, share = judged(curves, made)
         theirs = (f"bootstrap {n}: {in_words(*judged(curves, by_optuna(curves, n)))}" for n in BOOTSTRAP_COUNTS)
-        title = f"Halving of {SETTINGS} settings, sampler seed {seed}"
+        title = f"Halving of {SETTINGS} settings, rates up to {rate}, sampler seed {seed}"
         beside, is_met = f"Optuna, {'; '.join(theirs)}", place <= 3 and share <= 0.15
         yield row(title, in_words(place, share), beside, "", "place ≤ 3 for ≤ 15%", is_met)
