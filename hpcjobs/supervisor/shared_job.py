@@ -41,7 +41,7 @@ TICK_SECONDS = 0.25
 LOOK_SECONDS, TEND_SECONDS = 2, 60
 # A run is not begun so close to the stop for the time limit.
 LAST_START_SECONDS = 5
-# Before a run that waits for another one's files is tried again.
+# Before what could not start is tried again.
 WAIT_SECONDS = 15
 MOST_CRASHES = 3
 CANCELLED = "the jobs of its sweep were cancelled"
@@ -62,7 +62,7 @@ class SharedJob:
         self._candidates: deque[Candidate] = deque()
         self._crashes: Counter[Ticket] = Counter()
         self._step: Process | None = None
-        self._next_look = self._next_tending = self._waits_until = 0.0
+        self._next_look = self._next_tending = self._next_step = self._waits_until = 0.0
         self._is_ending = self._node_is_bad = self._has_ended_a_run = False
         self._has_started_a_run = self._is_superfluous = False
 
@@ -91,22 +91,26 @@ class SharedJob:
     def _tick(self) -> bool:
         """Return whether to stay."""
         self._hear()
-        for occupant in self._slots.ended():
-            self._after(occupant)
-        if self._takes_runs() and time.monotonic() < self._waits_until and not self._slots.occupants:
-            time.sleep(TICK_SECONDS)
-            return True
-        if self._takes_runs():
-            with ignoring(OSError):  # a full disk, which the runs that train may outlast
+        try:
+            for occupant in self._slots.ended():
+                self._after(occupant)
+            if self._takes_runs() and not self._is_waiting():
                 if time.monotonic() >= self._next_tending:
                     self._tend()
                 self._fill()
                 if not self._slots.occupants:
                     self._tend()
                     self._fill()
-        if sentinels := [each.process.sentinel for each in self._slots.occupants]:
+        except OSError as error:  # such as a full disk, which the runs that train may outlast
+            say(f"no run can be started just now: {error}")
+            self._waits_until = time.monotonic() + WAIT_SECONDS
+        sentinels = [each.process.sentinel for each in self._slots.occupants]
+        if stays := bool(sentinels) or (self._takes_runs() and self._is_waiting()):
             multiprocessing.connection.wait(sentinels, TICK_SECONDS)
-        return bool(sentinels)
+        return stays
+
+    def _is_waiting(self) -> bool:
+        return time.monotonic() < self._waits_until
 
     def _hear(self) -> None:
         """Slurm warns a job's steps of a preemption, and not its script. So one step is there only to die of that."""
@@ -114,14 +118,14 @@ class SharedJob:
         is_warned = self._step is not None and self._step.poll() is not None
         if signals.terminated or (is_warned and not self._is_ending):
             was_terminated, signals.terminated = signals.terminated, False
-            if job.job_state(was_terminated).cause:
+            if job.job_state(was_terminated or is_warned).cause:
                 self._is_ending = True
                 if not was_terminated:
                     self._slots.send(signal.SIGTERM)
             elif is_warned:
                 self._step = None
-                time.sleep(LOOK_SECONDS)  # srun may be unable to start
-        if self._step is None and job.has_queue:
+        if self._step is None and job.has_queue and time.monotonic() >= self._next_step:
+            self._next_step = time.monotonic() + WAIT_SECONDS
             [self._step] = job.launch(["cat"], os.environ, ["--overlap"])
         self._is_ending |= signals.warned
         if signals.cancelled:
@@ -193,12 +197,7 @@ class SharedJob:
                 Contest(run, spec).note_end()
             pack.drop(ticket, key)
             return True
-        self._candidates.append(candidate := Candidate(ticket, run, spec))
-        for crowd in filter(
-            None, (attempt.fewer_than for attempt in history.recent_attempts if not history.cancel_requested)
-        ):
-            candidate.most_on_gpu = min(candidate.most_on_gpu, max(crowd - 1, 1))
-            candidate.most_in_job = 1 if crowd == 1 else candidate.most_in_job  # it had a GPU, and the host was full
+        self._candidates.append(Candidate.of(ticket, run, spec, history))
         return True
 
     def _after(self, occupant: Occupant) -> None:
@@ -208,7 +207,10 @@ class SharedJob:
         is_over = history.ending or history.generation != ticket.generation
         self._node_is_bad |= record.node_is_bad
         self._is_ending |= record.job_is_ending
-        self._next_look = self._waits_until = time.monotonic() + WAIT_SECONDS if record.must_wait else 0
+        could_not_start = len(history.attempts) == occupant.candidate.attempts and not (
+            is_over or record.is_a_duplicate
+        )
+        self._next_look, self._waits_until = 0, time.monotonic() + WAIT_SECONDS * (record.must_wait or could_not_start)
         self._crashes[ticket] += bool(occupant.process.exitcode)
         if record.is_a_duplicate or (is_over and not occupant.process.exitcode):
             self._pack.drop(ticket, key)

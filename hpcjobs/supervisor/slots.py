@@ -22,6 +22,7 @@ from hpcjobs.errors import HpcjobsError
 from hpcjobs.node import processes
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.runs.folder import RunFolder
+from hpcjobs.runs.history import History
 from hpcjobs.runs.packs import Pack, Ticket
 from hpcjobs.schedulers.base import Allocation
 from hpcjobs.schedulers.render import after_blocks
@@ -39,8 +40,18 @@ class Candidate:
     ticket: Ticket
     run: RunFolder
     spec: JobSpec
-    most_on_gpu: float = math.inf  # as its earlier attempts have shown
-    most_in_job: float = math.inf
+    attempts: int
+    most_on_gpu: float  # runs, itself included, as its earlier attempts have shown
+    most_in_job: float
+
+    @classmethod
+    def of(cls, ticket: Ticket, run: RunFolder, spec: JobSpec, history: History) -> "Candidate":
+        crowds = [
+            each.fewer_than for each in history.recent_attempts if each.fewer_than and not history.cancel_requested
+        ]
+        crowd = min(crowds, default=math.inf)
+        # With a GPU to itself, it was the host that was full.
+        return cls(ticket, run, spec, len(history.attempts), max(crowd - 1, 1), 1 if crowd == 1 else math.inf)
 
 
 @dataclass

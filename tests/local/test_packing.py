@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -117,3 +118,25 @@ def test_a_shell_script_is_packed_too(user):
     runs = user.submit_group("array.sh", "--pack", 2)
     user.run("wait", "last")
     assert all(f"got {n}" in run.logs() for n, run in enumerate(runs, 1)) and len({run.job_id for run in runs}) == 1
+
+
+@thorough
+def test_a_job_outlasts_a_full_disk(user):
+    user.home.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "small", user.home]).returncode:
+        pytest.skip("a small disk needs root")
+    try:
+        user.without_torch().write(
+            "gate.py", "import os, sys, time\nwhile os.access('hold', os.F_OK):\n    time.sleep(0.05)\nsys.argv\n"
+        )
+        hold, runs = user.write("hold", ""), user.submit_group("gate.py", "--sweep", "n=0,1,2", "--pack", 1)
+        until(lambda: list(runs[0].folder.glob("attempts/*/vitals.json")), "the first run")
+        subprocess.run(["dd", "if=/dev/zero", f"of={user.home / 'filler'}"], capture_output=True)
+        hold.unlink()
+        until(lambda: runs[0].events("ended"), "its end")
+        (user.home / "filler").unlink()
+        until(lambda: all(run.events("ended") for run in runs), "the other runs")
+        assert len({event["job_id"] for run in runs for event in run.events("ended")}) == 1
+    finally:
+        user.end_everything()
+        subprocess.run(["umount", "--lazy", user.home])

@@ -85,3 +85,17 @@ def test_memory_checkpoints_outlive_the_rank_that_ran_out_of_memory(researcher):
     assert (status["step"], status["exactness"]) == (8, "bitwise") and run.causes() == ["rank_killed", "finished"]
     assert run.events("fit_started")[1]["step"] == 3 and len(run.events("allocation_started")) == 1
     assert "Memory checkpoints are off, as a node ran out of memory" in run.logs()
+
+
+@thorough
+def test_packed_runs_that_fill_the_hosts_memory_go_on_with_fewer(researcher):
+    """The job has 600 MB, and each run holds 400 until the first has been killed for that."""
+    researcher.without_torch().write(
+        "job.py",
+        "import os, sys, time\nheld = bytearray(b'x') * (400 << 20)\nprint(sys.argv)\n"
+        "events = os.environ['HPCJOBS_HOME'] + '/runs/*/events/*'\n"
+        "while os.system(f'grep -qs squeezed {events}'):\n    time.sleep(0.1)\n",
+    )
+    runs = researcher.submit_group("job.py", "--sweep", "n=0,1", "--gpus", 1, "--mem", "300M", "--pack", 2)
+    researcher.run("wait", "last")
+    assert {cause for run in runs for cause in run.causes()} == {"squeezed", "finished"}

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcjobs import files
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.halving import DIVERGED, GONE, SCANCELLED, Entrant, Ladder, LadderFile, default_rungs
 
@@ -86,7 +87,7 @@ def test_runs_of_other_lengths_are_compared_at_the_same_share_and_without_a_leng
 
 
 def test_no_change_is_lost_among_many_writers_and_the_record_stays_small(tmp_path):
-    file = LadderFile(RunFolder(tmp_path / "runs" / "s-1"), "s")
+    file = LadderFile(RunFolder(files.make_folder(tmp_path / "runs" / "s-1")), "s")
     file.create(ladder_of(40, rungs=[10]))
 
     def report(number):
