@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import re
 import time
 
 import psutil
@@ -84,7 +85,9 @@ def test_soak_of_a_packed_sweep(lab, researcher, tmp_path, seed):
             for line in lab.slurm("squeue", "-h", "-o%i %r").splitlines():
                 if "launch failed" in line:
                     lab.slurm("scontrol", "release", line.split()[0], check=False)
-            return user.run("wait", "last", "--timeout", 0, status=None)
+            result = user.run("wait", "last", "--timeout", 0, status=None)  # without the submit's variables
+            assert not re.search("has failed|is stopped|is cancelled", result.stdout), result.stdout
+            return result
 
         def begun():
             return sum(len(run.events("fit_started")) for run in runs)

@@ -14,7 +14,7 @@ from hpcjobs.control.resharding import check_resumable
 from hpcjobs.control.submission import note_submitter, queue, queue_workers, restore_snapshot, snapshot_code
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import InputError, QueueFull, did_you_mean
-from hpcjobs.lifecycle.promotion import note_states
+from hpcjobs.lifecycle.promotion import note_states, promote
 from hpcjobs.lifecycle.release import release_ready, unfinished_before
 from hpcjobs.runs import index, purging
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
@@ -96,16 +96,21 @@ def resume(
     for group in half_queued:
         statuses[0].run.submitting(group).unlink(missing_ok=True)
     queued = {status.run: status.run.read_spec() for status in (statuses if half_queued else chosen)}
-    _rejoin_halving(chosen)
+    queued |= {run: run.read_spec() for run in _rejoin_halving(chosen)}
     with ignoring(QueueFull):  # `status` and `wait` keep trying
         queue_workers({run: spec for run, spec in queued.items() if (its := History.of(run)).held and not its.ending})
     release_ready(queued)
     return changes
 
 
-def _rejoin_halving(resumed: Sequence[RunStatus]) -> None:
+def _rejoin_halving(resumed: Sequence[RunStatus]) -> list[RunFolder]:
+    """Return the runs that were promoted while nothing could start them."""
+    promoted: list[RunFolder] = []
     if (runs := [status.run for status in resumed if status.history.halving]) and (group := resumed[0].entry.group):
-        note_states(runs, group.id)
+        ladder = note_states(runs, group.id)
+        if ladder:
+            promote(runs[0], group.id, ladder, promoted.extend)
+    return promoted
 
 
 _TRAIN_ON = "To train on, run `hpcjobs submit --from RUN --continue -- ARGS`, with arguments for more epochs."

@@ -139,10 +139,11 @@ def start_promoted(runs: Sequence[RunFolder], own_pack: str | None) -> None:
     for run, spec in _specs(runs).items():
         if not (history := History.of(run)).held or history.ending:
             continue
-        if history.pack == own_pack is not None:
-            give_ticket(run, spec, history)
-        elif history.pack:
-            _let_go([(run, spec, history)])
+        if history.pack:
+            from hpcjobs.lifecycle.workers import Workers
+
+            if (pack := give_ticket(run, spec, history)).path.name != own_pack:
+                Workers(pack).tend(environment, is_ours=True)
         elif history.deferred and not run.backlog(str(spec.group)).exists():
             try:
                 _queue_all({run: (spec, history)}, environment, held=bool(spec.at_once))
@@ -154,7 +155,8 @@ def _let_go(held: Sequence[tuple[RunFolder, JobSpec, History]]) -> None:
     for pack in {give_ticket(*each) for each in held if each[2].pack}:
         from hpcjobs.lifecycle.workers import Workers
 
-        Workers(pack).tend(backlog.submitted_environment())
+        with ignoring(InputError):  # `status` tries again, and tells
+            Workers(pack).tend(backlog.submitted_environment())
     held = [each for each in held if not each[2].pack]
     for name in {spec.scheduler for _, spec, _ in held}:
         scheduler_named(name).release([history.job_ids[-1] for _, spec, history in held if spec.scheduler == name])

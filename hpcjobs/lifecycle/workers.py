@@ -1,6 +1,7 @@
 """The jobs that packed runs share. Each job, and each `status`, sees to it that there are as many as the runs need."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from functools import cached_property
 
 from hpcjobs import files
 from hpcjobs.debug import ignoring
-from hpcjobs.errors import HpcjobsError, InputError, QueueFull, SchedulerError
-from hpcjobs.runs.event_types import AllocationStarted, Ended, EndObserved, Released, RunsEnded
+from hpcjobs.errors import HpcjobsError, QueueFull, SchedulerError
+from hpcjobs.lifecycle.backlog import note_pick_up, right_to_queue
+from hpcjobs.runs.event_types import AllocationStarted, Ended, EndObserved, PickedUp, Released, RunsEnded, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import FORMAT, RunFolder
 from hpcjobs.runs.history import History, State
@@ -23,7 +25,9 @@ from hpcjobs.spec.job import JobSpec
 # How long a worker may be without a job, while someone is still talking to the scheduler.
 SUBMIT_SECONDS = 240
 # Jobs in a row that may die, with no run getting anywhere.
-MOST_DEATHS = 5
+MOST_DEATHS = 8
+# Set in a job that has not got the environment of the submit. The jobs that it queues inherit both.
+QUEUED_LATER = "HPCJOBS_QUEUED_LATER"
 
 
 class Standing(Enum):
@@ -72,8 +76,11 @@ class Worker:
         return Standing.BROKEN if has_failed_to_start or self._deaths() >= MOST_DEATHS else Standing.DEAD
 
     def _deaths(self) -> int:
-        well = (event.get("life", 0) for kind in (Ended, RunsEnded) for event in self.history.all(kind))
-        return self.history.generation - max(well, default=0)
+        history = self.history
+        well = [*history.all(Ended), *history.all(RunsEnded)]
+        since = max((event.get("time", 0) for event in well), default=0)
+        replaced = [*history.all(PickedUp), *(event for event in history.all(Submitted) if not event.get("after"))]
+        return sum(event["time"] > since for event in replaced)
 
     @property
     def problem(self) -> str:
@@ -86,10 +93,6 @@ class Worker:
             else "before hpcjobs could start in it"
         )
         return f"job {self.job_id} {how} {when}"
-
-    def give_up(self, reason: str) -> None:
-        if files.claim(self.folder.generation(generation := self.history.generation + 1), {"time": time.time()}):
-            EventWriter(self.folder, "observer", generation).write(EndObserved, state=State.FAILED, reason=reason)
 
     def record(self, state: State, reason: str) -> None:
         EventWriter(self.folder, "observer", self.history.generation).write(EndObserved, state=state, reason=reason)
@@ -156,10 +159,11 @@ class Workers:
             free = [(each.folder, each.folder.read_spec().at_once) for each in self.that_are(Standing.DEAD)]
         return dict(free[:missing])
 
-    def tend(self, environment: Mapping[str, str] | None = None, may_give_up: bool = False) -> None:
+    def tend(self, environment: Mapping[str, str] | None = None, is_ours: bool = False) -> None:
         """Take back what dead jobs held, queue the jobs that are missing, and withdraw those that are not needed.
 
-        `may_give_up` is for the login node, from where Slurm may take what it rejects from a job.
+        `is_ours` says that the caller is a job of the sweep, which has the `environment` of its submit.
+        This raises InputError if Slurm rejects a job.
         """
         over = self.held.keys() - self.running.keys()
         for key in over:
@@ -171,19 +175,39 @@ class Workers:
                 worker.record(State.FAILED, worker.problem)
         if self.waiting or any(self.held[key] for key in over):
             self._release()
-            try:
-                self.queue(0 if self.given_up else len(self.tickets), environment)
-            except InputError as error:
-                for worker in self.all if may_give_up and not isinstance(error, QueueFull) else ():
-                    if worker.standing in (Standing.DEAD, Standing.DONE):
-                        worker.give_up(f"no job could be queued for it. {error}")
+            with ignoring(QueueFull):
+                if is_ours and not self.given_up:
+                    self.queue(len(self.tickets), environment)
+                elif not (self.given_up or self.that_are(Standing.LIVE) or self._requeue_a_dead_job()):
+                    self.queue(1, {**(environment or os.environ), QUEUED_LATER: "1"})
             return
         # A job that was requeued finds its runs waiting, and one that is held waits for runs that have no ticket yet.
         for worker in (worker for worker in self.all if worker.is_queued and not worker.history.held):
             self._withdraw(worker, State.COMPLETED, "nothing was left for it")
             if self.pack.all_waiting():  # whoever added that has counted on this job
-                Workers(self.pack).tend(environment)
+                Workers(self.pack).tend(environment, is_ours)
                 return
+
+    def _requeue_a_dead_job(self) -> bool:
+        """It has the environment of the submit, and will queue the others with that."""
+        for worker in self.that_are(Standing.DEAD):
+            if worker.job and not worker.history.excluded_nodes:
+                with right_to_queue(worker.folder, worker.history) as is_ours:
+                    if not is_ours:
+                        return True
+                    is_requeued = self._scheduler.requeue(str(worker.job_id))
+                    note_pick_up(worker.folder, worker.history)
+                if is_requeued:
+                    return True
+        return False
+
+    def give_up(self, reason: str) -> None:
+        for worker in (*self.that_are(Standing.DEAD), *self.that_are(Standing.DONE)):
+            if files.claim(
+                worker.folder.generation(generation := worker.history.generation + 1), {"time": time.time()}
+            ):
+                events = EventWriter(worker.folder, "observer", generation)
+                events.write(EndObserved, state=State.FAILED, reason=reason)
 
     def withdraw_held(self) -> None:
         for worker in (worker for worker in self.that_are(Standing.LIVE) if worker.history.held):

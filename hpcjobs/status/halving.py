@@ -1,14 +1,18 @@
 """Where the runs of a halving stand: why each is paused, and whether it may yet be promoted."""
 
+import time
 from dataclasses import dataclass
 
 from hpcjobs.lifecycle import promotion
 from hpcjobs.lifecycle.release import release_ready
+from hpcjobs.runs.event_types import Ended, Promoted
 from hpcjobs.runs.folder import RunFolder
 from hpcjobs.runs.halving import PROMOTED, Ladder, LadderFile
 from hpcjobs.runs.history import State
 from hpcjobs.runs.index import Group
 from hpcjobs.status.run_status import RunStatus
+
+PROMOTION_SECONDS = 15
 
 
 @dataclass
@@ -26,7 +30,16 @@ class HalvingView:
             unknown += awaited - {each.run for each in self.statuses}  # it may have been removed
         if unknown:
             ladder = promotion.note_states(unknown, self.group) or ladder
-        promotion.promote(run, self.group, ladder, release_ready)
+        if ladder.due and not any(map(may_be_promoting, self.statuses)):
+            promotion.promote(run, self.group, ladder, release_ready)
+
+
+def may_be_promoting(status: RunStatus) -> bool:
+    """A supervisor goes first, since the jobs that it queues get the environment of the submit."""
+    if status.entry.summary:
+        return False
+    signs = [*status.history.all(Ended), *status.history.all(Promoted)]
+    return status.state is State.RUNNING or any(abs(time.time() - each["time"]) < PROMOTION_SECONDS for each in signs)
 
 
 def _is_news(status: RunStatus, ladder: Ladder) -> bool:

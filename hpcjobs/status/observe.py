@@ -13,14 +13,15 @@ from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, SchedulerError
 from hpcjobs.lifecycle.release import Hold, held_by, release_ready, unfinished_before, why_held
 from hpcjobs.runs import index
-from hpcjobs.runs.event_types import Ended, Resumed, Submitted
+from hpcjobs.runs.event_types import Ended, Promoted, Resumed, Submitted
+from hpcjobs.runs.halving import PROMOTED
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.index import IndexEntry
 from hpcjobs.runs.script_files.separation import spec_for_queue, takes_turns
 from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import Job, JobPhase
 from hpcjobs.spec.job import MAX_RUNS, JobSpec
-from hpcjobs.status.halving import HalvingView, look_at_halvings
+from hpcjobs.status.halving import HalvingView, look_at_halvings, may_be_promoting
 from hpcjobs.status.packed import PackView, look_at_packs
 from hpcjobs.status.run_status import RunStatus, Summary
 from hpcjobs.status.state import status_of, submit_is_gone
@@ -211,6 +212,8 @@ def _explain_holds(held: dict[str, JobSpec], statuses: dict[str, RunStatus]) -> 
         elif status.history.deferred and spec.group in cancelled:
             status.state, status.reason = State.CANCELLED, "the jobs of its group were cancelled"
             status.ending_is_unrecorded = True
+        elif status.history.in_this_generation(Promoted) and may_be_promoting(status):
+            status.reason = PROMOTED
         elif status.jobs is not None:
             status.is_due = True
             status.reason = WAITS_FOR_ROOM if status.history.deferred else status.reason

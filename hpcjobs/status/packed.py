@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from hpcjobs.errors import HpcjobsError, SchedulerError
+from hpcjobs.errors import HpcjobsError, InputError, SchedulerError
 from hpcjobs.lifecycle.release import give_ticket
 from hpcjobs.runs.history import History, State
 from hpcjobs.runs.packs import Pack, Ticket
@@ -48,7 +48,10 @@ class PackView:
             members = map(History.of, pack.run("any").members_of(str(workers.spec.group)))
             if not any(each.pack == pack.path.name and not each.ending for each in members):
                 workers.withdraw_held()
-        workers.tend(may_give_up=True)
+        try:
+            workers.tend()
+        except InputError as error:
+            Workers(pack).give_up(f"no job could be queued for it. {error}")
 
 
 def look_at_packs(read: dict[str, RunStatus], ask_scheduler: bool) -> list[PackView]:

@@ -148,7 +148,7 @@ class SharedJob:
         for ticket in set(self._pack.held_by(self._job.key)) - ours:
             self._pack.put_back(ticket, self._job.key)
         with ignoring(HpcjobsError):
-            Workers(self._pack).tend(self._environment)
+            Workers(self._pack).tend(self._environment, is_ours=True)
         with ignoring(HpcjobsError):
             if self._job.needs_successor:
                 self._chain.ensure_successor()
@@ -276,5 +276,5 @@ class SharedJob:
         self._job.forbid_requeue()
         if state is State.COMPLETED:  # whoever has added a ticket just now has counted on this job
             with ignoring(HpcjobsError):
-                Workers(self._pack).tend(self._environment)
+                Workers(self._pack).tend(self._environment, is_ours=True)
         return 0 if state is State.COMPLETED else EXIT_UNFINISHED

@@ -14,6 +14,7 @@ import psutil
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.lifecycle.job_chain import JobChain
+from hpcjobs.lifecycle.workers import QUEUED_LATER
 from hpcjobs.runs.event_types import JobShared
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import RunFolder
@@ -99,6 +100,8 @@ class Slot(LocalAllocation):
         self._job, self._server, self.record, self.hosts = job, server, record, job.hosts[:1]
         self.job_id, self.key, self.time_limit, self.has_queue = job.job_id, job.key, job.time_limit, job.has_queue
         self.warning_seconds, self.local_disk = job.warning_seconds, job.local_disk
+        if QUEUED_LATER in os.environ:
+            self.notices.append(f"Job {job.job_id} has the environment of a later command, and not that of the submit.")
 
     def _start(self, command: Sequence[str], env: Mapping[str, str]) -> Process:
         with ignoring(OSError):  # the server has died

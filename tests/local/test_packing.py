@@ -52,6 +52,7 @@ def test_one_run_is_cancelled_and_the_job_is_killed_and_nothing_is_lost(user):
     until(lambda: not user.processes(), "the job's processes to die with it")
     (out / "slow").unlink()
     user.run("resume", "last", "--wait", env=first.env)
+    assert "has the environment of a later command" in second.status()["notices"][0]
     assert [len(notes(run, "ended")) for run in runs] == [1] * 4
     assert first.status()["steps_redone"] == 0 and second.causes() == ["node_lost", "finished"]
 

@@ -132,6 +132,18 @@ def test_scancel_of_one_job_costs_no_run_and_of_all_cancels_the_sweep(lab, resea
 
 
 @thorough
+def test_status_brings_back_the_only_job_with_the_environment_of_the_submit(lab, researcher):
+    slow = slowed(researcher)
+    runs = sweep(researcher, range(3), "--gpus", 1, "--pack", 2, "--at-once", 2, args=["--epochs", 100])
+    training(runs, 2)
+    job_supervisors(researcher)[0].kill()
+    until(lambda: not lab.queue(), "an empty queue")
+    slow.unlink()
+    researcher.run("wait", "last")
+    assert len(all_jobs(runs)) == 1 and all(notes(run, "ended") for run in runs)
+
+
+@thorough
 def test_a_cancel_takes_the_jobs_out_of_the_queue(lab, researcher):
     runs = sweep(researcher, range(4), "--gpus", 1, "--pack", 2, "--set", "sbatch.begin=now+1hour")
     assert len(lab.queue()) == 2
