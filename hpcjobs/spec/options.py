@@ -190,6 +190,7 @@ _ALL = [
         values.rungs_text,
         "Where halving compares runs: at steps like 500,1500, or at shares of a run like 10%,30%. "
         "Default: by its length and validations.",
+        (str, list),
         flag="A,B",
         added_later=True,
     ),

@@ -269,6 +269,8 @@ def as_assignments(given: Mapping[str, object]) -> list[str]:
             assignments += [f"{key}.{name}={each}" for name, each in value.items()]
         elif isinstance(value, list | tuple) and key in ("prepare", "on_end", "restart_args"):
             assignments.append(f"{key}={shlex.join(map(str, value))}")
+        elif isinstance(value, list | tuple) and key == "rungs":
+            assignments.append(f"{key}={','.join(map(str, value))}")
         elif isinstance(value, list | tuple) and canonical(key) in OPTIONS:
             assignments += [f"{key}={each}" for each in value]
         elif value is not None:

@@ -169,6 +169,7 @@ def or_off(parse: Callable[[str], T]) -> Callable[[str], T | None]:
 
 def objective(text: str) -> str:
     metric, _, direction = line(text).strip().rpartition(":")
+    metric, direction = metric.strip(), direction.strip().lower()
     if not metric or direction not in ("min", "max"):
         raise ValueError(f"needs a metric and a direction, like val/loss:min or val/acc:max, not {text!r}")
     return f"{metric}:{direction}"
@@ -187,8 +188,8 @@ def rungs(text: str) -> list[float]:
     return found
 
 
-def rungs_text(text: str) -> str:
-    rungs(text)
+def rungs_text(written: str | list[str]) -> str:
+    rungs(text := written if isinstance(written, str) else ",".join(written))
     return text
 
 

@@ -12,6 +12,7 @@ from hpcjobs.runs.packs import places_of_workers
 from hpcjobs.schedulers.slurm_commands import parse_node_kinds
 from hpcjobs.spec.job import JobSpec
 from hpcjobs.spec.packing import job_spec, with_packed_request
+from hpcjobs.spec.settings import as_assignments
 
 SPEC = JobSpec("grid/1", "train.py", ".", ".", ".", "python", 0, "slurm", gpus=1, cpus=8, mem=1000, pack=4)
 
@@ -49,6 +50,12 @@ def test_a_sweep_or_a_parameter_keeps_its_key(key):
     assert [each.spec.args for each in planned({"pack": "3"}, f"{key}=1,2", job=job)] == [["1"], ["2"]]
     [one] = planned({}, job=job, assignments=[f"{key}=5"])
     assert one.spec.args == ["5"] and getattr(one.spec, key) is None
+
+
+def test_rungs_may_be_a_list():
+    for how in ({"job": "rungs: [5, 15]\n"}, {"assignments": as_assignments({"rungs": [5, 15]})}):
+        spec = planned({"halving": "a: MIN"}, "n=1,2", **how)[0].spec
+        assert (spec.halving, spec.rungs) == ("a:min", "5,15")
 
 
 def test_off_turns_off_what_a_job_file_has():
