@@ -88,9 +88,11 @@ def _calls(lab, root):
         def for_each_run(count, script, *options):
             """Of the submit and of all jobs. Nothing looks on from the login node."""
             for host in ("login", "n1", "n2", "n3"):
+                network.attach(host)
                 network.calls(host)
+            options += ("--gpus", 1, "--pack", 1, "--at-once", 3, "--mem", "40G")  # a job on each node
             values = ",".join(map(str, range(count)))
-            user.submit_group(script, "--sweep", f"n={values}", "--gpus", 1, "--pack", 1, "--at-once", 2, *options)
+            user.submit_group(script, "--sweep", f"n={values}", *options)
             until(lambda: not lab.queue(), "the sweep's end", timeout=3600)
             calls = sum(len(network.calls(host)) for host in ("login", "n1", "n2", "n3"))
             user.run("wait", "last", "--timeout", 0)
@@ -98,7 +100,7 @@ def _calls(lab, root):
 
         for title, command in {"": ["empty.py"], " with halving": ["rung.py", "--halving", "loss:min"]}.items():
             small, large = (for_each_run(count, *command) for count in SIZES)
-            title = f"File server calls for each run of {SIZES[1]:,} in two jobs{title}"
+            title = f"File server calls for each run of {SIZES[1]:,} in three jobs{title}"
             yield row(
                 title, f"{large:.0f}", f"of {SIZES[0]}: {small:.0f}", f"{large / small:.3g}", "≤ 1", large <= small
             )
