@@ -34,6 +34,7 @@ def promote(run: RunFolder, group: str, ladder: Ladder, start: Callable[[list[Ru
     """Each step may be done twice, or by the next to come. The runs wait to be released, which `start` does."""
     due = [RunFolder(run.path.with_name(run_id)) for run_id in ladder.due]
     for other in due:
+        other.look_again()
         history = History.of(other)
         if state_in_ladder(history) == State.PAUSED and history.generation == ladder.entrants[other.id].generation:
             # Events of a later generation count only once that is claimed.

@@ -226,6 +226,10 @@ class RunFolder:
     def attempt_logs(self, attempt: int) -> Path:
         return self.logs / f"attempt-{attempt:03}"
 
+    def look_again(self) -> None:
+        """On a host that has seen the run before: it may remember that the run had no generations or checkpoints."""
+        files.paths_in(self.path)
+
     def look_for_logs(self, attempt: int) -> None:
         """An NFS client remembers that a file was absent, until its folder is listed."""
         for folder in (self.logs, self.attempt_logs(attempt)):

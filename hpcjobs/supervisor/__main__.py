@@ -10,6 +10,7 @@ from hpcjobs import package  # noqa: E402
 from hpcjobs.runs.folder import RunFolder  # noqa: E402
 
 run = RunFolder(Path(sys.argv[1]))
+run.look_again()
 if run.spec_file.exists() and "--before-setup" not in sys.argv[2:]:
     package.import_from_copy(run.package_copies, run.path / run.package_copies.name)
 

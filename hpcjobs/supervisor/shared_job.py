@@ -185,7 +185,7 @@ class SharedJob:
         if not ticket:
             self._next_look = time.monotonic() + LOOK_SECONDS
             return False
-        run = pack.run(ticket.run_id)
+        (run := pack.run(ticket.run_id)).look_again()
         history = History.of(run)
         try:
             spec = run_folder.usable_spec(run)

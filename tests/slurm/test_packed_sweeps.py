@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from support.network import NetworkFolder
 from support.simulated import give_gpus
 from support.trials import job_supervisors, most_at_once, notes, sweep, training, weights
 from support.user import SCRIPTS, User, until
@@ -160,6 +161,17 @@ def test_halving_needs_no_process_on_the_login_node(lab, researcher, how):
         until(lambda: notes(runs[-1], "ended") and not lab.queue(), "the winner, and an empty queue")
     researcher.run("wait", "last", "--timeout", 0)
     assert [each["state"] for each in researcher.json("status", "last")].count("paused") >= 7
+
+
+@thorough
+@pytest.mark.parametrize("how", [("--pack", 1), ()], ids=["packed", "apart"])
+def test_a_node_that_remembers_a_paused_run_sees_that_it_is_promoted(lab, researcher, how):
+    """Each job has a node to itself, and its client of the network file system caches what is absent."""
+    options = ["--gpus", 1, "--mem", "40G", "--at-once", 3, "--halving", "val/loss:min", "--rungs", 4, *how]
+    with NetworkFolder(lab, researcher, researcher.home):
+        runs = sweep(researcher, range(18), *options)
+        until(lambda: not lab.queue(), "an empty queue")
+    assert all(notes(run, "ended") for run in runs[:6])
 
 
 @thorough
