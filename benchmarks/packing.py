@@ -39,7 +39,9 @@ for job in executor.map_array(train, range({TASKS})):
     job.result()
 """
 RUNG = """
-import sys, hpcjobs, torch
+import sys
+import hpcjobs
+import torch
 
 loop = hpcjobs.context().loop(model=(model := torch.nn.Linear(1, 1)))
 for epoch in loop.epochs(3):
