@@ -7,10 +7,11 @@ import click
 from hpcjobs.cli import flags
 from hpcjobs.cli.output import print_json, width
 from hpcjobs.doctor.examination import examine
+from hpcjobs.spec.options import OF_A_SWEEP
 from hpcjobs.words import plain
 
 _NOT_FOR_A_CHECK = ["name", "at_once", "strategy", "seed", "deterministic", "mail"]
-_NOT_FOR_A_CHECK += ["checkpoint_every", "hang_timeout", "restart_args", "pack", "halving", "rungs"]
+_NOT_FOR_A_CHECK += ["checkpoint_every", "hang_timeout", "restart_args", *OF_A_SWEEP]
 
 
 @click.command()

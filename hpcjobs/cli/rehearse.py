@@ -13,6 +13,7 @@ from hpcjobs.runs.event_types import Rehearsed
 from hpcjobs.runs.history import State
 from hpcjobs.runs.logs.run_log import RunLog
 from hpcjobs.runs.script_files.moving import undo_rehearsal
+from hpcjobs.spec.options import OF_A_SWEEP
 from hpcjobs.status.run_status import RunStatus
 from hpcjobs.words import plain
 
@@ -28,7 +29,7 @@ _HEADLINES = {
 
 
 @click.command()
-@flags.setting_flags(leave_out=["checkpoint_every", "restart_args", "pack", "halving", "rungs"])
+@flags.setting_flags(leave_out=["checkpoint_every", "restart_args", *OF_A_SWEEP])
 @flags.sweeps
 @flags.target_and_script_args(required=True)
 def rehearse(

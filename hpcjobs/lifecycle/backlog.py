@@ -16,6 +16,8 @@ from hpcjobs.runs.history import History
 
 # A command that is killed while it holds a claim keeps the others from trying for at most this long.
 CLAIM_SECONDS = 600
+# How long a run or a worker may be without a job, while someone is still talking to the scheduler.
+SUBMIT_SECONDS = 240
 
 
 def defer(run: RunFolder, group: str, generation: int) -> None:

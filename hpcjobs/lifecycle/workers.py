@@ -11,7 +11,7 @@ from functools import cached_property
 from hpcjobs import files
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError, QueueFull, SchedulerError
-from hpcjobs.lifecycle.backlog import note_pick_up, right_to_queue
+from hpcjobs.lifecycle.backlog import SUBMIT_SECONDS, note_pick_up, right_to_queue
 from hpcjobs.runs.event_types import AllocationStarted, Ended, EndObserved, PickedUp, Released, RunsEnded, Submitted
 from hpcjobs.runs.events import EventWriter
 from hpcjobs.runs.folder import FORMAT, RunFolder
@@ -22,8 +22,6 @@ from hpcjobs.schedulers import scheduler_named
 from hpcjobs.schedulers.base import Job, JobPhase
 from hpcjobs.spec.job import JobSpec
 
-# How long a worker may be without a job, while someone is still talking to the scheduler.
-SUBMIT_SECONDS = 240
 # Jobs in a row that may die, with no run getting anywhere.
 MOST_DEATHS = 8
 # Set in a job that has not got the environment of the submit. The jobs that it queues inherit both.

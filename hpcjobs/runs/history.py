@@ -370,7 +370,7 @@ class History:
     def notices(self) -> list[str]:
         current = (event for event in self.all(Notice) if not (event.get("outside_fit") and self.has_fits))
         texts = list(dict.fromkeys(event["text"] for event in current))
-        return [*texts, *[_OTHER_ARGS] * self._has_other_args]
+        return [*texts, _OTHER_ARGS] if self._has_other_args else texts
 
     @property
     def _has_other_args(self) -> bool:

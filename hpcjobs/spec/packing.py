@@ -1,4 +1,4 @@
-"""Runs that share jobs, or compete in a halving: which may, and what their job asks for."""
+"""Runs that share jobs: which may, and what their job asks for."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -155,10 +155,8 @@ def interval(text: str) -> Interval:
 
 
 def interval_or_off(text: str) -> str:
-    if text.strip().lower() in ("off", "false", "no"):
-        return "off"
     try:
-        return interval_text(text)
+        return or_off(interval_text)(text) or "off"
     except ValueError:
         raise ValueError(f"must be auto, off, a time like 30s, or a count like 10steps, not {text!r}") from None
 

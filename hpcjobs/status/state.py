@@ -4,7 +4,7 @@ import os
 import time
 
 from hpcjobs import files
-from hpcjobs.lifecycle.backlog import failed_hand_over, pick_ups
+from hpcjobs.lifecycle.backlog import SUBMIT_SECONDS, failed_hand_over, pick_ups
 from hpcjobs.runs.checkpointing.checkpoints import list_checkpoints
 from hpcjobs.runs.event_types import Submitting
 from hpcjobs.runs.history import History, State
@@ -13,8 +13,6 @@ from hpcjobs.schedulers.base import Job, JobPhase
 from hpcjobs.schedulers.slurm_reasons import explain
 from hpcjobs.status.run_status import NO_SIGN_OF_LIFE_SECONDS, RunStatus, Summary
 
-# How long a run may be without a job, while its submit or resume is still talking to the scheduler.
-SUBMIT_SECONDS = 240
 # How far accounting may be behind.
 ACCOUNTING_SECONDS = 3600
 # Jobs that may be queued from the login node with no attempt in between.
