@@ -62,8 +62,13 @@ def submitted_environment() -> dict[str, str] | None:
         descriptor = int(os.environ.pop("HPCJOBS_ENVIRONMENT_FD"))
         if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
             with open(descriptor, "rb") as pipe:
-                return dict(os.fsdecode(each).split("=", 1) for each in pipe.read().split(b"\0") if b"=" in each)
+                return variables_in(pipe.read())
     return None
+
+
+def variables_in(output: bytes) -> dict[str, str]:
+    """Parse what `env -0` prints."""
+    return dict(os.fsdecode(each).split("=", 1) for each in output.split(b"\0") if b"=" in each)
 
 
 def note_pick_up(run: RunFolder, history: History) -> None:

@@ -19,6 +19,7 @@ from multiprocessing.sharedctypes import RawValue
 from hpcjobs import files, package
 from hpcjobs.debug import ignoring
 from hpcjobs.errors import HpcjobsError
+from hpcjobs.lifecycle.backlog import variables_in
 from hpcjobs.node import processes
 from hpcjobs.node.rank_config import VISIBLE_DEVICES
 from hpcjobs.runs.folder import RunFolder
@@ -78,7 +79,7 @@ def _variables_after(*command: str) -> dict[str, str]:
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         raise HpcjobsError(os.fsdecode(done.stderr).strip())
-    return dict(os.fsdecode(each).split("=", 1) for each in done.stdout.split(b"\0") if b"=" in each)
+    return variables_in(done.stdout)
 
 
 class Slots:
